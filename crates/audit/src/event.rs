@@ -1,0 +1,113 @@
+//! The records. Their fields are public: `docs/audit.md` lists them.
+
+use gabion_base::Time;
+use serde::{Deserialize, Serialize};
+
+pub const TYPES: [&str; 10] =
+    ["exec", "exit", "output", "file", "dns", "connect", "http", "limit", "policy", "lifecycle"];
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Record {
+    pub time: Time,
+    #[serde(flatten)]
+    pub event: Event,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(tag = "type", rename_all = "lowercase")]
+pub enum Event {
+    Exec {
+        pid: u32,
+        ppid: u32,
+        path: String,
+        argv: Vec<String>,
+        cwd: String,
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        truncated: bool,
+    },
+    Exit {
+        pid: u32,
+        /// The exit status of `gabion run`.
+        code: u8,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        signal: Option<u8>,
+    },
+    Output {
+        pid: u32,
+        stream: String,
+        text: String,
+        /// The exact bytes, when they are not UTF-8.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        base64: Option<String>,
+        /// Set on the last record, when the rest was not kept.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        truncated: bool,
+    },
+    File {
+        path: String,
+        kind: String,
+        held_back: bool,
+    },
+    Dns {
+        host: String,
+        query: String,
+        allowed: bool,
+    },
+    Connect {
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        pid: Option<u32>,
+        host: String,
+        port: u16,
+        allowed: bool,
+        /// Through a published port.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        inbound: bool,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        address: Option<String>,
+        /// Why it was refused, or why it failed though allowed.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        reason: Option<String>,
+    },
+    Limit {
+        limit: String,
+        value: String,
+        message: String,
+    },
+    Policy {
+        allow: Vec<String>,
+        deny: Vec<String>,
+        host_ports: Vec<u16>,
+        publish: Vec<String>,
+        mounts: Vec<String>,
+        /// Each limit's value, and what enforces it.
+        limits: std::collections::BTreeMap<String, String>,
+    },
+    Lifecycle {
+        event: String,
+        name: String,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        workspace: Option<String>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        message: Option<String>,
+    },
+}
+
+impl Event {
+    pub fn lifecycle(event: &str, name: &str, message: Option<String>) -> Self {
+        Self::Lifecycle { event: event.to_owned(), name: name.to_owned(), workspace: None, message }
+    }
+
+    pub fn type_name(&self) -> &'static str {
+        match self {
+            Self::Exec { .. } => "exec",
+            Self::Exit { .. } => "exit",
+            Self::Output { .. } => "output",
+            Self::File { .. } => "file",
+            Self::Dns { .. } => "dns",
+            Self::Connect { .. } => "connect",
+            Self::Limit { .. } => "limit",
+            Self::Policy { .. } => "policy",
+            Self::Lifecycle { .. } => "lifecycle",
+        }
+    }
+}

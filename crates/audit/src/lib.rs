@@ -1,0 +1,9 @@
+//! The audit trail: one JSON object a line, written by the supervisor where the sandbox cannot reach.
+
+mod event;
+mod reader;
+mod writer;
+
+pub use event::{Event, Record, TYPES};
+pub use reader::Reader;
+pub use writer::{MAX_LOG_SIZE, Writer};

@@ -1,0 +1,85 @@
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, Write};
+use std::path::Path;
+
+use base64::Engine;
+use gabion_base::{Time, text};
+
+use crate::event::{Event, Record};
+
+/// How much of a command's output is kept.
+const MAX_OUTPUT: usize = 8 << 20;
+/// Past this a sandbox is stopped. No record but output is ever dropped.
+pub const MAX_LOG_SIZE: u64 = 1 << 30;
+
+pub struct Writer {
+    file: File,
+    unwritten: Vec<u8>,
+    size: u64,
+    /// `None` once output is no longer kept.
+    output_room: Option<usize>,
+    /// For each stream, the start of a character that a chunk ended in the middle of.
+    partial: BTreeMap<&'static str, Vec<u8>>,
+}
+
+impl Writer {
+    pub fn new(file: File) -> Self {
+        Self { file, unwritten: Vec::new(), size: 0, output_room: Some(MAX_OUTPUT), partial: BTreeMap::new() }
+    }
+
+    /// Adds to the log of a sandbox that has ended.
+    pub fn append_to(path: &Path, event: Event) -> io::Result<()> {
+        let mut writer = Self::new(File::options().append(true).open(path)?);
+        writer.record(event);
+        writer.flush()
+    }
+
+    /// Takes effect at [`Self::flush`].
+    pub fn record(&mut self, event: Event) {
+        let _ = text::write_json(&mut self.unwritten, &Record { time: Time::now(), event });
+    }
+
+    pub fn output(&mut self, pid: u32, stream: &'static str, data: &[u8]) {
+        let Some(room) = self.output_room else { return };
+        self.output_room = room.checked_sub(data.len());
+        let mut bytes = self.partial.remove(stream).unwrap_or_default();
+        bytes.extend(&data[..data.len().min(room)]);
+        if let Err(error) = std::str::from_utf8(&bytes)
+            && error.error_len().is_none()
+            && self.output_room.is_some()
+        {
+            self.partial.insert(stream, bytes.split_off(error.valid_up_to()));
+        }
+        self.record_output(pid, stream, bytes);
+    }
+
+    pub fn end_output(&mut self, pid: u32) {
+        for (stream, bytes) in std::mem::take(&mut self.partial) {
+            self.record_output(pid, stream, bytes);
+        }
+    }
+
+    fn record_output(&mut self, pid: u32, stream: &str, bytes: Vec<u8>) {
+        let (text, base64) = match String::from_utf8(bytes) {
+            Ok(text) => (text, None),
+            Err(error) => {
+                let exact = base64::engine::general_purpose::STANDARD.encode(error.as_bytes());
+                (String::from_utf8_lossy(error.as_bytes()).into_owned(), Some(exact))
+            }
+        };
+        let truncated = self.output_room.is_none();
+        if truncated || !text.is_empty() {
+            self.record(Event::Output { pid, stream: stream.to_owned(), text, base64, truncated });
+        }
+    }
+
+    pub fn flush(&mut self) -> io::Result<()> {
+        self.size += self.unwritten.len() as u64;
+        self.file.write_all(&std::mem::take(&mut self.unwritten))
+    }
+
+    pub fn size(&self) -> u64 {
+        self.size
+    }
+}

@@ -1,0 +1,23 @@
+//! What every other crate needs, and nothing about sandboxes.
+
+pub mod channel;
+mod error;
+pub mod raw;
+pub mod text;
+mod time;
+pub mod tree;
+
+pub use error::{Context, Error, Result};
+pub use time::Time;
+
+use sha2::Digest;
+
+/// The SHA-256 of `bytes`, in hexadecimal.
+pub fn digest(bytes: &[u8]) -> String {
+    sha2::Sha256::digest(bytes).iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// A path from the environment. Empty and relative values count as unset, as in the XDG specification.
+pub fn path_from_env(name: &str) -> Option<std::path::PathBuf> {
+    std::env::var_os(name).map(std::path::PathBuf::from).filter(|path| path.is_absolute())
+}

@@ -1,0 +1,155 @@
+//! `gabion doctor`: starts a real sandbox, and reports what held it.
+
+use std::path::Path;
+
+use gabion_base::{Context, Error, Result, text};
+use gabion_guest::protocol::Stdio;
+use gabion_store::Store;
+use serde::Serialize;
+
+use crate::config::{Config, Selection};
+use crate::limits::{self, Resource};
+use crate::news::{News, Started};
+use crate::supervisor::{Run, start};
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Status {
+    Ok,
+    /// Sandboxes run, with less than this could give.
+    Limited,
+    Failed,
+}
+
+#[derive(Serialize)]
+pub struct Check {
+    pub name: &'static str,
+    pub status: Status,
+    pub detail: String,
+    pub fix: Option<String>,
+}
+
+impl Check {
+    fn ok(name: &'static str, detail: impl Into<String>) -> Self {
+        Self { name, status: Status::Ok, detail: detail.into(), fix: None }
+    }
+
+    fn failed(name: &'static str, error: Error) -> Self {
+        Self { name, status: Status::Failed, detail: error.message, fix: error.fix }
+    }
+}
+
+/// What each Landlock level adds, of the rights that matter here. The mounts and namespaces already give
+/// all but the last.
+const LANDLOCK_LEVELS: [(u8, &str); 3] = [
+    (3, "truncation"),
+    (6, "signals and abstract sockets"),
+    (9, "the host's sockets in live and rw directories"),
+];
+
+pub fn examine() -> Vec<Check> {
+    let kernel =
+        Check::ok("kernel", format!("Linux {}", rustix::system::uname().release().to_string_lossy()));
+    let store = match Store::open() {
+        Ok(store) => store,
+        Err(error) => return vec![kernel, Check::failed("state", error)],
+    };
+    let mut checks = vec![kernel, state(store.path())];
+    checks.push(match Config::load(&store, &Selection::default()) {
+        Ok(Config { untrusted: Some(file), .. }) => Check {
+            status: Status::Limited,
+            fix: Some("read it, then run: gabion trust".into()),
+            ..Check::ok(
+                "settings",
+                format!("{} widens the policy, and is not trusted", text::path(&file.path)),
+            )
+        },
+        Ok(_) => Check::ok("settings", "valid"),
+        Err(error) => Check::failed("settings", error),
+    });
+    match trial(&store) {
+        Ok(started) => checks.extend(walls(&started)),
+        Err(error) => checks.push(Check::failed("sandbox", error)),
+    }
+    checks
+}
+
+fn state(path: &Path) -> Check {
+    let check = Check::ok("state", text::path(path));
+    if !rustix::fs::statfs(path).is_ok_and(|disk| disk.f_type == nix::libc::TMPFS_MAGIC) {
+        return check;
+    }
+    let detail = format!("{} is in memory, so changes are lost at a restart", check.detail);
+    Check {
+        status: Status::Limited,
+        detail,
+        fix: Some("set GABION_HOME to a directory on a disk".into()),
+        ..check
+    }
+}
+
+/// Runs a command with the default settings, in an empty project.
+fn trial(store: &Store) -> Result<Started> {
+    let project = std::env::temp_dir().join(format!("gabion-doctor-{}", gabion_base::Time::now().0));
+    std::fs::create_dir(&project).cannot_on("make", &project)?;
+    let tried = Config::plain(store, &project).and_then(|config| {
+        let command = ["sh", "-c", "mkdir a && mv a b && rmdir b"].map(Into::into).into();
+        let mut news = start(
+            store,
+            &Run { config, name: None, command, directory: None, stdio: Stdio::default(), remove: true },
+        )?;
+        let mut started = None;
+        loop {
+            match (news.receive().cannot("hear the supervisor")?, started.take()) {
+                (Some(News::Started(walls)), _) | (Some(News::Report(_)), Some(walls)) => {
+                    started = Some(walls)
+                }
+                (Some(News::Finished(summary)), Some(walls)) => {
+                    let _ = std::fs::remove_file(store.log_path(&walls.id, &walls.name));
+                    let failed = (summary.code != 0)
+                        .then(|| Error::new(format!("a trial command exited {}", summary.code)));
+                    return summary.error.or(failed).map_or(Ok(walls), Err);
+                }
+                (Some(News::Failed(error)), _) => return Err(error),
+                _ => return Err(Error::new("the supervisor ended early")),
+            }
+        }
+    });
+    let _ = std::fs::remove_dir(&project);
+    tried
+}
+
+fn walls(started: &Started) -> Vec<Check> {
+    let mut landlock = Check::ok("landlock", format!("level {}", started.landlock));
+    let missing: Vec<&str> = LANDLOCK_LEVELS
+        .iter()
+        .filter(|(level, _)| started.landlock < *level)
+        .map(|(_, what)| *what)
+        .collect();
+    if !missing.is_empty() {
+        landlock.detail += &format!(", which does not cover {}", missing.join("; "));
+        (landlock.status, landlock.fix) =
+            (Status::Limited, Some("keep sockets out of what you share live, or use Linux 7.1".into()));
+    }
+    let mut checks = vec![
+        Check::ok("processes", "user, mount, PID, network, IPC, UTS and cgroup namespaces; seccomp"),
+        Check::ok("files", "copy-on-write overlays"),
+        landlock,
+        Check::ok("network", "loopback alone, with the gateway"),
+        Check::ok("audit", "every exec, through seccomp notifications"),
+    ];
+    for limit in started.limits.iter().filter(|limit| limit.resource != Resource::Timeout) {
+        let mut check = Check::ok(
+            limit.resource.name(),
+            format!("{} by default, held by {}", limit.value, limit.enforcement.describe()),
+        );
+        if let Some((backend, obstacle)) =
+            started.cgroup_obstacle.as_ref().filter(|_| limit.enforcement.is_fallback())
+        {
+            check.detail += &format!(", and --{} is refused: {obstacle}", check.name);
+            (check.status, check.fix) = (Status::Limited, Some(limits::cgroup_fix(*backend).to_owned()));
+        }
+        checks.push(check);
+    }
+    checks
+}

@@ -1,0 +1,19 @@
+//! The life of a sandbox. There is no daemon: each sandbox has a supervisor process of its own, which
+//! holds its gateway, limits and log.
+
+mod config;
+pub mod doctor;
+mod limits;
+mod news;
+mod presets;
+pub mod sandboxes;
+mod supervisor;
+mod watch;
+pub mod why;
+
+pub use config::{Config, PROJECT_FILE, ProjectFile, Selection};
+pub use gabion_jail::reach_own_files;
+pub use gabion_jail::sys::is_ignored as signal_is_ignored;
+pub use limits::{Enforcement, Limit, Resource};
+pub use news::{Blocked, News, Started, Summary};
+pub use supervisor::{Run, start};

@@ -1,0 +1,172 @@
+//! The limits of a sandbox: their defaults, and what enforces each on this host.
+
+use std::path::Path;
+use std::time::Duration;
+
+use gabion_base::{Error, Result};
+use gabion_jail::cgroup::{Backend, Cgroup, Controller};
+use gabion_policy::Settings;
+use gabion_policy::units::{MIB, show_cpus, show_duration, show_size};
+use serde::{Deserialize, Serialize};
+
+const UNATTENDED_TIMEOUT: Duration = Duration::from_secs(3600);
+const MOST_PIDS: u64 = 8192;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Resource {
+    Memory,
+    Cpus,
+    Pids,
+    Disk,
+    Timeout,
+}
+
+impl Resource {
+    pub(crate) const CONTROLLED: [(Self, Controller); 3] =
+        [(Self::Memory, Controller::Memory), (Self::Cpus, Controller::Cpu), (Self::Pids, Controller::Pids)];
+
+    /// Also the name of its flag.
+    pub fn name(self) -> &'static str {
+        ["memory", "cpus", "pids", "disk", "timeout"][self as usize]
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Enforcement {
+    Cgroup(Backend),
+    Rlimit,
+    Supervisor,
+    /// For memory without a cgroup.
+    Polling,
+    /// For CPU without a cgroup.
+    Priority,
+}
+
+impl Enforcement {
+    pub fn describe(self) -> &'static str {
+        match self {
+            Self::Cgroup(Backend::V1) => "cgroup v1",
+            Self::Cgroup(Backend::V2) => "cgroup v2",
+            Self::Cgroup(Backend::Systemd) => "cgroup v2, through systemd",
+            Self::Rlimit => "RLIMIT_NPROC",
+            Self::Supervisor => "the supervisor",
+            Self::Polling => "polling",
+            Self::Priority => "low priority alone",
+        }
+    }
+
+    /// Whether it is only the best means available.
+    pub fn is_fallback(self) -> bool {
+        matches!(self, Self::Polling | Self::Priority)
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Limit {
+    pub resource: Resource,
+    pub value: String,
+    pub enforcement: Enforcement,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Limits {
+    pub memory: u64,
+    pub cpus: u64,
+    pub pids: u64,
+    pub disk: u64,
+    pub timeout: Option<Duration>,
+}
+
+impl Limits {
+    /// Half of the memory, 95% of the cores, a quarter of the user's processes and half of the free disk.
+    fn of_host(state: &Path) -> Self {
+        let machine = rustix::system::sysinfo();
+        let cores = rustix::thread::sched_getaffinity(None).map_or(1, |cores| u64::from(cores.count()));
+        let processes =
+            rustix::process::getrlimit(rustix::process::Resource::Nproc).current.unwrap_or(u64::MAX);
+        let free = rustix::fs::statvfs(state).map_or(0, |disk| disk.f_bavail.saturating_mul(disk.f_frsize));
+        Self {
+            memory: machine.totalram * u64::from(machine.mem_unit) / 2 / MIB * MIB,
+            cpus: cores * 950,
+            pids: (processes / 4).clamp(16, MOST_PIDS),
+            disk: (free / 2 / MIB).max(1) * MIB,
+            timeout: Some(UNATTENDED_TIMEOUT),
+        }
+    }
+
+    pub fn new(settings: &Settings, state: &Path, has_terminal: bool) -> Self {
+        let default = Self::of_host(state);
+        Self {
+            memory: settings.memory.unwrap_or(default.memory),
+            cpus: settings.cpus.unwrap_or(default.cpus),
+            pids: settings.pids.unwrap_or(default.pids),
+            disk: settings.disk.unwrap_or(default.disk),
+            timeout: settings
+                .timeout
+                .or(default.timeout.filter(|_| !has_terminal))
+                .filter(|limit| !limit.is_zero()),
+        }
+    }
+
+    pub fn show(&self, resource: Resource) -> String {
+        match resource {
+            Resource::Memory => show_size(self.memory),
+            Resource::Cpus => show_cpus(self.cpus),
+            Resource::Pids => self.pids.to_string(),
+            Resource::Disk => show_size(self.disk),
+            Resource::Timeout => self.timeout.map_or("none".to_owned(), show_duration),
+        }
+    }
+
+    /// What enforces each limit. One that was asked for and that nothing can enforce is an error.
+    pub fn enforcement(&self, settings: &Settings, cgroup: &Cgroup) -> Result<Vec<Limit>> {
+        let fallbacks = [
+            (Enforcement::Polling, settings.memory),
+            (Enforcement::Priority, settings.cpus),
+            (Enforcement::Rlimit, None),
+        ];
+        let limit = |resource, enforcement| Limit { resource, value: self.show(resource), enforcement };
+        let mut limits = Vec::new();
+        for ((resource, controller), (fallback, asked)) in Resource::CONTROLLED.into_iter().zip(fallbacks) {
+            if asked.is_some() && !cgroup.enforces(controller) {
+                let (name, obstacle) = (resource.name(), cgroup.obstacle.as_deref().unwrap_or_default());
+                return Err(Error::new(format!(
+                    "cannot enforce --{name} {}: {obstacle}",
+                    self.show(resource)
+                ))
+                .fix(format!("leave out --{name}, or {}", cgroup_fix(cgroup.backend))));
+            }
+            limits.push(limit(
+                resource,
+                if cgroup.enforces(controller) { Enforcement::Cgroup(cgroup.backend) } else { fallback },
+            ));
+        }
+        limits.extend(
+            [Resource::Disk, Resource::Timeout].map(|resource| limit(resource, Enforcement::Supervisor)),
+        );
+        Ok(limits)
+    }
+}
+
+pub(crate) fn cgroup_fix(backend: Backend) -> &'static str {
+    match backend {
+        Backend::V1 => "boot with systemd.unified_cgroup_hierarchy=1 for cgroup v2, or run Gabion as root",
+        Backend::V2 => "start your systemd user manager: sudo loginctl enable-linger $USER",
+        Backend::Systemd => {
+            "set `Delegate=cpu memory pids` under [Service] with: sudo systemctl edit user@.service"
+        }
+    }
+}
+
+/// The default limits, as the ceiling for a project's file that has not been trusted.
+pub(crate) fn defaults(state: &Path) -> Settings {
+    let Limits { memory, cpus, pids, disk, timeout } = Limits::of_host(state);
+    Settings {
+        memory: Some(memory),
+        cpus: Some(cpus),
+        pids: Some(pids),
+        disk: Some(disk),
+        timeout,
+        ..Settings::default()
+    }
+}

@@ -1,0 +1,78 @@
+//! Runs a package manager of the host, to ask it for its defaults.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use gabion_policy::paths::is_within;
+use gabion_store::Store;
+
+use crate::config::Config;
+
+const PATIENCE: Duration = Duration::from_secs(30);
+
+pub(super) struct Tools<'a> {
+    pub store: &'a Store,
+    pub config: &'a Config,
+    /// Whether a tool may use the network to find out. It may when the user has named its preset.
+    pub may_fetch: bool,
+}
+
+impl Tools<'_> {
+    /// The project's own programs may have been written by a sandbox, so they never run out here.
+    fn search_path(&self) -> Vec<PathBuf> {
+        let is_projects = |path: &Path| {
+            is_within(path, &self.config.workspace) && !is_within(&self.config.home, &self.config.workspace)
+        };
+        let is_safe = |path: &PathBuf| {
+            path.is_absolute()
+                && !is_projects(path)
+                && path.canonicalize().is_ok_and(|real| !is_projects(&real))
+        };
+        std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default()).filter(is_safe).collect()
+    }
+
+    fn find(&self, name: &str) -> Option<PathBuf> {
+        self.search_path().into_iter().map(|directory| directory.join(name)).find(|path| path.is_file())
+    }
+
+    /// Away from the project, whose settings must have no say.
+    pub fn command(&self, name: &str) -> Option<Command> {
+        let mut command = Command::new(self.find(name)?);
+        command.env("PATH", std::env::join_paths(self.search_path()).ok()?).current_dir("/");
+        Some(command)
+    }
+
+    /// The short answer of a program, remembered for as long as the program stays the same.
+    pub fn remembered(
+        &self,
+        name: &str,
+        context: &str,
+        ask: impl FnOnce(Command) -> Option<String>,
+    ) -> Option<String> {
+        let about = self.find(name)?.metadata().ok()?;
+        let key = format!("{name} {} {} {context}", about.ino(), about.ctime());
+        let note = self.store.cache_file("preset", key.as_bytes());
+        std::fs::read_to_string(&note).ok().filter(|answer| !answer.is_empty()).or_else(|| {
+            let answer = gabion_survey::scrub::scrub_urls(&ask(self.command(name)?)?);
+            answer
+                .contains("://")
+                .then(|| drop(gabion_store::write_atomically(&note, answer.as_bytes())))
+                .map(|()| answer)
+        })
+    }
+}
+
+/// What the command printed, whether or not it succeeded.
+pub(super) fn output(command: &mut Command) -> Option<String> {
+    let mut child = command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().ok()?;
+    let began = Instant::now();
+    while child.try_wait().ok()?.is_none() {
+        if began.elapsed() > PATIENCE {
+            child.kill().ok()?;
+        }
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    String::from_utf8(child.wait_with_output().ok()?.stdout).ok()
+}

@@ -1,0 +1,80 @@
+//! What the supervisor remembers of a run, for its summary. A sandbox cannot make this grow without bound.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use gabion_base::{Error, text};
+use gabion_guest::protocol::{Exec, Status};
+use gabion_policy::{Host, Preset};
+
+use crate::limits::Resource;
+
+const MOST_HOSTS: usize = 1000;
+/// How many of something a summary names.
+pub(super) const FEW: usize = 3;
+
+/// Why a run ended, if not by its command's own exit.
+pub(super) enum Interruption {
+    Limit(Resource),
+    /// Nobody is attached any more, or the supervisor was told to stop.
+    Abandoned,
+    Fault(Error),
+}
+
+#[derive(Default)]
+pub(super) struct Observed {
+    pub is_ready: bool,
+    pub pid: u32,
+    pub status: Option<Status>,
+    /// The command could not be started, with the exit status for that.
+    pub failure: Option<(u8, Error)>,
+    pub interruption: Option<Interruption>,
+    pub unread: usize,
+    pub orphans: u64,
+    pub commands: usize,
+    /// The package managers that ran, whose presets may be the remedy for a blocked host.
+    pub managers: Vec<Preset>,
+    pub reached: BTreeSet<Host>,
+    pub blocked: Vec<(Host, u16, Option<String>)>,
+    pub limits_hit: Vec<(Resource, String)>,
+}
+
+impl Observed {
+    pub fn note_exec(&mut self, exec: &Exec) {
+        self.commands += 1;
+        // Also finds `python -m pip` and `node /usr/bin/npm`.
+        for word in exec.argv.iter().take(3).filter_map(|word| Path::new(word).file_name()?.to_str()) {
+            let manager = match word.trim_end_matches(|last: char| last.is_ascii_digit() || last == '.') {
+                "apt" | "apt-get" => Preset::Apt,
+                "cargo" => Preset::Cargo,
+                "bun" | "npm" | "npm-cli.js" | "npx" | "pnpm" | "yarn" => Preset::Npm,
+                "pip" | "pipx" | "poetry" | "uv" | "uvx" => Preset::Pip,
+                _ => continue,
+            };
+            if !self.managers.contains(&manager) {
+                self.managers.push(manager);
+            }
+        }
+    }
+
+    pub fn note_reached(&mut self, host: Host) {
+        if self.reached.len() < MOST_HOSTS {
+            self.reached.insert(host);
+        }
+    }
+
+    pub fn note_blocked(&mut self, host: Host, port: u16, remedy: Option<String>) {
+        if self.blocked.len() < MOST_HOSTS
+            && !self.blocked.iter().any(|known| known.0 == host && known.1 == port)
+        {
+            self.blocked.push((host, port, remedy));
+        }
+    }
+}
+
+/// The shallowest few, escaped, and how many there are in all.
+pub(super) fn first_few<'a>(paths: impl Iterator<Item = &'a Path>) -> (Vec<String>, usize) {
+    let mut paths: Vec<&Path> = paths.collect();
+    paths.sort_by_key(|path| path.as_os_str().len());
+    (paths.iter().take(FEW).map(|path| text::path(path)).collect(), paths.len())
+}

@@ -1,0 +1,143 @@
+//! Limits that need watching: the disk always, memory and processes where there is no cgroup, and the
+//! counters of the cgroups. A command that ends within moments never starts the thread.
+
+mod disk;
+mod processes;
+
+use std::os::fd::OwnedFd;
+use std::path::Path;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use gabion_base::{Context, Result, Time};
+use gabion_jail::cgroup::{Cgroup, Controller};
+use gabion_policy::Settings;
+
+use crate::limits::{Limits, Resource};
+use crate::supervisor::{Message, Postman};
+use disk::DiskMeter;
+use processes::Processes;
+
+const SOONEST: Duration = Duration::from_millis(10);
+const LATEST: Duration = Duration::from_millis(500);
+/// How fast a sandbox is taken to be able to fill memory or disk, in bytes a microsecond.
+const FILL_RATE: u64 = 4000;
+
+struct Gauges {
+    limits: Limits,
+    cgroup: Cgroup,
+    /// Every busy sandbox meets the default CPU limit, so only one that was asked for is reported.
+    reports_throttling: bool,
+    /// A limit that was asked for is measured at the end, however little seems to have been written.
+    measures_at_end: bool,
+    disk: DiskMeter,
+    processes: Processes,
+}
+
+pub(crate) struct Watch {
+    gauges: Arc<Mutex<Gauges>>,
+    /// Dropping this ends the thread.
+    thread: Option<mpsc::Sender<()>>,
+}
+
+fn lock(gauges: &Mutex<Gauges>) -> MutexGuard<'_, Gauges> {
+    gauges.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Watch {
+    /// `live` are the host's paths that the sandbox writes to directly, from `since` on.
+    pub fn new<'a>(
+        limits: Limits,
+        asked: &Settings,
+        cgroup: Cgroup,
+        own: &Path,
+        live: impl Iterator<Item = &'a Path>,
+        since: Time,
+    ) -> Result<Self> {
+        let disk = DiskMeter::new(limits.disk, own, live, since)?;
+        let (reports_throttling, measures_at_end) = (asked.cpus.is_some(), asked.disk.is_some());
+        let gauges =
+            Gauges { limits, cgroup, reports_throttling, measures_at_end, disk, processes: Processes(None) };
+        Ok(Self { gauges: Arc::new(Mutex::new(gauges)), thread: None })
+    }
+
+    /// Takes the sandbox's own `/proc`.
+    pub fn show_processes(&self, proc: Option<OwnedFd>) {
+        lock(&self.gauges).processes = Processes(proc);
+    }
+
+    /// How long after the start the thread is due, until it runs.
+    pub fn first_check(&self) -> Option<Duration> {
+        self.thread.is_none().then_some(SOONEST)
+    }
+
+    pub fn start_when_due(&mut self, elapsed: Duration, inbox: &Postman) -> Result<()> {
+        if self.first_check().is_none_or(|due| elapsed < due) {
+            return Ok(());
+        }
+        let (gauges, inbox, (keep, stopped)) = (self.gauges.clone(), inbox.clone(), mpsc::channel());
+        let watch = move || {
+            let mut pause = Duration::ZERO;
+            while stopped.recv_timeout(pause) == Err(RecvTimeoutError::Timeout) {
+                pause = lock(&gauges).check(|resource, fatal| inbox.post(Message::Limit { resource, fatal }));
+            }
+        };
+        std::thread::Builder::new().name("limits".into()).spawn(watch).cannot("start watching the limits")?;
+        self.thread = Some(keep);
+        Ok(())
+    }
+
+    /// Whether the sandbox may take this much disk at a stroke.
+    pub fn admits(&self, bytes: u64) -> bool {
+        let gauges = &mut *lock(&self.gauges);
+        gauges.disk.admits(bytes, &gauges.processes)
+    }
+
+    /// The limits that the kernel held. Must be asked while the guest lives, or the counters may be gone.
+    pub fn counted_hits(&self, orphans: u64) -> Vec<Resource> {
+        let gauges = lock(&self.gauges);
+        let out_of_processes =
+            !gauges.cgroup.enforces(Controller::Pids) && orphans > 0 && orphans + 1 >= gauges.limits.pids;
+        gauges.counted_hits().chain(out_of_processes.then_some(Resource::Pids)).collect()
+    }
+
+    /// Says whether the disk limit was reached at the very end.
+    pub fn stop(&mut self) -> Option<Resource> {
+        self.thread = None;
+        let gauges = &mut *lock(&self.gauges);
+        // It holds the sandbox's mounts.
+        gauges.processes = Processes(None);
+        gauges.disk.headroom(&gauges.processes, gauges.measures_at_end).is_none().then_some(Resource::Disk)
+    }
+}
+
+impl Gauges {
+    fn counted_hits(&self) -> impl Iterator<Item = Resource> {
+        let reported = Resource::CONTROLLED
+            .into_iter()
+            .filter(|(resource, _)| *resource != Resource::Cpus || self.reports_throttling);
+        reported.filter(|(_, controller)| self.cgroup.hits(*controller) > 0).map(|(resource, _)| resource)
+    }
+
+    /// Returns how long the next check can wait.
+    fn check(&mut self, report: impl Fn(Resource, bool)) -> Duration {
+        self.counted_hits().for_each(|resource| report(resource, false));
+        let mut headrooms = vec![(Resource::Disk, self.disk.headroom(&self.processes, false))];
+        if !self.cgroup.enforces(Controller::Memory) || !self.cgroup.enforces(Controller::Pids) {
+            let usage = self.processes.usage(self.limits.memory);
+            if !self.cgroup.enforces(Controller::Memory) {
+                headrooms.push((Resource::Memory, self.limits.memory.checked_sub(usage.memory)));
+            }
+            if !self.cgroup.enforces(Controller::Pids) && usage.tasks >= self.limits.pids && usage.tasks > 1 {
+                report(Resource::Pids, false);
+            }
+        }
+        headrooms
+            .iter()
+            .filter(|(_, headroom)| headroom.is_none())
+            .for_each(|(resource, _)| report(*resource, true));
+        let least = headrooms.iter().filter_map(|(_, headroom)| *headroom).min().unwrap_or(0);
+        Duration::from_micros(least / FILL_RATE).clamp(SOONEST, LATEST)
+    }
+}

@@ -1,0 +1,86 @@
+//! `gabion why`: what a run with these settings would do with a host or a path.
+
+use std::path::Path;
+
+use gabion_base::{Context, Result, text};
+use gabion_jail::Identity;
+use gabion_jail::mount_table::MountTable;
+use gabion_policy::paths::Anchors;
+use gabion_policy::{Host, NetworkRule, Preset};
+use gabion_store::Store;
+pub use gabion_tiers::view::Explanation as PathVerdict;
+use gabion_tiers::view::View;
+use serde::Serialize;
+
+use crate::config::Config;
+use crate::presets;
+
+#[derive(Serialize)]
+pub struct HostVerdict {
+    pub host: String,
+    pub port: u16,
+    pub allowed: bool,
+    pub reason: String,
+    pub fix: Option<String>,
+}
+
+/// A name is judged without a look-up. Where it leads is checked when a sandbox connects.
+pub fn host(store: &Store, config: &Config, host: &Host, port: u16) -> Result<HostVerdict> {
+    let policy = presets::network_policy(store, config)?;
+    let verdict = |allowed, reason, fix| HostVerdict { host: host.to_string(), port, allowed, reason, fix };
+    if matches!(host, Host::Address(ip) if ip.is_loopback()) || host.to_string() == "localhost" {
+        return Ok(if policy.host_ports.contains(&port) {
+            verdict(true, format!("--host-port {port} leads it to the host"), None)
+        } else {
+            verdict(
+                false,
+                "inside, that is the sandbox's own loopback".into(),
+                Some(format!("--host-port {port}")),
+            )
+        });
+    }
+    let decision = policy.decide(host, port).and_then(|rule| match host {
+        Host::Address(address) => {
+            policy.decide_address(host, port, *address, gabion_net::is_own(*address)).map(|()| rule)
+        }
+        Host::Name(_) => Ok(rule),
+    });
+    Ok(match decision {
+        Ok(rule) => {
+            let is_written = config.settings.allow.contains(&NetworkRule::Rule(rule.clone()));
+            verdict(
+                true,
+                format!("the rule {rule}{} allows it", if is_written { "" } else { ", from a preset," }),
+                None,
+            )
+        }
+        Err(refusal) => {
+            let remedy = refusal.remedy(host, port);
+            // Cargo is only a guess until it has been used, which is no help here.
+            let preset = remedy.as_ref().and_then(|_| {
+                presets::covering(store, config, &[Preset::Npm, Preset::Pip, Preset::Apt], host, port)
+            });
+            verdict(
+                false,
+                refusal.to_string(),
+                preset.map(|preset| format!("--allow {}", preset.name())).or(remedy),
+            )
+        }
+    })
+}
+
+pub fn path(store: &Store, config: &Config, path: &Path) -> Result<PathVerdict> {
+    config.check_workspace()?;
+    let current = std::env::current_dir().cannot("find the current directory")?;
+    let path = Anchors { base: &current, home: &config.home }.resolve(path);
+    let (identity, mounts) = (Identity::for_caller()?, MountTable::read()?);
+    gabion_jail::reach_own_files()?;
+    let mut verdict = View::build(&config.view_request("why", identity, store, &mounts))?.explain(&path);
+    if config.private.iter().any(|private| path.starts_with(private)) {
+        (verdict.visible, verdict.reason, verdict.fix) =
+            (false, "it is Gabion's own state or settings".into(), None);
+    } else if path.symlink_metadata().is_err() {
+        verdict.reason += &format!(" (the host has no {})", text::path(&path));
+    }
+    Ok(verdict)
+}

@@ -1,0 +1,286 @@
+//! The commands and their flags. These names are public.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand, ValueHint};
+use gabion_engine::Selection;
+use gabion_policy::Key;
+
+/// Runs commands that nobody has read, where they can do no harm, and says what they did
+#[derive(Parser)]
+#[command(name = "gabion", version, arg_required_else_help = true)]
+#[command(after_help = "Examples:
+  gabion run -- make test                 Run with no network, and hold its changes for review
+  gabion run --allow @npm -- npm install  Let it reach npm's registry
+  gabion diff                             List what the last run changed
+  gabion apply                            Bring those changes into the project
+  gabion log --tree                       See every program that it ran")]
+pub struct Arguments {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run a command in a new sandbox
+    #[command(after_help = "Examples:
+  gabion run -- make test
+  gabion run --allow @pip --allow api.example.com -- pytest
+  gabion run -p 3000 --host-port 5432 -- npm run dev
+  gabion run --mount ~/datasets:/data --memory 4g --timeout 10m -- python train.py
+
+Exit status: the command's own; 128+N for signal N; 124 at the timeout; 125 if Gabion failed or
+refused; 126 if the command cannot be run; 127 if it was not found.")]
+    Run(Box<Run>),
+    /// List what a sandbox changed in the project
+    #[command(after_help = "Examples:\n  gabion diff\n  gabion diff brisk-otter --json")]
+    Diff(Diff),
+    /// Bring a sandbox's changes into the project
+    #[command(after_help = "Examples:
+  gabion apply
+  gabion apply brisk-otter -- src/ README.md
+  gabion apply -- .vscode/settings.json      A held-back file must be named")]
+    Apply(Apply),
+    /// Show the audit trail, also of a sandbox that is gone
+    #[command(after_help = "Examples:
+  gabion log --tree
+  gabion log brisk-otter --type connect,dns --since 10m
+  gabion log --follow --json")]
+    Log(Log),
+    /// List the running sandboxes, and those of this project
+    #[command(visible_alias = "list", after_help = "Examples:\n  gabion ls\n  gabion ls --all --json")]
+    Ls(Ls),
+    /// Remove sandboxes, and keep their logs
+    #[command(
+        visible_alias = "delete",
+        after_help = "Examples:\n  gabion rm brisk-otter\n  gabion rm --force brisk-otter"
+    )]
+    Rm(Rm),
+    /// Remove the stopped sandboxes that have no unapplied work, caches and expired logs
+    #[command(after_help = "Examples:\n  gabion prune\n  gabion prune --force")]
+    Prune(Prune),
+    /// Explain what a run would do with a host or a path
+    #[command(after_help = "Examples:
+  gabion why api.example.com:8443
+  gabion why ./.env
+  gabion why --allow '*.example.com' docs.example.com")]
+    Why(Box<Why>),
+    /// Write a gabion.toml for this project
+    #[command(after_help = "Examples:\n  gabion init")]
+    Init,
+    /// Approve this project's gabion.toml as it is now, so that it may widen the policy
+    #[command(after_help = "Examples:\n  gabion trust\n  gabion trust --revoke")]
+    Trust(Trust),
+    /// Say what this machine can enforce, and how to fix what it cannot
+    #[command(after_help = "Examples:\n  gabion doctor\n  gabion doctor --json")]
+    Doctor(Format),
+    /// Print a shell's completion script
+    #[command(after_help = "Examples:
+  gabion completions bash > ~/.local/share/bash-completion/completions/gabion
+  gabion completions zsh > ~/.zfunc/_gabion
+  gabion completions fish > ~/.config/fish/completions/gabion.fish")]
+    Completions { shell: clap_complete::Shell },
+}
+
+#[derive(Args)]
+pub struct Format {
+    /// Print JSON
+    #[arg(long)]
+    pub json: bool,
+}
+
+#[derive(Args)]
+pub struct Run {
+    /// The command and its arguments
+    #[arg(value_name = "CMD", required = true, trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments)]
+    pub command: Vec<OsString>,
+    /// Name the sandbox [default: generated]
+    #[arg(long)]
+    pub name: Option<String>,
+    /// Start in this directory [default: the workspace]
+    #[arg(short, long, value_name = "DIR")]
+    pub workdir: Option<PathBuf>,
+    /// Throw the changes away afterwards
+    #[arg(long)]
+    pub rm: bool,
+    /// Print no banner and no summary
+    #[arg(short, long)]
+    pub quiet: bool,
+    #[command(flatten)]
+    pub policy: Policy,
+}
+
+#[derive(Args)]
+pub struct Policy {
+    /// Set a variable, or pass on its current value [default: a clean environment]
+    #[arg(short, long, value_name = "NAME[=VALUE]")]
+    env: Vec<String>,
+    /// The kind of walls [default: process]
+    #[arg(long, value_name = "TIER", value_parser = ["process"])]
+    isolation: Option<String>,
+
+    /// The project [default: the current directory]
+    #[arg(long, value_name = "DIR", help_heading = "Files", value_hint = ValueHint::DirPath)]
+    workspace: Option<PathBuf>,
+    /// What writes to the project do [default: review]
+    #[arg(long, value_name = "MODE", help_heading = "Files", value_parser = ["review", "live", "read-only", "none"])]
+    workspace_mode: Option<String>,
+    /// Share another file or directory [default mode: ro]
+    #[arg(long, value_name = "SRC[:DST][:ro|rw|cow]", help_heading = "Files", value_hint = ValueHint::AnyPath)]
+    mount: Vec<String>,
+    /// Hide a name at any depth, or a path
+    #[arg(long, value_name = "GLOB", help_heading = "Files", value_hint = ValueHint::AnyPath)]
+    hide: Vec<String>,
+    /// Show something that would be hidden
+    #[arg(long, value_name = "PATH", help_heading = "Files", value_hint = ValueHint::AnyPath)]
+    show: Vec<String>,
+
+    /// Allow HOST[:PORT], *.HOST, an address, a CIDR, @npm, @pip, @cargo or @apt [default ports: 80, 443]
+    #[arg(long, value_name = "RULE", help_heading = "Network")]
+    allow: Vec<String>,
+    /// Deny the same, whatever allows it [default ports: all]
+    #[arg(long, value_name = "RULE", help_heading = "Network")]
+    deny: Vec<String>,
+    /// Offer a port of the sandbox on the host's loopback
+    #[arg(short, long, value_name = "[HOSTPORT:]PORT", help_heading = "Network")]
+    publish: Vec<String>,
+    /// Let the sandbox reach this port of the host's loopback
+    #[arg(long, value_name = "PORT", help_heading = "Network")]
+    host_port: Vec<String>,
+
+    /// Such as 512m or 2GiB [default: half of the host's]
+    #[arg(long, value_name = "SIZE", help_heading = "Limits", allow_hyphen_values = true)]
+    memory: Option<String>,
+    /// Such as 2 or 0.5 [default: 95% of the host's]
+    #[arg(long, value_name = "CORES", help_heading = "Limits", allow_hyphen_values = true)]
+    cpus: Option<String>,
+    /// Processes and threads [default: a quarter of yours, at most 8192]
+    #[arg(long, value_name = "COUNT", help_heading = "Limits", allow_hyphen_values = true)]
+    pids: Option<String>,
+    /// How much it may write [default: half of the free space]
+    #[arg(long, value_name = "SIZE", help_heading = "Limits", allow_hyphen_values = true)]
+    disk: Option<String>,
+    /// Such as 90s or 5m; 0 for none [default: 1h, or none with a terminal]
+    #[arg(long, value_name = "DURATION", help_heading = "Limits", allow_hyphen_values = true)]
+    timeout: Option<String>,
+}
+
+impl From<Policy> for Selection {
+    fn from(policy: Policy) -> Self {
+        let values = [
+            (Key::Env, policy.env),
+            (Key::Mount, policy.mount),
+            (Key::Hide, policy.hide),
+            (Key::Show, policy.show),
+            (Key::Allow, policy.allow),
+            (Key::Deny, policy.deny),
+            (Key::Publish, policy.publish),
+            (Key::HostPort, policy.host_port),
+            (Key::Isolation, Vec::from_iter(policy.isolation)),
+            (Key::WorkspaceMode, Vec::from_iter(policy.workspace_mode)),
+            (Key::Memory, Vec::from_iter(policy.memory)),
+            (Key::Cpus, Vec::from_iter(policy.cpus)),
+            (Key::Pids, Vec::from_iter(policy.pids)),
+            (Key::Disk, Vec::from_iter(policy.disk)),
+            (Key::Timeout, Vec::from_iter(policy.timeout)),
+        ];
+        let flags =
+            values.into_iter().flat_map(|(key, values)| values.into_iter().map(move |value| (key, value)));
+        Self { workspace: policy.workspace, flags: flags.collect() }
+    }
+}
+
+#[derive(Args)]
+pub struct Diff {
+    /// The sandbox [default: this project's latest]
+    pub name: Option<String>,
+    /// List ignored files one by one
+    #[arg(long)]
+    pub ignored: bool,
+    #[command(flatten)]
+    pub format: Format,
+}
+
+#[derive(Args)]
+pub struct Apply {
+    /// The sandbox [default: this project's, if only one has changes]
+    pub name: Option<String>,
+    /// Apply only these files and directories
+    #[arg(last = true, value_name = "PATH")]
+    pub paths: Vec<PathBuf>,
+    /// Also apply files that git ignores
+    #[arg(long)]
+    pub ignored: bool,
+    #[command(flatten)]
+    pub format: Format,
+}
+
+#[derive(Args)]
+pub struct Log {
+    /// The sandbox, by name or id [default: this project's latest]
+    pub name: Option<String>,
+    /// Show only records of these types
+    #[arg(short, long = "type", value_name = "TYPE", value_delimiter = ',', value_parser = gabion_audit::TYPES)]
+    pub types: Vec<String>,
+    /// Show records from this time, or from this long ago
+    #[arg(long, value_name = "TIME")]
+    pub since: Option<String>,
+    /// Show records up to this time, or up to this long ago
+    #[arg(long, value_name = "TIME")]
+    pub until: Option<String>,
+    /// Show the programs as a process tree
+    #[arg(long, conflicts_with_all = ["types", "follow", "json"])]
+    pub tree: bool,
+    /// Keep printing until the sandbox stops
+    #[arg(short, long)]
+    pub follow: bool,
+    #[command(flatten)]
+    pub format: Format,
+}
+
+#[derive(Args)]
+pub struct Ls {
+    /// Also list the stopped sandboxes of other projects
+    #[arg(short, long)]
+    pub all: bool,
+    #[command(flatten)]
+    pub format: Format,
+}
+
+#[derive(Args)]
+pub struct Rm {
+    /// The sandboxes
+    #[arg(required = true, value_name = "NAME")]
+    pub names: Vec<String>,
+    /// Remove it even if it is running or has unapplied changes
+    #[arg(short, long)]
+    pub force: bool,
+}
+
+#[derive(Args)]
+pub struct Prune {
+    /// Also remove stopped sandboxes that have unapplied changes
+    #[arg(short, long)]
+    pub force: bool,
+    #[command(flatten)]
+    pub format: Format,
+}
+
+#[derive(Args)]
+pub struct Why {
+    /// A host, a URL or a path; write ./NAME for a file that does not exist yet
+    #[arg(value_name = "HOST|PATH", value_hint = ValueHint::AnyPath)]
+    pub subject: OsString,
+    #[command(flatten)]
+    pub format: Format,
+    #[command(flatten)]
+    pub policy: Policy,
+}
+
+#[derive(Args)]
+pub struct Trust {
+    /// Withdraw the approval
+    #[arg(long)]
+    pub revoke: bool,
+}

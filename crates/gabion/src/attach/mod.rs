@@ -1,0 +1,259 @@
+//! Stands in for the command at the user's end: its streams, its terminal and its signals.
+
+mod input;
+mod output;
+mod screen;
+mod terminal;
+
+use std::io;
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use gabion_base::channel::{Channel, wait};
+use gabion_base::{Context, Error, Result};
+use gabion_engine::{News, Started, Summary};
+use gabion_guest::protocol::{Control, Report, Stdio, Stream};
+use nix::sys::signal::{self, SigSet, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::unistd::Pid;
+use rustix::event::PollFlags;
+use rustix::stdio;
+
+use input::Input;
+use output::Output;
+use terminal::Terminal;
+
+const FORWARDED: [Signal; 8] = [
+    Signal::SIGHUP,
+    Signal::SIGINT,
+    Signal::SIGQUIT,
+    Signal::SIGTERM,
+    Signal::SIGUSR1,
+    Signal::SIGUSR2,
+    Signal::SIGALRM,
+    Signal::SIGTSTP,
+];
+/// How long a command may take over a hang-up before its sandbox is ended.
+const HANG_UP_GRACE: Duration = Duration::from_secs(2);
+/// A shell sends no signal when it brings a running job to the foreground.
+const BACKGROUND_CHECK: Duration = Duration::from_millis(200);
+
+pub struct Attachment {
+    terminal: Option<Terminal>,
+}
+
+impl Attachment {
+    pub fn new() -> Result<Self> {
+        Ok(Self { terminal: Terminal::find().cannot("read the terminal's settings")? })
+    }
+
+    pub fn stdio(&self) -> Stdio {
+        let identity = |fd| rustix::fs::fstat(fd).map(|stat| (stat.st_dev, stat.st_ino)).ok();
+        Stdio {
+            terminal: self.terminal.as_ref().map(Terminal::describe),
+            merged: identity(stdio::stdout()) == identity(stdio::stderr()),
+        }
+    }
+
+    /// Returns when the sandbox has ended and all its output is written. The terminal is then as it was.
+    pub fn relay(self, news: Channel, on_start: impl FnOnce(&Started)) -> Result<Summary> {
+        let watched =
+            FORWARDED.into_iter().filter(|signal| !gabion_engine::signal_is_ignored(*signal as i32));
+        let watched: SigSet = watched.chain([Signal::SIGWINCH, Signal::SIGCONT]).collect();
+        let signals =
+            watched.thread_block().and_then(|()| SignalFd::with_flags(&watched, SfdFlags::SFD_CLOEXEC));
+        let screen = self.terminal.as_ref().map(Terminal::screen).transpose().cannot("open the terminal")?;
+        let mut relay = Relay {
+            news,
+            signals: signals.cannot("watch for signals")?,
+            input: (!rustix::termios::isatty(stdio::stdin())).then(Input::new),
+            outputs: [
+                Some(Output::new(stdio::stdout())),
+                Some(Output::new(stdio::stderr())),
+                screen.map(Output::new),
+            ],
+            terminal: self.terminal,
+            has_started: false,
+            hung_up: None,
+        };
+        let summary = relay.run(on_start);
+        relay.flush(&watched);
+        summary
+    }
+}
+
+struct Relay {
+    news: Channel,
+    signals: SignalFd,
+    terminal: Option<Terminal>,
+    input: Option<Input>,
+    /// Indexed by [`Stream`].
+    outputs: [Option<Output>; 3],
+    has_started: bool,
+    hung_up: Option<Instant>,
+}
+
+impl Relay {
+    fn run(&mut self, on_start: impl FnOnce(&Started)) -> Result<Summary> {
+        let mut on_start = Some(on_start);
+        loop {
+            let is_open = self.turn().cannot("relay the command's streams")?;
+            while let Some(news) = self.news.take().cannot("understand the supervisor")? {
+                match news {
+                    News::Started(started) => {
+                        on_start.take().into_iter().for_each(|on_start| on_start(&started));
+                        self.has_started = true;
+                    }
+                    News::Report(report) => self.hear(report),
+                    News::Failed(error) => return Err(error),
+                    News::Finished(summary) => {
+                        self.input.iter_mut().for_each(|input| input.give_back(summary.unread));
+                        return Ok(summary);
+                    }
+                }
+            }
+            if !is_open {
+                return Err(Error::new("the supervisor was killed, and the sandbox with it")
+                    .fix("`gabion ls` shows what was kept"));
+            }
+            if self.hung_up.take_if(|since| since.elapsed() >= HANG_UP_GRACE).is_some() {
+                // The supervisor then ends the sandbox, and still reports on it.
+                let _ = rustix::net::shutdown(&self.news, rustix::net::Shutdown::Write);
+            }
+        }
+    }
+
+    fn tell(&mut self, control: &Control) {
+        // A supervisor that has gone shows as the end of its channel.
+        let _ = self.news.post(control);
+    }
+
+    /// Waits, and serves whatever is ready. False when the supervisor has gone.
+    fn turn(&mut self) -> io::Result<bool> {
+        let terminal = self.terminal.as_mut().filter(|_| self.has_started);
+        let is_waiting =
+            terminal.is_some_and(|terminal| !terminal.take_when_ours()) || self.hung_up.is_some();
+        let terminal = self.terminal.as_ref().filter(|_| self.has_started);
+        let [stdout, stderr, screen] = self.outputs.each_ref().map(|output| output.as_ref()?.interest());
+        let sources = [
+            Some((self.news.as_fd(), self.news.interest())),
+            Some((self.signals.as_fd(), PollFlags::IN)),
+            self.input.as_ref().filter(|_| self.has_started).and_then(Input::interest),
+            terminal.and_then(Terminal::interest),
+            stdout,
+            stderr,
+            screen,
+        ];
+        let [news, signal, input, keys, outputs @ ..] =
+            wait(sources, is_waiting.then_some(BACKGROUND_CHECK))?;
+        for (stream, _) in [Stream::Stdout, Stream::Stderr, Stream::Terminal]
+            .into_iter()
+            .zip(outputs)
+            .filter(|(_, ready)| !ready.is_empty())
+        {
+            match self.outputs[stream as usize].as_mut().map(Output::write_some) {
+                Some(Ok(count)) => self.tell(&Control::Written(stream, count)),
+                _ if stream == Stream::Terminal => self.hang_up(),
+                _ => {
+                    self.outputs[stream as usize] = None;
+                    self.tell(&Control::Close(stream));
+                }
+            }
+        }
+        if let Some(chunk) = self.input.as_mut().filter(|_| !input.is_empty()).and_then(Input::next_chunk) {
+            self.tell(&Control::Input(chunk));
+        }
+        if keys.intersects(PollFlags::HUP | PollFlags::ERR) {
+            self.hang_up();
+        } else if let Some(keys) =
+            self.terminal.as_mut().filter(|_| !keys.is_empty()).and_then(Terminal::read_keys)
+        {
+            self.tell(&Control::Keys(keys));
+        }
+        if !signal.is_empty()
+            && let Some(received) = self.signals.read_signal()?
+        {
+            self.forward(Signal::try_from(received.ssi_signo as i32)?);
+        }
+        let _ = self.news.flush();
+        Ok(news.is_empty() || self.news.fill()?)
+    }
+
+    fn hear(&mut self, report: Report) {
+        match report {
+            Report::Output(stream, data) => {
+                self.terminal
+                    .iter_mut()
+                    .filter(|_| stream == Stream::Terminal)
+                    .for_each(|terminal| terminal.observe(&data));
+                match &mut self.outputs[stream as usize] {
+                    Some(output) => output.push(&data),
+                    None => self.tell(&Control::Written(stream, data.len())),
+                }
+            }
+            Report::InputTaken => self.input.iter_mut().for_each(Input::taken),
+            Report::KeysTaken => self.terminal.iter_mut().for_each(Terminal::keys_taken),
+            Report::TerminalWanted => self.terminal.iter_mut().for_each(Terminal::want),
+            Report::Stopped => self.suspend(),
+        }
+    }
+
+    fn signal_command(&mut self, signal: Signal) {
+        // These come from a terminal, which sends them to a whole job.
+        let whole_group =
+            !matches!(signal, Signal::SIGTERM | Signal::SIGUSR1 | Signal::SIGUSR2 | Signal::SIGALRM);
+        self.tell(&Control::Signal { number: signal as i32, whole_group });
+    }
+
+    fn forward(&mut self, signal: Signal) {
+        match signal {
+            Signal::SIGWINCH | Signal::SIGCONT => {
+                if let Some(size) = self.terminal.as_ref().map(Terminal::size) {
+                    self.tell(&Control::Resize(size));
+                }
+            }
+            Signal::SIGHUP if self.terminal.as_ref().is_some_and(Terminal::is_gone) => self.hang_up(),
+            // With no terminal the command's process group is an orphan, for which the kernel drops SIGTSTP.
+            Signal::SIGTSTP if self.terminal.is_none() => {
+                self.signal_command(Signal::SIGSTOP);
+                self.suspend();
+            }
+            _ => self.signal_command(signal),
+        }
+    }
+
+    fn hang_up(&mut self) {
+        (self.terminal, self.outputs[Stream::Terminal as usize]) = (None, None);
+        self.hung_up = Some(Instant::now());
+        self.signal_command(Signal::SIGHUP);
+    }
+
+    /// Stops as the command has, and returns when the job is continued.
+    fn suspend(&mut self) {
+        if let Some(screen) = &mut self.outputs[Stream::Terminal as usize] {
+            let written = screen.write_all();
+            self.tell(&Control::Written(Stream::Terminal, written));
+        }
+        // In raw mode the terminal did not signal the rest of this job, such as a script around Gabion.
+        let whole_job = self.terminal.as_mut().is_some_and(Terminal::release);
+        let stop = SigSet::from(Signal::SIGTSTP);
+        let _ = stop.thread_unblock();
+        let _ = signal::kill(if whole_job { Pid::from_raw(0) } else { Pid::this() }, Signal::SIGTSTP);
+        let _ = stop.thread_block();
+        self.terminal.as_mut().map(Terminal::take_when_ours);
+        self.forward(Signal::SIGWINCH);
+        self.signal_command(Signal::SIGCONT);
+    }
+
+    /// Writes what is left, and restores the terminal.
+    fn flush(mut self, watched: &SigSet) {
+        let [stdout, stderr, screen] = &mut self.outputs;
+        screen.as_mut().map(Output::write_all);
+        self.terminal.take().into_iter().for_each(Terminal::restore);
+        // From here on a signal simply ends this process, even while a reader keeps it waiting.
+        let _ = watched.thread_unblock();
+        for output in [stdout, stderr].into_iter().flatten() {
+            output.write_all();
+        }
+    }
+}

@@ -1,0 +1,78 @@
+//! `init` and `trust`.
+
+use std::io::Write;
+
+use gabion_base::{Context, Error, Result, text};
+use gabion_engine::{PROJECT_FILE, ProjectFile};
+use gabion_policy::Preset;
+use gabion_store::Store;
+
+use super::current_directory;
+use crate::{arguments, say};
+
+const MANIFESTS: [(&str, Preset); 5] = [
+    ("Cargo.toml", Preset::Cargo),
+    ("package.json", Preset::Npm),
+    ("pyproject.toml", Preset::Pip),
+    ("requirements.txt", Preset::Pip),
+    ("setup.py", Preset::Pip),
+];
+
+const TEMPLATE: &str = r#"# What `gabion run` may do in this project. The keys are named like its flags.
+# Anything that gives a sandbox more counts only after `gabion trust`, and again after each edit.
+
+allow = [PRESETS]
+# deny = ["telemetry.example.com"]
+# publish = [3000]
+# host-port = [5432]
+
+# hide = ["*.sqlite", "config/production.yml"]
+# show = [".env.test"]
+# mount = ["~/datasets:/data:ro"]
+# env = ["RUST_LOG=debug"]
+# workspace-mode = "review"
+
+# memory = "4g"
+# cpus = 2
+# pids = 1024
+# disk = "10g"
+# timeout = "30m"
+"#;
+
+pub fn init() -> Result<()> {
+    let (store, directory) = (Store::open()?, current_directory()?);
+    let path = directory.join(PROJECT_FILE);
+    let found = MANIFESTS.iter().filter(|(manifest, _)| directory.join(manifest).exists());
+    let mut presets: Vec<String> = found.map(|(_, preset)| format!("\"{}\"", preset.name())).collect();
+    presets.dedup();
+    let content = TEMPLATE.replace("PRESETS", &presets.join(", "));
+    let written = std::fs::File::create_new(&path).and_then(|mut file| file.write_all(content.as_bytes()));
+    written
+        .cannot_on("write", &path)
+        .map_err(|error| error.fix("edit the file that is there, or remove it first"))?;
+    store.trust(&path, &content)?;
+    let allowed =
+        if presets.is_empty() { "no network".to_owned() } else { presets.join(", ").replace('"', "") };
+    say::line(format!("wrote {PROJECT_FILE}, which allows {allowed}, and trusted it as it stands"));
+    Ok(())
+}
+
+pub fn trust(arguments: &arguments::Trust) -> Result<()> {
+    let store = Store::open()?;
+    let file = ProjectFile::find(&store, &current_directory()?)?;
+    let file = file.ok_or_else(|| {
+        Error::new(format!("this project has no {PROJECT_FILE}")).fix("write one with: gabion init")
+    })?;
+    let path = text::path(&file.path);
+    if arguments.revoke {
+        say::line(format!(
+            "{path} {}",
+            if store.distrust(&file.path)? { "is no longer trusted" } else { "was not trusted" }
+        ));
+        return Ok(());
+    }
+    store.trust(&file.path, &file.content)?;
+    let effect = if file.widenings.is_empty() { "it widens nothing" } else { "it widens the policy with:" };
+    say::lines(std::iter::once(format!("trusted {path} as it stands; {effect}")).chain(file.widenings));
+    Ok(())
+}

@@ -1,0 +1,144 @@
+//! What a run says before and after its command.
+
+use gabion_base::text::{self, count};
+use gabion_engine::sandboxes::EXPIRY;
+use gabion_engine::{Config, Resource, Run, Started, Summary};
+use gabion_policy::WorkspaceMode;
+use gabion_policy::units::show_duration;
+use gabion_review::Tally;
+
+use crate::say::{self, some_of};
+
+pub fn warn_untrusted(config: &Config) {
+    if let Some(file) = &config.untrusted {
+        let ignored = some_of(&file.widenings[..file.widenings.len().min(5)], file.widenings.len());
+        say::lines([
+            format!("{} is not trusted, so these are ignored: {ignored}", text::path(&file.path)),
+            "fix: read it, then run: gabion trust".to_owned(),
+        ]);
+    }
+}
+
+pub fn banner(config: &Config, started: &Started) {
+    let settings = &config.settings;
+    let files = match config.mode() {
+        WorkspaceMode::Review => "changes held for review",
+        WorkspaceMode::Live => "changes go straight to the project",
+        WorkspaceMode::ReadOnly => "project read-only",
+        WorkspaceMode::None => "no project",
+    };
+    let host_ports = settings.host_ports.iter().map(|port| format!("localhost:{port}"));
+    let rules: Vec<String> = settings.allow.iter().map(ToString::to_string).chain(host_ports).collect();
+    let network = match rules.len() {
+        0 => "no network".to_owned(),
+        total => format!("network {}", some_of(&rules[..total.min(4)], total)),
+    };
+    let mut parts = vec![format!("{}: process isolation", started.name), files.to_owned(), network];
+    parts.extend(
+        settings.publish.iter().map(|port| format!("port {} at 127.0.0.1:{}", port.port, port.host_port)),
+    );
+    let (hidden, total) = &started.hidden;
+    parts.extend((*total > 0).then(|| format!("{} hidden", some_of(hidden, *total))));
+
+    let mut lines = vec![parts.join(", ")];
+    let (tracked, total) = &started.tracked_secrets;
+    lines.extend((*total > 0).then(|| {
+        format!("git's history still has {}, and the sandbox can read that", some_of(tracked, *total))
+    }));
+    let fallbacks = started.limits.iter().filter(|limit| limit.enforcement.is_fallback());
+    let fallbacks: Vec<String> = fallbacks
+        .map(|limit| format!("{} by {}", limit.resource.name(), limit.enforcement.describe()))
+        .collect();
+    lines.extend(
+        (!fallbacks.is_empty())
+            .then(|| format!("no cgroup, so it limits {} (see gabion doctor)", fallbacks.join(" and "))),
+    );
+    say::lines(lines);
+}
+
+/// Errors and limits are reported even when quiet, since they explain the exit status.
+pub fn conclude(run: &Run, summary: &Summary, quiet: bool) {
+    summary.error.iter().for_each(say::error);
+    let limits = summary.limits_hit.iter().filter(|(resource, _)| !quiet || *resource != Resource::Cpus);
+    let limits = limits.map(|(_, message)| message.clone());
+    if quiet {
+        return say::lines(limits);
+    }
+    if summary.error.is_some() && summary.commands == 0 {
+        return;
+    }
+    let ending = match (summary.code, summary.signal) {
+        (124, Some(_)) => "timed out".to_owned(),
+        (code, Some(signal)) => {
+            let name = nix::sys::signal::Signal::try_from(i32::from(signal))
+                .map_or("a signal", |signal| signal.as_str());
+            format!("killed by {name} ({code})")
+        }
+        (code, None) => format!("exited {code}"),
+    };
+    let mut activity = vec![count(summary.commands, "command")];
+    activity.extend(
+        (summary.hosts_reached > 0).then(|| format!("{} reached", count(summary.hosts_reached, "host"))),
+    );
+    let (blocked, total) = &summary.blocked;
+    let destinations: Vec<String> = blocked.iter().map(|blocked| blocked.destination.clone()).collect();
+    activity.extend((*total > 0).then(|| format!("{total} blocked ({})", some_of(&destinations, *total))));
+
+    let mut lines =
+        vec![format!("{ending} after {}: {}", show_duration(summary.duration), activity.join(", "))];
+    lines.extend(limits);
+    let mut remedies: Vec<&str> = blocked.iter().filter_map(|blocked| blocked.remedy.as_deref()).collect();
+    remedies.sort_unstable();
+    remedies.dedup();
+    lines.extend((!remedies.is_empty()).then(|| format!("to let that through, add: {}", remedies.join(" "))));
+    lines.extend(changes(run, summary));
+    say::lines(lines);
+}
+
+fn changes(run: &Run, summary: &Summary) -> Vec<String> {
+    let (tally, name, mode) = (&summary.changes, &summary.name, run.config.mode());
+    if tally.is_empty() {
+        return Vec::from_iter(
+            (mode >= WorkspaceMode::Review && !summary.kept).then(|| "no changes".to_owned()),
+        );
+    }
+    let held = some_of(&summary.held_back, tally.held_back);
+    let mut parts =
+        Vec::from_iter(Some(describe(&Tally { held_back: 0, ..*tally })).filter(|text| !text.is_empty()));
+    parts.extend((tally.held_back > 0).then(|| match mode {
+        WorkspaceMode::Live => format!("check what the host will trust: {held}"),
+        _ => format!("{} held back ({held})", tally.held_back),
+    }));
+    let next = match (summary.kept, tally.has_work()) {
+        _ if mode == WorkspaceMode::Live => "these are in the project already".to_owned(),
+        (false, _) => "thrown away, as --rm asks".to_owned(),
+        (true, true) => format!("next: gabion diff {name}, gabion apply {name}, or gabion rm --force {name}"),
+        (true, false) => format!("kept for {}: gabion apply --ignored {name}", show_duration(EXPIRY)),
+    };
+    vec![parts.join("; "), next]
+}
+
+/// `2 deleted, 9 changed, 3 added, 2 commits`
+pub fn describe(tally: &Tally) -> String {
+    let counts = [
+        (tally.deleted, "deleted"),
+        (tally.modified, "changed"),
+        (tally.added, "added"),
+        (tally.held_back, "held back"),
+        (tally.ignored, "ignored"),
+    ];
+    let mut parts: Vec<String> = counts
+        .iter()
+        .filter(|(number, _)| *number > 0)
+        .map(|(number, what)| format!("{number} {what}"))
+        .collect();
+    parts.extend(history(tally));
+    parts.join(", ")
+}
+
+pub fn history(tally: &Tally) -> Option<String> {
+    match tally.history.commits {
+        0 => tally.history.changed.then(|| "git refs moved".to_owned()),
+        commits => Some(count(commits, "commit")),
+    }
+}

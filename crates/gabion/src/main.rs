@@ -1,0 +1,27 @@
+//! The command line: it parses, calls the engine and prints.
+
+mod arguments;
+mod attach;
+mod commands;
+mod say;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Gabion itself failed or refused.
+const FAILED: u8 = 125;
+
+fn main() -> ExitCode {
+    let arguments = match arguments::Arguments::try_parse() {
+        Ok(arguments) => arguments,
+        Err(error) => {
+            let _ = error.print();
+            return ExitCode::from(if error.use_stderr() { FAILED } else { 0 });
+        }
+    };
+    ExitCode::from(commands::dispatch(arguments.command).unwrap_or_else(|error| {
+        say::error(&error);
+        FAILED
+    }))
+}

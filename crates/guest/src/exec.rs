@@ -1,0 +1,79 @@
+//! Records each program before it runs.
+//!
+//! The kernel does not say whether an `exec` went on to succeed, so the guest looks for the program
+//! itself. Where there is none, it also fails the call itself: were the kernel to try again, a program
+//! could appear in between and run unrecorded.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{self, Access, AtFlags, FileType};
+use rustix::io::{Errno, Result};
+
+use crate::caller::Caller;
+use crate::protocol::Exec;
+
+/// How much of a command line is recorded.
+const MAX_ARGUMENT_BYTES: usize = 256 * 1024;
+
+/// The record of an `exec` that may go ahead, or the error to fail it with.
+pub fn inspect(mut caller: Caller, (fd, path): (i32, u64), argv: u64) -> Result<Exec> {
+    let mut program = caller.path(path)?;
+    if program.as_os_str().is_empty() {
+        if fd == libc::AT_FDCWD {
+            return Err(Errno::NOENT);
+        }
+        program = std::fs::read_link(caller.directory_link(fd)).map_err(|_| Errno::BADF)?;
+    } else {
+        check_runnable(&caller, fd, &program)?;
+        if program.is_relative() && fd != libc::AT_FDCWD {
+            program = std::fs::read_link(caller.directory_link(fd)).unwrap_or_default().join(program);
+        }
+    }
+    let (argv, truncated) = arguments(&mut caller, argv)?;
+    let (pid, parent) = caller.lineage();
+    let directory = std::fs::read_link(caller.proc("cwd")).unwrap_or_default();
+    Ok(Exec { pid, parent, program, argv, truncated, directory })
+}
+
+fn check_runnable(caller: &Caller, fd: i32, program: &Path) -> Result<()> {
+    let program = as_caller_sees(caller, program);
+    let base = caller.base_of(fd, &program)?;
+    fs::accessat(&base, &program, Access::EXEC_OK, AtFlags::empty())?;
+    let is_file =
+        gabion_base::tree::kind(&fs::statat(&base, &program, AtFlags::empty())?) == FileType::RegularFile;
+    if is_file { Ok(()) } else { Err(Errno::ACCESS) }
+}
+
+/// Some paths mean a different file for each process.
+fn as_caller_sees(caller: &Caller, path: &Path) -> PathBuf {
+    let own = [("/proc/self", ""), ("/proc/thread-self", ""), ("/dev/fd", "fd"), ("/dev/stdin", "fd/0")];
+    let translate = |(prefix, entry): (&str, &str)| {
+        let rest = path.strip_prefix(prefix).ok()?;
+        Some(caller.proc(entry).components().chain(rest.components()).collect())
+    };
+    own.into_iter().find_map(translate).unwrap_or_else(|| path.to_owned())
+}
+
+fn arguments(caller: &mut Caller, list: u64) -> Result<(Vec<OsString>, bool)> {
+    const POINTER: usize = size_of::<u64>();
+    let mut pointers = Vec::new();
+    while list != 0 && pointers.len() * POINTER < MAX_ARGUMENT_BYTES {
+        let bytes = caller.bytes(list.wrapping_add((pointers.len() * POINTER) as u64), POINTER)?;
+        match u64::from_ne_bytes(bytes.try_into().map_err(|_| Errno::FAULT)?) {
+            0 => break,
+            pointer => pointers.push(pointer),
+        }
+    }
+    let mut room = MAX_ARGUMENT_BYTES;
+    let mut argv = Vec::new();
+    for pointer in pointers {
+        let argument = caller.string(pointer, room)?;
+        room = room.saturating_sub(argument.len() + POINTER);
+        argv.push(argument);
+        if room == 0 {
+            return Ok((argv, true));
+        }
+    }
+    Ok((argv, false))
+}

@@ -1,0 +1,171 @@
+//! What the host and the guest say to each other, in the frames of [`gabion_base::channel`].
+
+use std::ffi::OsString;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use gabion_base::{Error, raw};
+use gabion_jail::Enforced;
+use serde::{Deserialize, Serialize};
+
+pub const VERSION: u32 = 1;
+/// How much of one stream the guest sends before the reader must have written some of it out.
+pub const OUTPUT_WINDOW: usize = 256 * 1024;
+/// Standard input goes a page at a time at first, so that a command takes no more of it than it reads.
+pub const FIRST_INPUT_CHUNK: usize = 4096;
+/// After this many bytes the command is plainly reading, and input goes in chunks of this size.
+pub const BULK_INPUT_CHUNK: usize = 128 * 1024;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Stream {
+    Stdout,
+    Stderr,
+    Terminal,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct WindowSize {
+    pub rows: u16,
+    pub columns: u16,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Terminal {
+    /// Which of the three standard streams are the terminal.
+    pub streams: [bool; 3],
+    pub size: WindowSize,
+    /// The host terminal's erase character, and whether it is in UTF-8 mode.
+    pub erase: u8,
+    pub utf8: bool,
+    /// The host's terminal goes on editing lines until the command changes its settings.
+    pub shared: bool,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Stdio {
+    pub terminal: Option<Terminal>,
+    /// Standard output and error go to one place, so one pipe keeps their order.
+    pub merged: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Command {
+    #[serde(with = "raw::list")]
+    pub argv: Vec<OsString>,
+    /// `NAME=VALUE`
+    #[serde(with = "raw::list")]
+    pub environment: Vec<OsString>,
+    #[serde(with = "raw")]
+    pub directory: PathBuf,
+    pub stdio: Stdio,
+}
+
+/// From whoever is attached to the command.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Control {
+    /// The next chunk of standard input. Empty at its end.
+    Input(#[serde(with = "serde_bytes")] Vec<u8>),
+    Keys(#[serde(with = "serde_bytes")] Vec<u8>),
+    Written(Stream, usize),
+    /// The stream's reader has gone, so the command should get SIGPIPE.
+    Close(Stream),
+    Resize(WindowSize),
+    Signal {
+        number: i32,
+        whole_group: bool,
+    },
+}
+
+/// To whoever is attached to the command.
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Report {
+    Output(Stream, #[serde(with = "serde_bytes")] Vec<u8>),
+    InputTaken,
+    KeysTaken,
+    /// The command changed the settings of a shared terminal, and needs every key.
+    TerminalWanted,
+    Stopped,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum ToGuest {
+    Run {
+        command: Command,
+        host_ports: Vec<u16>,
+    },
+    Control(Control),
+    /// Answers `Connect` or `Allocate`, with an errno if it is refused.
+    Verdict {
+        id: u64,
+        refusal: Option<i32>,
+    },
+    /// Asks for unconnected sockets of the sandbox's network, to reach a published port with.
+    OpenSockets {
+        id: u64,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Status {
+    Exited(u8),
+    Signalled(u8),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Exec {
+    pub pid: u32,
+    pub parent: u32,
+    #[serde(with = "raw")]
+    pub program: PathBuf,
+    #[serde(with = "raw::list")]
+    pub argv: Vec<OsString>,
+    /// Some arguments were left out.
+    pub truncated: bool,
+    #[serde(with = "raw")]
+    pub directory: PathBuf,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum FromGuest {
+    /// Always first, and comes with the DNS socket and the sandbox's `/proc`.
+    Ready {
+        version: u32,
+        enforced: Enforced,
+    },
+    /// The walls could not be built, or the command could not be started. `code` is the exit status.
+    Failed {
+        code: u8,
+        error: Error,
+    },
+    Started {
+        pid: u32,
+    },
+    Exec(Exec),
+    Report(Report),
+    Connect {
+        id: u64,
+        pid: u32,
+        address: SocketAddr,
+        blocking: bool,
+    },
+    /// Comes with the far end of the workload's socket, unless that could not be connected.
+    Connected {
+        id: u64,
+        succeeded: bool,
+    },
+    Allocate {
+        id: u64,
+        bytes: u64,
+    },
+    /// Comes with an IPv4 socket, and then an IPv6 one if `count` is 2.
+    Sockets {
+        id: u64,
+        count: u8,
+    },
+    /// Nothing runs any more. The command left `unread` bytes of its input, and `orphans` processes.
+    Exited {
+        status: Status,
+        unread: usize,
+        orphans: u64,
+    },
+}

@@ -1,0 +1,110 @@
+//! Renames directories that came from the host.
+//!
+//! An unprivileged overlay refuses that with EXDEV, which `mv` hides but `git mv`, pnpm and rustup do not.
+//! The guest moves such a directory entry by entry instead, with no more rights than the caller has.
+
+use std::ffi::{OsStr, OsString};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::Path;
+
+use gabion_base::tree;
+use gabion_jail::seccomp::Answer;
+use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, RenameFlags, ResolveFlags, StatxFlags, Timestamps};
+use rustix::io::{Errno, Result};
+
+use crate::caller::Caller;
+
+/// A directory, and the name of an entry in it.
+type Slot<'a> = (BorrowedFd<'a>, &'a OsStr);
+
+pub fn handle(mut caller: Caller, from: (i32, u64), to: (i32, u64), flags: u32) -> Answer {
+    let flags = RenameFlags::from_bits_retain(flags);
+    let Ok((from_parent, from_name)) = locate(&mut caller, from) else { return Answer::Continue };
+    let from = (from_parent.as_fd(), from_name.as_os_str());
+    if !is_directory(from) && !flags.contains(RenameFlags::EXCHANGE) {
+        return Answer::Continue;
+    }
+    let Ok((to_parent, to_name)) = locate(&mut caller, to) else { return Answer::Continue };
+    let to = (to_parent.as_fd(), to_name.as_os_str());
+    let rename = || fs::renameat_with(from.0, from.1, to.0, to.1, flags);
+    match rename() {
+        Err(Errno::XDEV) if mount_of(from.0) == mount_of(to.0) => {
+            Answer::Return(repair(from, to, flags, rename))
+        }
+        result => Answer::Return(result),
+    }
+}
+
+fn repair(from: Slot<'_>, to: Slot<'_>, flags: RenameFlags, rename: impl Fn() -> Result<()>) -> Result<()> {
+    let both = [from, to].into_iter().take(if flags.contains(RenameFlags::EXCHANGE) { 2 } else { 1 });
+    for slot in both.filter(|slot| is_directory(*slot)) {
+        // The caller then falls back to copying, as it would between two filesystems.
+        rebuild(slot).map_err(|_| Errno::XDEV)?;
+    }
+    rename()
+}
+
+fn locate(caller: &mut Caller, (fd, address): (i32, u64)) -> Result<(OwnedFd, OsString)> {
+    use std::os::unix::ffi::OsStrExt;
+    let path = caller.path(address)?;
+    // `Path` would drop a last `.`, which the kernel refuses.
+    let written = path.as_os_str().as_bytes().rsplit(|byte| *byte == b'/').find(|part| !part.is_empty());
+    let name = path.file_name().filter(|name| Some(name.as_bytes()) == written).ok_or(Errno::INVAL)?;
+    let parent = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+    // Links in `/proc` would lead to the guest's own files, so those calls are left to the kernel.
+    let parent =
+        fs::openat2(caller.base_of(fd, &path)?, parent, flags, Mode::empty(), ResolveFlags::NO_MAGICLINKS)?;
+    Ok((parent, name.to_owned()))
+}
+
+fn is_directory((parent, name): Slot<'_>) -> bool {
+    tree::stat_entry(parent, name).is_ok_and(|stat| tree::kind(&stat) == FileType::Directory)
+}
+
+fn mount_of(directory: BorrowedFd<'_>) -> Result<u64> {
+    fs::statx(directory, "", AtFlags::EMPTY_PATH, StatxFlags::MNT_ID).map(|stat| stat.stx_mnt_id)
+}
+
+/// Replaces a directory with an equal one that lives wholly in the writable layer.
+fn rebuild((parent, name): Slot<'_>) -> Result<()> {
+    let spare = OsString::from(format!(".gabion-rename-{}", gabion_base::Time::now().0));
+    let spare = (parent, spare.as_os_str());
+    let moved =
+        move_tree((parent, name), spare, 0).and_then(|()| fs::renameat(parent, spare.1, parent, name));
+    if moved.is_err() {
+        let _ = move_tree(spare, (parent, name), 0);
+    }
+    moved
+}
+
+/// Moves the directory `from` to `to`, merging if that exists.
+fn move_tree(from: Slot<'_>, to: Slot<'_>, depth: usize) -> Result<()> {
+    if depth > tree::MAX_DEPTH {
+        return Err(Errno::LOOP);
+    }
+    let source = tree::open_dir(from.0, from.1)?;
+    let before = fs::fstat(&source)?;
+    let mode = Mode::from_raw_mode(before.st_mode);
+    if !mode.contains(Mode::RWXU) {
+        fs::fchmod(&source, mode | Mode::RWXU)?;
+    }
+    match fs::mkdirat(to.0, to.1, Mode::RWXU) {
+        Ok(()) | Err(Errno::EXIST) => {}
+        Err(errno) => return Err(errno),
+    }
+    let target = tree::open_dir(to.0, to.1)?;
+    for (name, file_type) in tree::entries(&source)? {
+        match fs::renameat_with(&source, &name, &target, &name, RenameFlags::NOREPLACE) {
+            // From the host, half moved already, or read-only, which keeps it from changing parents.
+            Err(Errno::XDEV | Errno::EXIST | Errno::ACCESS) if file_type == FileType::Directory => {
+                move_tree((source.as_fd(), &name), (target.as_fd(), &name), depth + 1)?;
+            }
+            moved => moved?,
+        }
+    }
+    let modified = gabion_base::Time::modified(&before).timespec();
+    fs::futimens(&target, &Timestamps { last_access: modified, last_modification: modified })?;
+    fs::fchmod(&target, mode)?;
+    fs::unlinkat(from.0, from.1, AtFlags::REMOVEDIR)
+}

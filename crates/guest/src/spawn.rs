@@ -1,0 +1,119 @@
+//! Starts the command.
+
+use std::io::{self, ErrorKind};
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+
+use gabion_base::channel::Channel;
+use gabion_base::{Context, Error, Result, text};
+use gabion_jail::seccomp::Listener;
+use gabion_jail::sys;
+use nix::sys::signal::{SigSet, Signal};
+use rustix::process::{self, Pid, WaitOptions, WaitStatus};
+use rustix::thread::UnshareFlags;
+use serde::{Deserialize, Serialize};
+
+use crate::protocol::{Command, Status};
+use crate::streams::Ends;
+
+/// What the guest's children tell it.
+#[derive(Serialize, Deserialize)]
+pub enum Progress {
+    /// Comes with the listener for the command's audited calls.
+    Filtered {
+        pid: u32,
+    },
+    Failed {
+        code: u8,
+        error: Error,
+    },
+    Stopped,
+    Ended(Status),
+}
+
+pub fn status_of(status: WaitStatus) -> Option<Status> {
+    let exited = status.exit_status().map(|code| Status::Exited(code as u8));
+    exited.or(status.terminating_signal().map(|signal| Status::Signalled(signal as u8)))
+}
+
+/// Returns the guest's own child, and the channel of [`Progress`].
+pub fn spawn(command: &Command, ends: Ends, forbid_set_id: bool) -> Result<(Pid, Channel)> {
+    const MAX_FRAME: usize = 1 << 20;
+    let (ours, theirs) = UnixStream::pair().cannot("make a socket pair")?;
+    if let Some(child) = sys::fork(UnshareFlags::empty()).cannot("start the command")? {
+        return Ok((child, Channel::new(ours, MAX_FRAME)));
+    }
+    let mut progress = Channel::new(theirs, MAX_FRAME);
+    let (code, error) = match prepare(command, ends, forbid_set_id, &mut progress) {
+        Ok(()) => exec(command),
+        Err(error) => (125, error),
+    };
+    let _ = progress.send(&Progress::Failed { code, error });
+    sys::exit(code.into())
+}
+
+fn prepare(command: &Command, ends: Ends, forbid_set_id: bool, progress: &mut Channel) -> Result<()> {
+    process::setsid().cannot("start a session")?;
+    if let Some(terminal) = &ends.terminal {
+        lead_session(terminal, progress).cannot("give the command its terminal")?;
+    }
+    let [stdin, stdout, stderr] = &ends.standard;
+    rustix::stdio::dup2_stdin(stdin)
+        .and_then(|()| rustix::stdio::dup2_stdout(stdout))
+        .and_then(|()| rustix::stdio::dup2_stderr(stderr))
+        .cannot("connect the command's streams")?;
+    process::chdir(&command.directory)
+        .cannot_on("enter", &command.directory)
+        .map_err(|error| error.fix("give -w a directory that the sandbox has"))?;
+    SigSet::empty().thread_set_mask().cannot("unblock signals")?;
+    // The guest audits this `exec` like any other, so it must be able to read its arguments.
+    process::set_dumpable_behavior(process::DumpableBehavior::Dumpable).cannot("be audited")?;
+    // When memory runs out, the kernel should pick the workload, and not the guest or the user's programs.
+    std::fs::write("/proc/self/oom_score_adj", "1000").cannot("set the out-of-memory score")?;
+    let listener = Listener::install(forbid_set_id).cannot("install the audit filter")?;
+    let pid = process::getpid().as_raw_nonzero().get() as u32;
+    progress.send_with(&Progress::Filtered { pid }, vec![listener.0]).cannot("reach the guest")
+}
+
+/// Forks, and returns in the child alone. The parent stays as a shell would: the kernel ignores Ctrl-Z
+/// for a process group that has no parent in its session.
+fn lead_session(terminal: &OwnedFd, progress: &mut Channel) -> io::Result<()> {
+    process::ioctl_tiocsctty(terminal)?;
+    (SigSet::from(Signal::SIGTTOU) | Signal::SIGHUP).thread_block()?;
+    let Some(command) = sys::fork(UnshareFlags::empty())? else {
+        process::setpgid(None, None)?;
+        return Ok(rustix::termios::tcsetpgrp(terminal, process::getpid())?);
+    };
+    sys::detached(progress, |progress| {
+        while let Ok(Some((_, status))) = process::waitpid(Some(command), WaitOptions::UNTRACED) {
+            let _ = progress.send(&status_of(status).map_or(Progress::Stopped, Progress::Ended));
+        }
+        0
+    })
+}
+
+/// Returns only on failure, with the status that a shell would give.
+fn exec(command: &Command) -> (u8, Error) {
+    let Some((program, arguments)) = command.argv.split_first() else {
+        return (125, Error::new("there is no command to run"));
+    };
+    let variables = command.environment.iter().filter_map(|entry| {
+        let (name, value) =
+            entry.as_bytes().split_at(entry.as_bytes().iter().position(|byte| *byte == b'=')?);
+        Some((std::ffi::OsStr::from_bytes(name), std::ffi::OsStr::from_bytes(&value[1..])))
+    });
+    let cause = std::process::Command::new(program).args(arguments).env_clear().envs(variables).exec();
+    let name = text::escape(program.as_bytes());
+    if cause.kind() != ErrorKind::NotFound {
+        return (126, Error::cannot(&format!("run {name}"), &cause));
+    }
+    let error = if std::path::Path::new(program).is_file() && name.contains('/') {
+        Error::new(format!("{name}: its interpreter was not found")).fix("check its #! line")
+    } else {
+        Error::new(format!("{name}: command not found"))
+            .fix("if the host has it, `gabion why PATH` says how to show it to the sandbox")
+    };
+    (127, error)
+}

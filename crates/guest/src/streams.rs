@@ -1,0 +1,203 @@
+//! The command's standard streams. They are pipes and a terminal of the sandbox's own, never the host's.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use gabion_jail::sys;
+use rustix::buffer::spare_capacity;
+use rustix::event::PollFlags;
+use rustix::io::Errno;
+use rustix::pipe::{PipeFlags, fcntl_setpipe_size, pipe_with};
+use rustix::pty::{self, OpenptFlags};
+use rustix::termios::{self, InputModes, LocalModes, OptionalActions, SpecialCodeIndex, Winsize};
+
+use crate::protocol::{
+    BULK_INPUT_CHUNK, FIRST_INPUT_CHUNK, OUTPUT_WINDOW, Report, Stdio, Stream, Terminal, WindowSize,
+};
+
+const READ_SIZE: usize = 64 * 1024;
+
+/// The command's ends.
+pub struct Ends {
+    pub standard: [OwnedFd; 3],
+    pub terminal: Option<OwnedFd>,
+}
+
+#[derive(Default)]
+pub struct Streams {
+    /// Indexed by [`Stream`].
+    outputs: [Option<OwnedFd>; 3],
+    unwritten: [usize; 3],
+    terminal_is_shared: bool,
+    /// Keeps the terminal from hanging up while the command has it closed.
+    terminal_holder: Option<OwnedFd>,
+    keys: Vec<u8>,
+    input: Option<OwnedFd>,
+    /// Kept to count what the command leaves unread.
+    input_reader: Option<OwnedFd>,
+    /// The rest of the chunk in hand, until it has been taken.
+    chunk: Option<Vec<u8>>,
+    input_received: usize,
+}
+
+impl Streams {
+    pub fn open(stdio: &Stdio) -> io::Result<(Self, Ends)> {
+        let mut streams = Self::default();
+        let terminal = stdio.terminal.as_ref().map(|terminal| streams.open_terminal(terminal)).transpose()?;
+        let on_terminal = |index: usize| {
+            terminal.as_ref().filter(|_| stdio.terminal.as_ref().is_some_and(|wanted| wanted.streams[index]))
+        };
+        let stdin = on_terminal(0).map_or_else(|| streams.open_input(), OwnedFd::try_clone)?;
+        let stdout =
+            on_terminal(1).map_or_else(|| streams.open_output(Stream::Stdout), OwnedFd::try_clone)?;
+        let same = on_terminal(2).or(stdio.merged.then_some(&stdout));
+        let stderr = same.map_or_else(|| streams.open_output(Stream::Stderr), OwnedFd::try_clone)?;
+        Ok((streams, Ends { standard: [stdin, stdout, stderr], terminal }))
+    }
+
+    fn open_input(&mut self) -> io::Result<OwnedFd> {
+        let (reader, writer) = pipe_with(PipeFlags::CLOEXEC)?;
+        // With room for one chunk, "writable" means that the command has read all of the last one.
+        fcntl_setpipe_size(&writer, FIRST_INPUT_CHUNK)?;
+        rustix::io::ioctl_fionbio(&writer, true)?;
+        (self.input, self.input_reader) = (Some(writer), Some(reader.try_clone()?));
+        Ok(reader)
+    }
+
+    fn open_output(&mut self, stream: Stream) -> io::Result<OwnedFd> {
+        let (reader, writer) = pipe_with(PipeFlags::CLOEXEC)?;
+        rustix::io::ioctl_fionbio(&reader, true)?;
+        self.outputs[stream as usize] = Some(reader);
+        Ok(writer)
+    }
+
+    fn open_terminal(&mut self, wanted: &Terminal) -> io::Result<OwnedFd> {
+        let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+        let master = pty::openpt(flags)?;
+        pty::unlockpt(&master)?;
+        let slave = pty::ioctl_tiocgptpeer(&master, flags)?;
+        let mut settings = termios::tcgetattr(&slave)?;
+        settings.special_codes[SpecialCodeIndex::VERASE] = wanted.erase;
+        settings.input_modes.set(InputModes::IUTF8, wanted.utf8);
+        // EXTPROC leaves echo and editing to the host's terminal, and reports any change of settings.
+        settings.local_modes.set(LocalModes::EXTPROC, wanted.shared);
+        termios::tcsetattr(&slave, OptionalActions::Now, &settings)?;
+        sys::set_packet_mode(master.as_fd())?;
+        rustix::io::ioctl_fionbio(&master, true)?;
+        self.outputs[Stream::Terminal as usize] = Some(master);
+        (self.terminal_is_shared, self.terminal_holder) = (wanted.shared, Some(slave.try_clone()?));
+        self.resize(wanted.size);
+        Ok(slave)
+    }
+
+    pub fn terminal(&self) -> Option<BorrowedFd<'_>> {
+        self.outputs[Stream::Terminal as usize].as_ref().map(AsFd::as_fd)
+    }
+
+    pub fn resize(&self, size: WindowSize) {
+        let size = Winsize { ws_row: size.rows, ws_col: size.columns, ws_xpixel: 0, ws_ypixel: 0 };
+        let _ = self.terminal().map(|master| termios::tcsetwinsize(master, size));
+    }
+
+    /// A stream is not read while its reader is behind, so the command waits, as on any full pipe.
+    pub fn output_interest(&self, stream: Stream) -> Option<(BorrowedFd<'_>, PollFlags)> {
+        let output = self.outputs[stream as usize].as_ref()?;
+        (self.unwritten[stream as usize] < OUTPUT_WINDOW).then(|| (output.as_fd(), PollFlags::IN))
+    }
+
+    pub fn input_interest(&self) -> Option<(BorrowedFd<'_>, PollFlags)> {
+        self.chunk.as_ref().and(self.input.as_ref()).map(|input| (input.as_fd(), PollFlags::OUT))
+    }
+
+    pub fn keys_interest(&self) -> Option<(BorrowedFd<'_>, PollFlags)> {
+        self.terminal().filter(|_| !self.keys.is_empty()).map(|master| (master, PollFlags::OUT))
+    }
+
+    /// The next thing that the stream has, if any.
+    pub fn read(&mut self, stream: Stream) -> Option<Report> {
+        const SETTINGS_CHANGED: u8 = 0x40;
+        loop {
+            let mut data = Vec::with_capacity(READ_SIZE);
+            match rustix::io::read(self.outputs[stream as usize].as_ref()?, spare_capacity(&mut data)) {
+                Err(Errno::AGAIN) => return None,
+                Ok(0) | Err(_) => {
+                    self.close(stream);
+                    return None;
+                }
+                Ok(_) => {}
+            }
+            match if stream == Stream::Terminal { data.remove(0) } else { 0 } {
+                0 => {
+                    self.unwritten[stream as usize] += data.len();
+                    return Some(Report::Output(stream, data));
+                }
+                status if status & SETTINGS_CHANGED != 0 && self.take_over_terminal() => {
+                    return Some(Report::TerminalWanted);
+                }
+                _ => {}
+            }
+        }
+    }
+
+    /// True the first time. A program that restores the settings it found brings EXTPROC back.
+    fn take_over_terminal(&mut self) -> bool {
+        if let Some(master) = self.terminal()
+            && let Ok(mut settings) = termios::tcgetattr(master)
+            && settings.local_modes.contains(LocalModes::EXTPROC)
+        {
+            settings.local_modes.remove(LocalModes::EXTPROC);
+            let _ = termios::tcsetattr(master, OptionalActions::Now, &settings);
+        }
+        std::mem::take(&mut self.terminal_is_shared)
+    }
+
+    pub fn written(&mut self, stream: Stream, count: usize) {
+        self.unwritten[stream as usize] = self.unwritten[stream as usize].saturating_sub(count);
+    }
+
+    pub fn close(&mut self, stream: Stream) {
+        self.outputs[stream as usize] = None;
+    }
+
+    pub fn accept_keys(&mut self, keys: &[u8]) {
+        self.keys.extend(keys);
+    }
+
+    pub fn write_keys(&mut self) -> Option<Report> {
+        let count = match rustix::io::write(self.terminal()?, &self.keys) {
+            Err(Errno::AGAIN) => 0,
+            written => written.unwrap_or(self.keys.len()),
+        };
+        self.keys.drain(..count);
+        self.keys.is_empty().then_some(Report::KeysTaken)
+    }
+
+    pub fn accept_input(&mut self, chunk: Vec<u8>) {
+        if chunk.is_empty() {
+            self.input = None;
+            return;
+        }
+        let was_careful = self.input_received < BULK_INPUT_CHUNK;
+        self.input_received += chunk.len();
+        if was_careful && self.input_received >= BULK_INPUT_CHUNK {
+            let _ = self.input.as_ref().map(|input| fcntl_setpipe_size(input, 2 * BULK_INPUT_CHUNK));
+        }
+        self.chunk = Some(chunk);
+    }
+
+    /// Called when the pipe has room.
+    pub fn write_input(&mut self) -> Option<Report> {
+        let chunk = self.chunk.as_mut()?;
+        if chunk.is_empty() {
+            self.chunk = None;
+            return Some(Report::InputTaken);
+        }
+        chunk.drain(..rustix::io::write(self.input.as_ref()?, chunk).unwrap_or(0));
+        None
+    }
+
+    pub fn unread_input(&self) -> usize {
+        let in_pipe = self.input_reader.as_ref().and_then(|reader| rustix::io::ioctl_fionread(reader).ok());
+        in_pipe.unwrap_or(0) as usize + self.chunk.as_ref().map_or(0, Vec::len)
+    }
+}

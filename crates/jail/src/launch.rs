@@ -1,0 +1,217 @@
+//! The two halves of a launch. The child is forked before there is a plan, so that the kernel makes its
+//! namespaces while the parent plans, and so that nothing the planner reads is in the child's memory.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+
+use gabion_base::channel::Channel;
+use gabion_base::{Context, Error, Result};
+use rustix::fs::CWD;
+use rustix::mount::MountAttrFlags;
+use rustix::process::{self, DumpableBehavior, Pid, PidfdFlags, Resource, Rlimit, Signal, WaitOptions};
+use rustix::thread::{self, CapabilitySet, CapabilitySets, UnshareFlags};
+use serde::{Deserialize, Serialize};
+
+use crate::identity::{self, Identity, Ids};
+use crate::plan::Plan;
+use crate::{filesystem, landlock, network, seccomp, sys};
+
+/// The longest message that the host takes from inside.
+const MAX_FRAME_FROM_INSIDE: usize = 2 << 20;
+
+#[derive(Serialize, Deserialize)]
+enum Step<P> {
+    /// Comes with the mount of the next source.
+    Tree,
+    Build(P),
+    /// Comes with this many `tasks` files of cgroups to join.
+    Seal {
+        cgroups: usize,
+        process_limit: Option<u64>,
+    },
+}
+
+/// What the kernel really enforces, where that varies. Every other wall is there, or the launch fails.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Enforced {
+    pub landlock: u8,
+}
+
+/// What PID 1 starts with, once the walls stand.
+pub struct Walls {
+    pub enforced: Enforced,
+    pub resolver: OwnedFd,
+    pub forbid_set_id: bool,
+}
+
+/// The host's handle on a jail. Dropping it ends every process inside.
+pub struct Jail {
+    pub channel: Channel,
+    pid: Pid,
+    process: OwnedFd,
+    identity: Identity,
+    reaped: bool,
+}
+
+impl Jail {
+    /// Forks PID 1, which calls `main` when the walls stand or have failed to.
+    pub fn spawn(identity: Identity, main: fn(Channel, Result<Walls>) -> i32) -> Result<Self> {
+        let (outer, inner) = UnixStream::pair().cannot("make a socket pair")?;
+        let forked =
+            sys::fork(UnshareFlags::NEWUSER | UnshareFlags::NEWPID).map_err(identity::no_user_namespace)?;
+        let Some(pid) = forked else {
+            sys::detached(Channel::new(inner, usize::MAX), |mut channel| {
+                let walls = build(&mut channel, identity);
+                main(channel, walls)
+            })
+        };
+        let process =
+            process::pidfd_open(pid, PidfdFlags::empty()).cannot("watch the sandbox's first process")?;
+        let jail = Self {
+            channel: Channel::new(outer, MAX_FRAME_FROM_INSIDE),
+            pid,
+            process,
+            identity,
+            reaped: false,
+        };
+        identity.write_maps(pid).map_err(identity::no_user_namespace)?;
+        Ok(jail)
+    }
+
+    pub fn pid(&self) -> Pid {
+        self.pid
+    }
+
+    /// Has the child build its filesystem. A failure inside is reported by `main`, over the channel.
+    pub fn build(&mut self, plan: &Plan) -> Result<()> {
+        if self.identity.remapped.is_some() {
+            let mut idmaps: Vec<(Ids, OwnedFd)> = Vec::new();
+            for source in &plan.sources {
+                let tree = filesystem::copy_of(CWD, &source.path, MountAttrFlags::MOUNT_ATTR_NOSUID);
+                let tree = tree.cannot_on("mount", &source.path)?;
+                let owned = source.owner.map_or(Ok(()), |owner| hand_over(tree.as_fd(), owner, &mut idmaps));
+                if source.must_own {
+                    owned.cannot_on("make an idmapped mount of", &source.path).map_err(|error| {
+                        error
+                            .fix("its filesystem has none, so run Gabion as the files' owner and not as root")
+                    })?;
+                }
+                let _ = self.channel.send_with(&Step::<&Plan>::Tree, vec![tree]);
+            }
+        }
+        let _ = self.channel.send(&Step::Build(plan));
+        Ok(())
+    }
+
+    /// Has the child join its cgroups and give up its privileges.
+    pub fn seal(&mut self, cgroups: Vec<OwnedFd>, process_limit: Option<u64>) {
+        let _ =
+            self.channel.send_with(&Step::<&Plan>::Seal { cgroups: cgroups.len(), process_limit }, cgroups);
+    }
+
+    /// The kernel kills everything in a PID namespace when its first process dies.
+    pub fn kill(&self) {
+        let _ = process::pidfd_send_signal(&self.process, Signal::KILL);
+    }
+
+    /// Returns once nothing runs inside.
+    pub fn end(&mut self) {
+        if !std::mem::replace(&mut self.reaped, true) {
+            self.kill();
+            while process::waitpid(Some(self.pid), WaitOptions::empty())
+                .is_err_and(|e| e == rustix::io::Errno::INTR)
+            {}
+        }
+    }
+}
+
+impl Drop for Jail {
+    fn drop(&mut self) {
+        self.end();
+    }
+}
+
+fn hand_over(tree: BorrowedFd<'_>, owner: Ids, idmaps: &mut Vec<(Ids, OwnedFd)>) -> io::Result<()> {
+    let index = match idmaps.iter().position(|(known, _)| *known == owner) {
+        Some(index) => index,
+        None => {
+            idmaps.push((owner, identity::idmap_for(owner)?));
+            idmaps.len() - 1
+        }
+    };
+    let map = |recursive| {
+        sys::set_mount_attributes(tree, MountAttrFlags::empty(), recursive, Some(idmaps[index].1.as_fd()))
+    };
+    // A mount further down may be of a filesystem that has no idmapping.
+    map(true).or_else(|_| map(false))
+}
+
+/// The child's half.
+fn build(channel: &mut Channel, identity: Identity) -> Result<Walls> {
+    sys::wipe_environment().and_then(|()| sys::set_title("gabion-guest")).cannot("clear the environment")?;
+    sys::unshare(UnshareFlags::NEWNS | UnshareFlags::NEWNET | UnshareFlags::NEWIPC | UnshareFlags::NEWUTS)
+        .cannot("make the sandbox's namespaces")
+        .map_err(|error| error.fix("check the limits in /proc/sys/user, and run `gabion doctor`"))?;
+    filesystem::detach_from_host().cannot("make the sandbox's mounts private")?;
+    let resolver = network::set_up().cannot("set up the sandbox's network")?;
+
+    let mut trees = Vec::new();
+    let plan = loop {
+        match next_step(channel)? {
+            Step::Tree => trees.push(channel.descriptor().cannot("receive a mount")?),
+            Step::Build(plan) => break plan,
+            Step::Seal { .. } => return Err(Error::new("the launch steps came out of order")),
+        }
+    };
+    identity.assume().cannot("take the workload's identity")?;
+    // A change of identity clears this. Until here, a dead parent shows as the end of the channel.
+    process::set_parent_process_death_signal(Some(Signal::KILL))
+        .cannot("tie the sandbox to its supervisor")?;
+    rustix::system::sethostname(plan.hostname.as_bytes()).cannot("set the host name")?;
+    filesystem::build(&plan, trees)?;
+    let enforced = Enforced { landlock: landlock::restrict(&plan)? };
+
+    let Step::Seal { cgroups, process_limit } = next_step(channel)? else {
+        return Err(Error::new("the launch steps came out of order"));
+    };
+    for _ in 0..cgroups {
+        // A thread that moves itself skips the lock that makes other moves wait for an RCU grace period.
+        channel.descriptor().and_then(|tasks| Ok(rustix::io::write(tasks, b"0")?)).cannot("join a cgroup")?;
+    }
+    sys::unshare(UnshareFlags::NEWCGROUP).cannot("make a cgroup namespace")?;
+    lower(Resource::Fsize, plan.largest_file)
+        // One byte makes the kernel skip a core dump handler too, which would run on the host as root.
+        .and_then(|()| lower(Resource::Core, 1))
+        .and_then(|()| process_limit.map_or(Ok(()), |limit| lower(Resource::Nproc, limit)))
+        .cannot("set resource limits")?;
+    drop_privileges().cannot("drop capabilities")?;
+    seccomp::restrict().cannot("install the seccomp filter")?;
+    Ok(Walls { enforced, resolver, forbid_set_id: plan.forbid_set_id })
+}
+
+fn next_step(channel: &mut Channel) -> Result<Step<Plan>> {
+    channel.receive().cannot("receive the plan")?.ok_or_else(|| Error::new("the supervisor has gone"))
+}
+
+fn lower(resource: Resource, limit: u64) -> io::Result<()> {
+    let limit = Some(process::getrlimit(resource).maximum.map_or(limit, |inherited| inherited.min(limit)));
+    Ok(process::setrlimit(resource, Rlimit { current: limit, maximum: limit })?)
+}
+
+/// PID 1 keeps one capability, to read the arguments of the calls that it audits. `exec` clears it.
+fn drop_privileges() -> io::Result<()> {
+    for bit in 0..64 {
+        match thread::remove_capability_from_bounding_set(CapabilitySet::from_bits_retain(1 << bit)) {
+            Err(rustix::io::Errno::INVAL) => break,
+            dropped => dropped?,
+        }
+    }
+    let kept = CapabilitySet::SYS_PTRACE;
+    thread::set_capabilities(
+        None,
+        CapabilitySets { effective: kept, permitted: kept, inheritable: CapabilitySet::empty() },
+    )?;
+    process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+    Ok(thread::set_no_new_privs(true)?)
+}

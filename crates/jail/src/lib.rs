@@ -1,0 +1,20 @@
+//! Builds the walls that the kernel enforces, from a plain-data [`Plan`]. Synchronous, and the only crate
+//! with `unsafe`, all of it in [`sys`].
+
+pub mod cgroup;
+mod filesystem;
+mod identity;
+mod landlock;
+mod launch;
+mod mask;
+pub mod mount_table;
+pub mod network;
+mod plan;
+pub mod seccomp;
+#[allow(unsafe_code)]
+pub mod sys;
+
+pub use identity::{Identity, Ids, reach_own_files};
+pub use launch::{Enforced, Jail, Walls};
+pub use mask::write_mask;
+pub use plan::{Content, Entry, Layer, MaskEntry, MaskKind, Overlay, Place, Plan, Source, Upper};

@@ -1,0 +1,52 @@
+//! Writes a layer that hides or replaces files of the layers below it. Unlike a mount over a file, it
+//! holds when the host renames another file into that place.
+
+use std::io::{self, Write};
+use std::os::fd::BorrowedFd;
+use std::path::Path;
+
+use gabion_base::{Context, Result};
+use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, Timestamps};
+
+use crate::identity::Ids;
+use crate::plan::{MaskEntry, MaskKind};
+
+/// Fills the empty directory `layer`. An entry with the empty path describes the layer's root.
+pub fn write_mask(layer: BorrowedFd<'_>, entries: &[MaskEntry], owner: Option<Ids>) -> Result<()> {
+    let umask = rustix::process::umask(Mode::empty());
+    let created = entries.iter().try_for_each(|entry| create(layer, entry).cannot_on("mask", &entry.path));
+    rustix::process::umask(umask);
+    created?;
+    // The topmost layer's directories are the ones seen, and filling them has changed their times.
+    entries.iter().try_for_each(|entry| finish(layer, entry, owner).cannot_on("mask", &entry.path))
+}
+
+fn create(layer: BorrowedFd<'_>, entry: &MaskEntry) -> io::Result<()> {
+    match &entry.kind {
+        MaskKind::Whiteout => fs::mknodat(layer, &entry.path, FileType::CharacterDevice, Mode::empty(), 0)?,
+        MaskKind::Directory { mode, .. } if entry.path.as_os_str().is_empty() => {
+            fs::fchmod(layer, Mode::from_raw_mode(*mode))?;
+        }
+        MaskKind::Directory { mode, .. } => fs::mkdirat(layer, &entry.path, Mode::from_raw_mode(*mode))?,
+        MaskKind::File { mode, content, .. } => write_new(layer, &entry.path, *mode, content)?,
+        MaskKind::Symlink(target) => fs::symlinkat(target, layer, &entry.path)?,
+    }
+    Ok(())
+}
+
+fn finish(layer: BorrowedFd<'_>, entry: &MaskEntry, owner: Option<Ids>) -> io::Result<()> {
+    let (MaskKind::Directory { modified, .. } | MaskKind::File { modified, .. }) = entry.kind else {
+        return Ok(());
+    };
+    let path = if entry.path.as_os_str().is_empty() { Path::new(".") } else { &entry.path };
+    if let Some((uid, gid)) = owner.map(Ids::typed) {
+        fs::chownat(layer, path, uid, gid, AtFlags::SYMLINK_NOFOLLOW)?;
+    }
+    let times = Timestamps { last_access: modified.timespec(), last_modification: modified.timespec() };
+    Ok(fs::utimensat(layer, path, &times, AtFlags::SYMLINK_NOFOLLOW)?)
+}
+
+pub(crate) fn write_new(dir: BorrowedFd<'_>, path: &Path, mode: u32, content: &[u8]) -> io::Result<()> {
+    let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+    std::fs::File::from(fs::openat(dir, path, flags, Mode::from_raw_mode(mode))?).write_all(content)
+}

@@ -1,0 +1,129 @@
+//! What a jail is built from. It says where everything goes, and holds no policy.
+
+use std::path::PathBuf;
+
+use gabion_base::{Time, raw};
+use serde::{Deserialize, Serialize};
+
+use crate::identity::Ids;
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Plan {
+    pub hostname: String,
+    pub sources: Vec<Source>,
+    pub overlays: Vec<Overlay>,
+    /// The root filesystem, with each entry after those that contain it.
+    pub entries: Vec<Entry>,
+    pub largest_file: u64,
+    /// For a file that reaches the host directly, where a set-id bit would outlive the sandbox.
+    pub forbid_set_id: bool,
+}
+
+/// A file or directory of the host that may be private to the caller.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Source {
+    #[serde(with = "raw")]
+    pub path: PathBuf,
+    pub is_directory: bool,
+    /// Whose files the workload should own there, when root starts it.
+    pub owner: Option<Ids>,
+    /// Whether the sandbox is useless without that ownership, on a filesystem that cannot give it.
+    pub must_own: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Overlay {
+    /// What it shows, for errors.
+    #[serde(with = "raw")]
+    pub label: PathBuf,
+    /// Topmost first.
+    pub layers: Vec<Layer>,
+    pub upper: Option<Upper>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Layer {
+    Stored(Place),
+    /// Made in memory.
+    Mask(Vec<MaskEntry>),
+}
+
+/// Two directories of one source.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Upper {
+    pub source: usize,
+    pub changes: String,
+    pub work: String,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct MaskEntry {
+    /// Relative to the layer, and listed after its parent.
+    #[serde(with = "raw")]
+    pub path: PathBuf,
+    pub kind: MaskKind,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum MaskKind {
+    /// The name does not exist, whatever the layers below have.
+    Whiteout,
+    Directory {
+        mode: u32,
+        modified: Time,
+    },
+    File {
+        mode: u32,
+        modified: Time,
+        #[serde(with = "serde_bytes")]
+        content: Vec<u8>,
+    },
+    Symlink(#[serde(with = "raw")] PathBuf),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Place {
+    /// A path that every user of the host can reach.
+    Public(#[serde(with = "raw")] PathBuf),
+    /// A path below an entry of [`Plan::sources`].
+    Source(usize, #[serde(with = "raw")] PathBuf),
+    /// A path below an entry of [`Plan::overlays`]. The rest of that overlay stays out of reach.
+    Overlay(usize, #[serde(with = "raw")] PathBuf),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Entry {
+    /// Absolute, with no link in it.
+    #[serde(with = "raw")]
+    pub path: PathBuf,
+    pub content: Content,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Content {
+    Directory,
+    File(#[serde(with = "serde_bytes")] Vec<u8>),
+    Symlink(#[serde(with = "raw")] PathBuf),
+    Bind {
+        from: Place,
+        is_directory: bool,
+        writable: bool,
+    },
+    /// The host's device of the same path.
+    Device,
+    /// Covers what is there with a file that cannot be opened, or with an empty directory.
+    Blank {
+        is_directory: bool,
+    },
+    /// Covers what is there with a read-only file.
+    Replacement(#[serde(with = "serde_bytes")] Vec<u8>),
+    /// Mounts what is there onto itself, so that it cannot be renamed or removed.
+    Pin {
+        read_only: bool,
+    },
+    Processes,
+    Terminals,
+    SharedMemory {
+        size: u64,
+    },
+}

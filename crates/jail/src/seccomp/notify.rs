@@ -1,0 +1,79 @@
+//! Calls of the workload that wait for PID 1. Another thread can change what their pointers lead to at
+//! any moment, so they may be recorded, refused or served, but never granted anything on that basis.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use rustix::io::Errno;
+
+use super::{bpf, rules};
+use crate::sys;
+
+/// A directory descriptor of the caller, and the address of a path relative to it.
+type PathAt = (i32, u64);
+
+#[derive(Clone, Copy, Debug)]
+pub enum Call {
+    Exec { program: PathAt, argv: u64 },
+    Rename { from: PathAt, to: PathAt, flags: u32 },
+    Connect { fd: i32, address: u64, length: u32 },
+    Allocate { mode: i32, length: u64 },
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Notification {
+    pub id: u64,
+    pub thread: u32,
+    pub call: Call,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Answer {
+    /// The kernel runs the call, behind all the other walls.
+    Continue,
+    Return(Result<(), Errno>),
+}
+
+pub struct Listener(pub OwnedFd);
+
+impl Listener {
+    /// Filters the calling process and all that it starts. Another process must take the listener.
+    pub fn install(forbid_set_id: bool) -> io::Result<Self> {
+        sys::install_notifying_filter(&bpf::compile(&rules::audited(forbid_set_id))).map(Self)
+    }
+
+    /// `None` if the caller was interrupted or killed first.
+    pub fn receive(&self) -> Option<Notification> {
+        let notification = sys::receive_notification(self.0.as_fd()).ok()?;
+        let [first, second, third, fourth, fifth, _] = notification.data.args;
+        let rename_at =
+            |flags| Call::Rename { from: (first as i32, second), to: (third as i32, fourth), flags };
+        let call = match libc::c_long::from(notification.data.nr) {
+            libc::SYS_execve => Call::Exec { program: (libc::AT_FDCWD, first), argv: second },
+            libc::SYS_execveat => Call::Exec { program: (first as i32, second), argv: third },
+            libc::SYS_connect => Call::Connect { fd: first as i32, address: second, length: third as u32 },
+            libc::SYS_fallocate => Call::Allocate { mode: second as i32, length: fourth },
+            libc::SYS_renameat => rename_at(0),
+            libc::SYS_renameat2 => rename_at(fifth as u32),
+            // The one call left is the old `rename`.
+            _ => Call::Rename { from: (libc::AT_FDCWD, first), to: (libc::AT_FDCWD, second), flags: 0 },
+        };
+        Some(Notification { id: notification.id, thread: notification.pid, call })
+    }
+
+    /// Does nothing if the caller has died.
+    pub fn answer(&self, id: u64, answer: Answer) {
+        let (error, flags) = match answer {
+            Answer::Continue => (0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32),
+            Answer::Return(result) => (result.err().map_or(0, |errno| -errno.raw_os_error()), 0),
+        };
+        let _ =
+            sys::answer_notification(self.0.as_fd(), libc::seccomp_notif_resp { id, val: 0, error, flags });
+    }
+}
+
+impl AsFd for Listener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}

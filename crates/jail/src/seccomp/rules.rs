@@ -1,0 +1,182 @@
+//! Which system calls a sandbox has.
+
+// The names of some two hundred calls.
+#[allow(clippy::wildcard_imports)]
+use libc::*;
+
+use super::bpf::Action::{Allow, Fail, Notify};
+use super::bpf::Test::{HasAny, Is};
+use super::bpf::{Action, Rule, Table, Test};
+
+// Newer than some of libc's tables. From 424 on, every architecture has the same numbers.
+const SYS_CACHESTAT: c_long = 451;
+const SYS_FCHMODAT2: c_long = 452;
+const SYS_MAP_SHADOW_STACK: c_long = 453;
+const SYS_FUTEX_WAKE: c_long = 454;
+const SYS_FUTEX_WAIT: c_long = 455;
+const SYS_FUTEX_REQUEUE: c_long = 456;
+const SYS_MSEAL: c_long = 462;
+
+#[rustfmt::skip]
+const ALLOWED: &[c_long] = &[
+    // Files
+    SYS_read, SYS_write, SYS_readv, SYS_writev, SYS_pread64, SYS_pwrite64, SYS_preadv, SYS_pwritev, SYS_preadv2,
+    SYS_pwritev2, SYS_openat, SYS_openat2, SYS_close, SYS_close_range, SYS_lseek, SYS_dup, SYS_dup3, SYS_fcntl,
+    SYS_flock, SYS_fstat, SYS_newfstatat, SYS_statx, SYS_statfs, SYS_fstatfs, SYS_faccessat, SYS_faccessat2,
+    SYS_getdents64, SYS_getcwd, SYS_chdir, SYS_fchdir, SYS_mkdirat, SYS_mknodat, SYS_unlinkat, SYS_renameat,
+    SYS_renameat2, SYS_linkat, SYS_symlinkat, SYS_readlinkat, SYS_fchmod, SYS_fchmodat, SYS_FCHMODAT2, SYS_fchown,
+    SYS_fchownat, SYS_umask, SYS_utimensat, SYS_truncate, SYS_ftruncate, SYS_fallocate, SYS_fadvise64, SYS_readahead,
+    SYS_fsync, SYS_fdatasync, SYS_sync, SYS_syncfs, SYS_sync_file_range, SYS_sendfile, SYS_splice, SYS_tee,
+    SYS_vmsplice, SYS_copy_file_range, SYS_pipe2, SYS_memfd_create, SYS_CACHESTAT, SYS_name_to_handle_at,
+    SYS_getxattr, SYS_lgetxattr, SYS_fgetxattr, SYS_setxattr, SYS_lsetxattr, SYS_fsetxattr, SYS_listxattr,
+    SYS_llistxattr, SYS_flistxattr, SYS_removexattr, SYS_lremovexattr, SYS_fremovexattr,
+    SYS_io_setup, SYS_io_destroy, SYS_io_submit, SYS_io_cancel, SYS_io_getevents,
+    // Waiting
+    SYS_ppoll, SYS_pselect6, SYS_epoll_create1, SYS_epoll_ctl, SYS_epoll_pwait, SYS_epoll_pwait2, SYS_eventfd2,
+    SYS_inotify_init1, SYS_inotify_add_watch, SYS_inotify_rm_watch, SYS_futex, SYS_futex_waitv, SYS_FUTEX_WAKE,
+    SYS_FUTEX_WAIT, SYS_FUTEX_REQUEUE, SYS_set_robust_list, SYS_get_robust_list, SYS_restart_syscall,
+    // Memory
+    SYS_brk, SYS_mmap, SYS_munmap, SYS_mremap, SYS_mprotect, SYS_msync, SYS_mincore, SYS_madvise, SYS_mlock,
+    SYS_mlock2, SYS_munlock, SYS_mlockall, SYS_munlockall, SYS_membarrier, SYS_MSEAL, SYS_MAP_SHADOW_STACK,
+    SYS_pkey_alloc, SYS_pkey_free, SYS_pkey_mprotect, SYS_get_mempolicy, SYS_set_mempolicy, SYS_mbind,
+    // Processes. Debuggers work, and reach no process outside the sandbox, nor PID 1.
+    SYS_execve, SYS_execveat, SYS_exit, SYS_exit_group, SYS_wait4, SYS_waitid, SYS_getpid, SYS_getppid, SYS_gettid,
+    SYS_getpgid, SYS_setpgid, SYS_getsid, SYS_setsid, SYS_set_tid_address, SYS_rseq, SYS_prctl, SYS_pidfd_open,
+    SYS_pidfd_getfd, SYS_ptrace, SYS_process_vm_readv, SYS_process_vm_writev, SYS_getrlimit, SYS_setrlimit,
+    SYS_getrusage, SYS_times, SYS_getpriority, SYS_setpriority, SYS_ioprio_get, SYS_ioprio_set, SYS_getcpu,
+    SYS_sched_yield, SYS_sched_getaffinity, SYS_sched_setaffinity, SYS_sched_getparam, SYS_sched_setparam,
+    SYS_sched_getscheduler, SYS_sched_setscheduler, SYS_sched_getattr, SYS_sched_setattr,
+    SYS_sched_get_priority_max, SYS_sched_get_priority_min, SYS_sched_rr_get_interval,
+    // Identity, and giving up more
+    SYS_getuid, SYS_geteuid, SYS_getgid, SYS_getegid, SYS_getresuid, SYS_getresgid, SYS_getgroups, SYS_setuid,
+    SYS_setgid, SYS_setreuid, SYS_setregid, SYS_setresuid, SYS_setresgid, SYS_setfsuid, SYS_setfsgid, SYS_setgroups,
+    SYS_capget, SYS_capset, SYS_seccomp, SYS_landlock_create_ruleset, SYS_landlock_add_rule,
+    SYS_landlock_restrict_self,
+    // Signals and time
+    SYS_kill, SYS_tkill, SYS_tgkill, SYS_pidfd_send_signal, SYS_rt_sigaction, SYS_rt_sigprocmask, SYS_rt_sigreturn,
+    SYS_rt_sigpending, SYS_rt_sigsuspend, SYS_rt_sigtimedwait, SYS_rt_sigqueueinfo, SYS_rt_tgsigqueueinfo,
+    SYS_sigaltstack, SYS_signalfd4, SYS_nanosleep, SYS_clock_nanosleep, SYS_clock_gettime, SYS_clock_getres,
+    SYS_gettimeofday, SYS_getitimer, SYS_setitimer, SYS_timer_create, SYS_timer_delete, SYS_timer_gettime,
+    SYS_timer_settime, SYS_timer_getoverrun, SYS_timerfd_create, SYS_timerfd_gettime, SYS_timerfd_settime,
+    // Sockets
+    SYS_bind, SYS_listen, SYS_accept, SYS_accept4, SYS_connect, SYS_shutdown, SYS_getsockname, SYS_getpeername,
+    SYS_getsockopt, SYS_setsockopt, SYS_sendto, SYS_recvfrom, SYS_sendmsg, SYS_recvmsg, SYS_sendmmsg, SYS_recvmmsg,
+    // IPC, within the sandbox's own namespace
+    SYS_shmget, SYS_shmat, SYS_shmdt, SYS_shmctl, SYS_semget, SYS_semop, SYS_semtimedop, SYS_semctl, SYS_msgget,
+    SYS_msgsnd, SYS_msgrcv, SYS_msgctl, SYS_mq_open, SYS_mq_unlink, SYS_mq_timedsend, SYS_mq_timedreceive,
+    SYS_mq_notify, SYS_mq_getsetattr,
+    // The machine
+    SYS_uname, SYS_sysinfo, SYS_getrandom,
+];
+
+/// The older forms of calls above, which only x86-64 still has.
+#[cfg(target_arch = "x86_64")]
+#[rustfmt::skip]
+const ALLOWED_LEGACY: &[c_long] = &[
+    SYS_open, SYS_creat, SYS_stat, SYS_lstat, SYS_access, SYS_getdents, SYS_mkdir, SYS_rmdir, SYS_mknod, SYS_unlink,
+    SYS_rename, SYS_link, SYS_symlink, SYS_readlink, SYS_chmod, SYS_chown, SYS_lchown, SYS_utime, SYS_utimes,
+    SYS_futimesat, SYS_pipe, SYS_dup2, SYS_poll, SYS_select, SYS_epoll_create, SYS_epoll_wait, SYS_eventfd,
+    SYS_inotify_init, SYS_signalfd, SYS_fork, SYS_vfork, SYS_getpgrp, SYS_arch_prctl, SYS_pause, SYS_alarm, SYS_time,
+];
+#[cfg(not(target_arch = "x86_64"))]
+const ALLOWED_LEGACY: &[c_long] = &[];
+
+/// These say "not permitted". Any other call outside the list looks like one that the kernel lacks, which
+/// makes programs fall back: from `clone3`, whose flags a filter cannot read, and from io_uring.
+#[rustfmt::skip]
+const FORBIDDEN: &[c_long] = &[
+    SYS_mount, SYS_umount2, SYS_pivot_root, SYS_chroot, SYS_open_tree, SYS_move_mount, SYS_fsopen, SYS_fsconfig,
+    SYS_fsmount, SYS_fspick, SYS_mount_setattr, SYS_setns, SYS_sethostname, SYS_setdomainname, SYS_reboot,
+    SYS_syslog, SYS_settimeofday, SYS_clock_settime, SYS_init_module, SYS_finit_module, SYS_delete_module,
+    SYS_bpf, SYS_perf_event_open, SYS_userfaultfd, SYS_open_by_handle_at, SYS_add_key, SYS_request_key, SYS_keyctl,
+];
+
+const NAMESPACES: c_int =
+    CLONE_NEWUSER | CLONE_NEWNS | CLONE_NEWPID | CLONE_NEWNET | CLONE_NEWIPC | CLONE_NEWUTS | CLONE_NEWCGROUP;
+
+/// Requests that type into a terminal, load a line discipline, or take disk space without `fallocate`.
+const FORBIDDEN_IOCTLS: [u32; 6] =
+    [TIOCSTI as u32, TIOCLINUX as u32, TIOCSETD as u32, 0x4030_5828, 0x4030_582a, 0x4030_5839];
+
+pub(super) fn allow_list() -> Table {
+    let mut rules: Vec<(c_long, Rule)> = Vec::with_capacity(400);
+    rules.extend(ALLOWED.iter().chain(ALLOWED_LEGACY).map(|call| (*call, Allow.into())));
+    rules.extend(FORBIDDEN.iter().map(|call| (*call, Fail(EPERM).into())));
+
+    // The query, Linux and 32-bit Linux, and each with no address randomisation, as debuggers ask.
+    let personalities = [u32::MAX, 0, 8, 0x4_0000, 0x4_0008].map(|value| (vec![Is(0, value)], Allow));
+    rules.extend([
+        (SYS_clone, refusing([vec![HasAny(0, NAMESPACES as u32)]])),
+        (SYS_unshare, refusing([vec![HasAny(0, (NAMESPACES | CLONE_NEWTIME) as u32)]])),
+        (SYS_ioctl, refusing(FORBIDDEN_IOCTLS.map(|request| vec![Is(1, request)]))),
+        // The kernel lets any process of a user lower the limits of another, and PID 1 is that user.
+        (SYS_prlimit64, refusing([vec![Is(0, 1)]])),
+        (SYS_personality, Rule { cases: personalities.into(), otherwise: Fail(EPERM) }),
+        (SYS_socket, sockets()),
+        (
+            SYS_socketpair,
+            Rule { cases: vec![(vec![Is(0, AF_UNIX as u32)], Allow)], otherwise: Fail(EAFNOSUPPORT) },
+        ),
+    ]);
+    Table { rules, default: Fail(ENOSYS) }
+}
+
+fn refusing<const N: usize>(cases: [Vec<Test>; N]) -> Rule {
+    Rule { cases: cases.map(|tests| (tests, Fail(EPERM))).into(), otherwise: Allow }
+}
+
+/// Other families ignore the network namespace, as vsock does, or load rarely tested kernel code.
+fn sockets() -> Rule {
+    let is = |argument: u32, value: c_int| Is(argument, value as u32);
+    let mut cases: Vec<(Vec<Test>, Action)> =
+        vec![(vec![is(0, AF_UNIX)], Allow), (vec![is(0, AF_NETLINK), is(2, NETLINK_ROUTE)], Allow)];
+    // With protocol 0, the types from 4 up would choose SCTP or DCCP.
+    cases.push((vec![HasAny(1, 0b1100)], Fail(ESOCKTNOSUPPORT)));
+    for family in [AF_INET, AF_INET6] {
+        cases.extend(
+            [0, IPPROTO_TCP, IPPROTO_UDP].map(|protocol| (vec![is(0, family), is(2, protocol)], Allow)),
+        );
+        cases.push((vec![is(0, family)], Fail(EPROTONOSUPPORT)));
+    }
+    Rule { cases, otherwise: Fail(EAFNOSUPPORT) }
+}
+
+fn without_set_id() -> Vec<(c_long, Rule)> {
+    let set_id = |argument: u32| HasAny(argument, S_ISUID | S_ISGID);
+    let mode = |argument: u32| refusing([vec![set_id(argument)]]);
+    let creating = (O_CREAT | (O_TMPFILE & !O_DIRECTORY)) as u32;
+    let open = |flags: u32| refusing([vec![HasAny(flags, creating), set_id(flags + 1)]]);
+    #[cfg(target_arch = "x86_64")]
+    let legacy = [(SYS_chmod, mode(1)), (SYS_creat, mode(1)), (SYS_mknod, mode(1)), (SYS_open, open(1))];
+    #[cfg(not(target_arch = "x86_64"))]
+    let legacy = [];
+    let current = [
+        (SYS_fchmod, mode(1)),
+        (SYS_fchmodat, mode(2)),
+        (SYS_FCHMODAT2, mode(2)),
+        (SYS_mknodat, mode(2)),
+        (SYS_openat, open(2)),
+        // Its mode is behind a pointer.
+        (SYS_openat2, Fail(ENOSYS).into()),
+    ];
+    current.into_iter().chain(legacy).collect()
+}
+
+/// The filter of the workload alone: the calls that PID 1 sees first, and any ban on set-id files.
+pub(super) fn audited(forbid_set_id: bool) -> Table {
+    let calls = [
+        SYS_execve,
+        SYS_execveat,
+        SYS_connect,
+        SYS_fallocate,
+        SYS_renameat,
+        SYS_renameat2,
+        #[cfg(target_arch = "x86_64")]
+        SYS_rename,
+    ];
+    let mut rules: Vec<(c_long, Rule)> = calls.map(|call| (call, Notify.into())).into();
+    if forbid_set_id {
+        rules.extend(without_set_id());
+    }
+    Table { rules, default: Allow }
+}

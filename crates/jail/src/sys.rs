@@ -1,0 +1,224 @@
+//! The system calls that rustix and nix do not offer safely.
+
+use std::ffi::{CStr, c_char, c_int, c_long, c_uint};
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+
+use rustix::mount::MountAttrFlags;
+use rustix::process::Pid;
+use rustix::thread::UnshareFlags;
+
+fn checked(result: c_long) -> io::Result<c_long> {
+    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
+}
+
+fn owned(result: c_long) -> io::Result<OwnedFd> {
+    // SAFETY: callers pass the result of a call that opens a descriptor, so nothing else owns it.
+    checked(result).map(|fd| unsafe { OwnedFd::from_raw_fd(fd as RawFd) })
+}
+
+/// The kernel accepts this otherwise empty request only from a process with one thread.
+fn require_single_thread() -> io::Result<()> {
+    // SAFETY: takes no pointer, and changes nothing when it succeeds.
+    match checked(unsafe { libc::unshare(libc::CLONE_THREAD) }.into()) {
+        Err(error) if error.raw_os_error() == Some(libc::EINVAL) => {
+            Err(io::Error::other("threads are running"))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Forks into new namespaces, or into none. Returns the child's id in the parent, and `None` in the child.
+pub fn fork(namespaces: UnshareFlags) -> io::Result<Option<Pid>> {
+    require_single_thread()?;
+    let pid = if namespaces.is_empty() {
+        // SAFETY: with one thread, the child inherits no lock that another thread holds.
+        unsafe { libc::fork() }.into()
+    } else {
+        let flags = c_long::from(namespaces.bits() | libc::SIGCHLD as c_uint);
+        // SAFETY: as above. With no stack and no CLONE_VM, `clone` returns twice, like `fork`.
+        unsafe { libc::syscall(libc::SYS_clone, flags, 0_usize, 0_usize, 0_usize, 0_usize) }
+    };
+    checked(pid).map(|pid| Pid::from_raw(pid as i32))
+}
+
+/// Starts a child that exits at once in a new user namespace, which lives until the child is reaped.
+pub(crate) fn zombie_in_user_namespace() -> io::Result<Pid> {
+    extern "C" fn nothing(_: *mut libc::c_void) -> c_int {
+        0
+    }
+    let mut stack = [0_u128; 128];
+    let shared = libc::CLONE_VM | libc::CLONE_VFORK | libc::CLONE_FILES;
+    let flags = libc::CLONE_NEWUSER | shared | libc::SIGCHLD;
+    // SAFETY: the child touches only `stack`, and CLONE_VFORK holds this thread until it has exited.
+    let pid =
+        unsafe { libc::clone(nothing, stack.as_mut_ptr_range().end.cast(), flags, std::ptr::null_mut()) };
+    Pid::from_raw(checked(pid.into())? as i32).ok_or_else(|| io::ErrorKind::InvalidData.into())
+}
+
+pub fn unshare(namespaces: UnshareFlags) -> io::Result<()> {
+    // SAFETY: only FILES could leave other threads with descriptors that mean nothing, and it is dropped.
+    Ok(unsafe { rustix::thread::unshare_unsafe(namespaces - UnshareFlags::FILES) }?)
+}
+
+/// Ends a forked child without running anything that belongs to its parent.
+pub fn exit(code: i32) -> ! {
+    // SAFETY: has no preconditions.
+    unsafe { libc::_exit(code) }
+}
+
+/// Runs `child`, which never returns, with no descriptor but `keep` and with the standard streams on
+/// `/dev/null`. For the first lines of a forked process.
+pub fn detached<T: AsFd>(keep: T, child: impl FnOnce(T) -> i32) -> ! {
+    let fd = keep.as_fd().as_raw_fd() as c_uint;
+    let null = rustix::fs::open(c"/dev/null", rustix::fs::OFlags::RDWR, rustix::fs::Mode::empty());
+    let redirected = null.and_then(|null| {
+        rustix::stdio::dup2_stdin(&null)?;
+        rustix::stdio::dup2_stdout(&null)?;
+        rustix::stdio::dup2_stderr(&null)
+    });
+    let close = |first: c_uint, last: c_uint| {
+        // SAFETY: the values that own these descriptors are further up a stack that is never returned to.
+        first > last || unsafe { libc::syscall(libc::SYS_close_range, first, last, 0) } == 0
+    };
+    let clean = redirected.is_ok() && close(3, fd.saturating_sub(1)) && close(fd + 1, c_uint::MAX);
+    exit(if clean { child(keep) } else { 125 })
+}
+
+unsafe extern "C" {
+    static mut environ: *const *mut c_char;
+    static program_invocation_name: *mut c_char;
+}
+
+/// Overwrites the command line, which `ps` shows and which may hold the values of `-e`.
+pub fn set_title(title: &str) -> io::Result<()> {
+    require_single_thread()?;
+    static LENGTH: std::sync::OnceLock<usize> = std::sync::OnceLock::new();
+    let length = *LENGTH.get_or_init(|| std::env::args_os().map(|argument| argument.len() + 1).sum());
+    // SAFETY: libc points this at the first argument, and the kernel lays all of them end to end in
+    // writable memory. They were measured before the first overwrite, and no other thread reads them.
+    let area = unsafe { std::slice::from_raw_parts_mut(program_invocation_name.cast::<u8>(), length) };
+    area.fill(0);
+    let shown = title.len().min(length.saturating_sub(1));
+    area[..shown].copy_from_slice(&title.as_bytes()[..shown]);
+    Ok(())
+}
+
+/// Zeroes the inherited environment, which a fork would otherwise carry into the sandbox.
+pub(crate) fn wipe_environment() -> io::Result<()> {
+    require_single_thread()?;
+    // SAFETY: `environ` is a null-ended array of writable C strings, and no other thread reads it.
+    unsafe {
+        while !environ.is_null() && !(*environ).is_null() {
+            (*environ).write_bytes(0, CStr::from_ptr(*environ).count_bytes());
+            environ = environ.add(1);
+        }
+    }
+    Ok(())
+}
+
+/// Gives a signal its default action again. Rust's runtime ignores SIGPIPE, and `exec` would keep that.
+pub fn restore_default_action(signal: c_int) {
+    // SAFETY: installs no handler.
+    unsafe { libc::signal(signal, libc::SIG_DFL) };
+}
+
+/// Whether the parent asked for a signal to be ignored, as `nohup` does.
+pub fn is_ignored(signal: c_int) -> bool {
+    // SAFETY: all zeroes is a valid `sigaction`, and a null new action only reads the current one.
+    unsafe {
+        let mut current: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &raw mut current) == 0
+            && current.sa_sigaction == libc::SIG_IGN
+    }
+}
+
+/// A static glibc would otherwise load the host's NSS modules, which were built for another libc.
+pub fn use_built_in_resolver() {
+    unsafe extern "C" {
+        fn __nss_configure_lookup(database: *const c_char, services: *const c_char) -> c_int;
+    }
+    // SAFETY: only reads a value that the kernel gave the process.
+    let is_static = unsafe { libc::getauxval(libc::AT_BASE) } == 0;
+    if is_static {
+        // SAFETY: both are C strings that outlive the call, and glibc locks its own table.
+        unsafe { __nss_configure_lookup(c"hosts".as_ptr(), c"files dns".as_ptr()) };
+    }
+}
+
+/// With this on, each read of a terminal's master starts with a byte that reports changes of its settings.
+pub fn set_packet_mode(master: BorrowedFd<'_>) -> io::Result<()> {
+    let on: c_int = 1;
+    // SAFETY: TIOCPKT reads one int.
+    checked(unsafe { libc::ioctl(master.as_raw_fd(), libc::TIOCPKT, &raw const on) }.into()).map(drop)
+}
+
+/// Adds attributes to a mount, and to those below it if `recursive`. `idmap` translates its owners.
+pub(crate) fn set_mount_attributes(
+    mount: BorrowedFd<'_>,
+    attributes: MountAttrFlags,
+    recursive: bool,
+    idmap: Option<BorrowedFd<'_>>,
+) -> io::Result<()> {
+    let request = libc::mount_attr {
+        attr_set: u64::from(attributes.bits()) | idmap.map_or(0, |_| libc::MOUNT_ATTR_IDMAP),
+        attr_clr: 0,
+        // A copy of a shared mount would otherwise pass the sandbox's mounts back to the host.
+        propagation: libc::MS_PRIVATE,
+        userns_fd: idmap.map_or(0, |namespace| namespace.as_raw_fd() as u64),
+    };
+    let flags = libc::AT_EMPTY_PATH | if recursive { libc::AT_RECURSIVE } else { 0 };
+    let (fd, size) = (mount.as_raw_fd(), size_of_val(&request));
+    // SAFETY: the kernel reads the empty path and `size` bytes of `request`.
+    checked(unsafe {
+        libc::syscall(libc::SYS_mount_setattr, fd, c"".as_ptr(), flags, &raw const request, size)
+    })
+    .map(drop)
+}
+
+fn seccomp(program: &[libc::sock_filter], flags: libc::c_ulong) -> io::Result<c_long> {
+    let len = u16::try_from(program.len()).map_err(io::Error::other)?;
+    let header = libc::sock_fprog { len, filter: program.as_ptr().cast_mut() };
+    // Without this flag some kernels turn on a slow speculation defence that protects only the workload.
+    let flags = flags | libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW;
+    // SAFETY: the kernel copies `len` instructions, and writes nothing through the pointer.
+    checked(unsafe {
+        libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &raw const header)
+    })
+}
+
+pub(crate) fn install_filter(program: &[libc::sock_filter]) -> io::Result<()> {
+    seccomp(program, 0).map(drop)
+}
+
+pub(crate) fn install_notifying_filter(program: &[libc::sock_filter]) -> io::Result<OwnedFd> {
+    // Once a call has been taken up, a signal must not make the program repeat it.
+    let flags = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV;
+    let listener = owned(seccomp(program, flags)?)?;
+    const SYNCHRONOUS_WAKE_UP: libc::c_ulong = 1;
+    // SAFETY: takes its argument by value. Kernels before 6.6 refuse it, and are only slower.
+    unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SET_FLAGS, SYNCHRONOUS_WAKE_UP) };
+    Ok(listener)
+}
+
+pub(crate) fn receive_notification(listener: BorrowedFd<'_>) -> io::Result<libc::seccomp_notif> {
+    // SAFETY: the struct is plain integers, which the kernel wants zeroed and fills to its size.
+    unsafe {
+        let mut notification: libc::seccomp_notif = std::mem::zeroed();
+        checked(
+            libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_RECV, &raw mut notification).into(),
+        )?;
+        Ok(notification)
+    }
+}
+
+pub(crate) fn answer_notification(
+    listener: BorrowedFd<'_>,
+    mut answer: libc::seccomp_notif_resp,
+) -> io::Result<()> {
+    // SAFETY: the request number encodes the size of the struct that it reads.
+    checked(
+        unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, &raw mut answer) }.into(),
+    )
+    .map(drop)
+}

@@ -1,0 +1,203 @@
+//! The gateway as the supervisor drives it. DNS and refusals are answered on the spot, and the async
+//! runtime starts with the first connection that is allowed.
+
+use std::collections::HashMap;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::os::fd::OwnedFd;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use gabion_audit::Event;
+use gabion_base::{Context, Result};
+use gabion_policy::{Host, NetworkPolicy};
+use rustix::io::Errno;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
+
+use crate::dns::{Question, Reply};
+use crate::names::Names;
+use crate::outbound::Outbound;
+use crate::publish::Published;
+
+/// Open at once, in both directions together.
+const MAX_CONNECTIONS: u32 = 2048;
+/// How long what the command sent just before it exited may take to leave.
+const LINGER: Duration = Duration::from_secs(2);
+
+/// What the tier has set up inside.
+#[derive(Clone, Copy)]
+pub struct Addresses {
+    pub resolver: SocketAddr,
+    /// The start of the range that stands for names.
+    pub first_name: Ipv4Addr,
+}
+
+pub enum Notice {
+    Record(Event),
+    Reached(Host),
+    Blocked {
+        host: Host,
+        port: u16,
+        remedy: Option<String>,
+    },
+    /// Lets the workload's `connect` return.
+    Verdict {
+        id: u64,
+        refusal: Option<i32>,
+    },
+    /// Asks for sockets inside, for [`Gateway::deliver`].
+    NeedSockets {
+        id: u64,
+    },
+}
+
+pub(crate) struct Shared {
+    pub policy: NetworkPolicy,
+    pub notify: Box<dyn Fn(Notice) + Send + Sync>,
+    names: Mutex<Names>,
+    awaited: Mutex<HashMap<u64, oneshot::Sender<Vec<OwnedFd>>>>,
+    connections: Arc<Semaphore>,
+    /// Held until all that the sandbox sent on a connection has been passed on.
+    uploads: Arc<Semaphore>,
+}
+
+pub(crate) struct Permits {
+    pub _connection: OwnedSemaphorePermit,
+    pub upload: OwnedSemaphorePermit,
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Shared {
+    pub fn answer_dns(&self, packet: &[u8]) -> Option<Vec<u8>> {
+        let question = Question::parse(packet)?;
+        let name = question.name();
+        let allowed = name.as_ref().is_some_and(|name| self.policy.mentions(&Host::Name(name.clone())));
+        let host = name.as_ref().map_or_else(|| question.written(), ToString::to_string);
+        (self.notify)(Notice::Record(Event::Dns { host, query: question.type_name(), allowed }));
+        let reply = match name.and_then(|name| lock(&self.names).address_of(&name, allowed)) {
+            Some(address) if question.wants_address() => Reply::Address(address),
+            Some(_) => Reply::Nothing,
+            None => Reply::NoSuchName,
+        };
+        Some(question.reply(&reply))
+    }
+
+    /// The descriptors that the guest will send for `id`.
+    pub fn expect(&self, id: u64) -> oneshot::Receiver<Vec<OwnedFd>> {
+        let (sender, receiver) = oneshot::channel();
+        lock(&self.awaited).insert(id, sender);
+        receiver
+    }
+
+    pub fn admit(&self) -> Option<Permits> {
+        let _connection = self.connections.clone().try_acquire_owned().ok()?;
+        Some(Permits { _connection, upload: self.uploads.clone().try_acquire_owned().ok()? })
+    }
+}
+
+struct Runtime {
+    handle: tokio::runtime::Handle,
+    stop: oneshot::Sender<()>,
+    thread: std::thread::JoinHandle<()>,
+}
+
+pub struct Gateway {
+    shared: Arc<Shared>,
+    resolver: SocketAddr,
+    runtime: Option<Runtime>,
+}
+
+impl Gateway {
+    /// `notify` is called from any thread.
+    pub fn new(
+        policy: NetworkPolicy,
+        addresses: Addresses,
+        notify: impl Fn(Notice) + Send + Sync + 'static,
+    ) -> Self {
+        let permits = || Arc::new(Semaphore::new(MAX_CONNECTIONS as usize));
+        let shared = Shared {
+            policy,
+            notify: Box::new(notify),
+            names: Mutex::new(Names::starting_at(addresses.first_name)),
+            awaited: Mutex::default(),
+            connections: permits(),
+            uploads: permits(),
+        };
+        Self { shared: Arc::new(shared), resolver: addresses.resolver, runtime: None }
+    }
+
+    /// `None` for a packet that is not a question.
+    pub fn answer_dns(&self, packet: &[u8]) -> Option<Vec<u8>> {
+        self.shared.answer_dns(packet)
+    }
+
+    /// The workload wants to connect. A [`Notice::Verdict`] follows.
+    pub fn connect(&mut self, id: u64, pid: u32, address: SocketAddr, blocking: bool) -> Result<()> {
+        let (ip, port) = (address.ip().to_canonical(), address.port());
+        let host = match lock(&self.shared.names).name_of(ip) {
+            Some(name) => Host::Name(name.clone()),
+            None if ip.is_unspecified() => IpAddr::from(Ipv4Addr::LOCALHOST).into(),
+            None => ip.into(),
+        };
+        let mut outbound = Outbound::new(self.shared.clone(), id, pid, host, port);
+        let is_dns = SocketAddr::new(ip, port) == self.resolver;
+        if !is_dns && !outbound.is_allowed() {
+            return Ok(());
+        }
+        match self.shared.admit() {
+            Some(permits) if is_dns => drop(self.runtime()?.spawn(outbound.serve_dns(permits))),
+            Some(permits) => drop(self.runtime()?.spawn(outbound.carry(blocking, permits))),
+            None => outbound.fail(Errno::NOBUFS, format!("{MAX_CONNECTIONS} connections are open")),
+        }
+        Ok(())
+    }
+
+    /// Takes the descriptors that the guest sent for `id`. None at all means that it failed.
+    pub fn deliver(&self, id: u64, descriptors: Vec<OwnedFd>) {
+        lock(&self.shared.awaited).remove(&id).map(|waiting| waiting.send(descriptors));
+    }
+
+    pub fn publish(&mut self, ports: Vec<Published>) -> Result<()> {
+        for port in ports {
+            let shared = self.shared.clone();
+            self.runtime()?.spawn(port.serve(shared));
+        }
+        Ok(())
+    }
+
+    fn runtime(&mut self) -> Result<&tokio::runtime::Handle> {
+        let runtime = match self.runtime.take() {
+            Some(runtime) => runtime,
+            None => start_runtime(self.shared.uploads.clone()).cannot("start the gateway")?,
+        };
+        Ok(&self.runtime.insert(runtime).handle)
+    }
+
+    /// Closes every connection. Each has been reported by the time this returns.
+    pub fn stop(&mut self) {
+        lock(&self.shared.awaited).clear();
+        if let Some(Runtime { stop, thread, .. }) = self.runtime.take() {
+            drop(stop);
+            let _ = thread.join();
+        }
+    }
+}
+
+fn start_runtime(uploads: Arc<Semaphore>) -> std::io::Result<Runtime> {
+    const MAX_LOOKUPS: usize = 32;
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .max_blocking_threads(MAX_LOOKUPS)
+        .build()?;
+    let (handle, (stop, stopped)) = (runtime.handle().clone(), oneshot::channel());
+    let thread = std::thread::Builder::new().name("gateway".into()).spawn(move || {
+        runtime.block_on(async {
+            let _ = stopped.await;
+            let _ = tokio::time::timeout(LINGER, uploads.acquire_many(MAX_CONNECTIONS)).await;
+        });
+        runtime.shutdown_background();
+    })?;
+    Ok(Runtime { handle, stop, thread })
+}

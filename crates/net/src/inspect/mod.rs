@@ -1,0 +1,139 @@
+//! Checks that the TLS server name and each HTTP host agree with the destination. Many hosts share an
+//! address, so without this an allowed name would be a way to any of its neighbours.
+
+mod http;
+mod tls;
+
+use std::borrow::Cow;
+
+use gabion_policy::Host;
+
+pub(crate) use http::Forwarding;
+
+/// The most that is held back while waiting for the rest of a hello or of a request's head.
+const MAX_HELD: usize = 64 * 1024;
+
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Violation {
+    Names(Host),
+    Malformed(&'static str),
+}
+
+type Agrees<'a> = &'a (dyn Fn(&Host) -> bool + Sync);
+
+enum State {
+    /// Nothing tells the protocol yet. These bytes have been passed on: they are less than a request line,
+    /// so no HTTP server acts on them, and another protocol may be waiting for its answer.
+    Unknown(Vec<u8>),
+    Tls,
+    Http(http::Requests),
+    Opaque,
+}
+
+pub(crate) struct Inspector<'a> {
+    state: State,
+    held: Vec<u8>,
+    /// On ports 80 and 443, what merely resembles TLS or HTTP is refused, and not passed.
+    strict: bool,
+    agrees: Agrees<'a>,
+}
+
+impl<'a> Inspector<'a> {
+    pub fn new(port: u16, forwarding: Option<Forwarding>, agrees: Agrees<'a>) -> Self {
+        let state =
+            forwarding.map_or(State::Unknown(Vec::new()), |to| State::Http(http::Requests::new(0, Some(to))));
+        Self { state, held: Vec::new(), strict: [80, 443].contains(&port), agrees }
+    }
+
+    pub fn opaque() -> Self {
+        Self { state: State::Opaque, held: Vec::new(), strict: false, agrees: &|_| true }
+    }
+
+    /// Whether nothing more can be judged until the server has answered a request to switch protocols.
+    pub fn awaits_upgrade(&self) -> bool {
+        matches!(&self.state, State::Http(requests) if requests.awaits_upgrade())
+    }
+
+    pub fn upgraded(&mut self, switched: bool) {
+        match &mut self.state {
+            State::Http(requests) if !switched => requests.upgrade_declined(),
+            state => *state = State::Opaque,
+        }
+    }
+
+    /// Takes what the sandbox sent, and returns what may go to the server now.
+    pub fn pass<'d>(&mut self, data: &'d [u8]) -> Result<Cow<'d, [u8]>, Violation> {
+        if matches!(self.state, State::Opaque) && self.held.is_empty() {
+            return Ok(data.into());
+        }
+        self.held.extend(data);
+        let mut passed = Vec::new();
+        loop {
+            let next = match &mut self.state {
+                State::Unknown(seen) => recognize(seen, &mut self.held, &mut passed, self.strict)?,
+                State::Tls => match tls::server_name(&self.held)? {
+                    Some(Some(named)) if !(self.agrees)(&named) => return Err(Violation::Names(named)),
+                    hello => hello.map(|_| State::Opaque),
+                },
+                State::Http(requests) => {
+                    requests.pass(&mut self.held, &mut passed, self.agrees).map(|()| None)?
+                }
+                State::Opaque => {
+                    passed.append(&mut self.held);
+                    None
+                }
+            };
+            match next {
+                Some(state) => self.state = state,
+                None if self.held.len() > MAX_HELD && !self.awaits_upgrade() => {
+                    return Err(Violation::Malformed("its TLS hello or HTTP head is over 64 KiB"));
+                }
+                None => return Ok(passed.into()),
+            }
+        }
+    }
+}
+
+/// The next state, once the first bytes tell the protocol.
+fn recognize(
+    seen: &mut Vec<u8>,
+    held: &mut Vec<u8>,
+    passed: &mut Vec<u8>,
+    strict: bool,
+) -> Result<Option<State>, Violation> {
+    const LONGEST_METHOD: usize = 32;
+    let lenient = |what| if strict { Err(Violation::Malformed(what)) } else { Ok(Some(State::Opaque)) };
+    match (seen.is_empty(), held.as_slice()) {
+        (true, [0x16]) => return Ok(None),
+        (true, [0x16, 3, ..]) => return Ok(Some(State::Tls)),
+        (true, [0x14..=0x18, ..]) => return lenient("it starts with a TLS record that is not a hello"),
+        _ => {}
+    }
+    let all = [seen.as_slice(), held].concat();
+    // Servers skip blank lines before a request.
+    let text = all.trim_ascii_start();
+    let line = text.iter().position(|byte| *byte == b'\n').map(|end| &text[..end]);
+    let method = text.split(u8::is_ascii_whitespace).next().unwrap_or_default();
+    if method.len() > LONGEST_METHOD || !method.iter().all(u8::is_ascii_graphic) {
+        return Ok(Some(State::Opaque));
+    }
+    match line {
+        None if all.len() > MAX_HELD => lenient("its first line is over 64 KiB"),
+        None => {
+            passed.append(held);
+            *seen = all;
+            Ok(None)
+        }
+        Some(line) if line.starts_with(b"PRI * HTTP/2") => {
+            lenient("the host of unencrypted HTTP/2 cannot be checked")
+        }
+        Some(line) if line.windows(5).any(|word| word.eq_ignore_ascii_case(b"HTTP/")) => {
+            *held = all;
+            Ok(Some(State::Http(http::Requests::new(seen.len(), None))))
+        }
+        Some(_) => Ok(Some(State::Opaque)),
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,69 @@
+//! The patterns of `--hide`.
+
+use std::fmt;
+use std::path::Path;
+
+use gabion_base::{Error, Result, text};
+use glob::{MatchOptions, Pattern};
+
+use crate::paths::Anchors;
+
+pub const MATCHING: MatchOptions = MatchOptions {
+    case_sensitive: true,
+    require_literal_separator: true,
+    require_literal_leading_dot: false,
+};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum HidePattern {
+    /// Written without a slash: a name, at any depth of the workspace and of mounts.
+    Name(Pattern),
+    /// Matched against the whole absolute path.
+    Path(Pattern),
+}
+
+impl HidePattern {
+    pub fn parse(value: &str, anchors: Anchors<'_>) -> Result<Self> {
+        let invalid = |reason: &str| {
+            Error::new(format!("`{}` is not a pattern to hide: {reason}", text::escape(value)))
+                .fix("write a name such as '*.sqlite', or a path such as config/prod.yml or 'data/**/*.csv'")
+        };
+        let compile = |pattern: &str| Pattern::new(pattern).map_err(|error| invalid(error.msg));
+        let trimmed = value.trim_end_matches('/');
+        if matches!(trimmed, "" | "." | "..") {
+            return Err(invalid("it names no file"));
+        }
+        if trimmed.contains('{') && trimmed.contains(',') {
+            return Err(invalid("braces are not expanded, so give each alternative by itself"));
+        }
+        if !trimmed.contains('/') && trimmed != "~" {
+            return compile(trimmed).map(Self::Name);
+        }
+        // The directories that anchor a pattern are literal, even if their names hold `*` or `[`.
+        let [base, home] = [anchors.base, anchors.home].map(|path| Pattern::escape(&path.to_string_lossy()));
+        let whole = Anchors { base: Path::new(&base), home: Path::new(&home) }.resolve(trimmed);
+        compile(&whole.to_string_lossy()).map(Self::Path)
+    }
+
+    /// Takes an absolute path. Names that are not UTF-8 are matched with their stray bytes replaced.
+    pub fn matches(&self, path: &Path) -> bool {
+        match self {
+            Self::Name(pattern) => {
+                pattern.matches_with(&path.file_name().unwrap_or_default().to_string_lossy(), MATCHING)
+            }
+            Self::Path(pattern) => pattern.matches_with(&path.to_string_lossy(), MATCHING),
+        }
+    }
+
+    /// Whether it hides `path` or a directory above it.
+    pub fn covers(&self, path: &Path) -> bool {
+        path.ancestors().any(|ancestor| self.matches(ancestor))
+    }
+}
+
+impl fmt::Display for HidePattern {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (Self::Name(pattern) | Self::Path(pattern)) = self;
+        pattern.fmt(formatter)
+    }
+}

@@ -1,0 +1,30 @@
+//! What a sandbox may do. Plain data and pure decisions: nothing here touches the system.
+
+pub mod address;
+pub mod file;
+pub mod hide;
+mod host;
+mod network;
+pub mod paths;
+mod rule;
+pub mod secrets;
+mod settings;
+pub mod trusted_later;
+pub mod units;
+mod values;
+
+pub use host::{Host, HostName};
+pub use network::{Decision, NetworkPolicy, Refusal};
+pub use rule::{NetworkRule, Preset, Rule, split_port};
+pub use settings::{Key, Settings};
+pub use values::{Access, Isolation, Mount, Publish, Variable, WorkspaceMode};
+
+/// The candidate that `typed` most likely meant.
+pub fn nearest<'a>(typed: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    candidates
+        .into_iter()
+        .map(|candidate| (strsim::jaro_winkler(typed, candidate), candidate))
+        .filter(|(likeness, _)| *likeness > 0.75)
+        .max_by(|left, right| left.0.total_cmp(&right.0))
+        .map(|(_, candidate)| candidate)
+}

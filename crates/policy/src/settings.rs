@@ -1,0 +1,212 @@
+//! One layer of settings: the flags, the project's file or the user's. Flags and keys share this parser.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use gabion_base::{Error, Result, text};
+
+use crate::hide::HidePattern;
+use crate::paths::Anchors;
+use crate::rule::NetworkRule;
+use crate::units::{self, MIB};
+use crate::values::{Isolation, Mount, Publish, Variable, WorkspaceMode, parse_port};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Key {
+    Allow,
+    Deny,
+    Publish,
+    HostPort,
+    Mount,
+    Hide,
+    Show,
+    Env,
+    Isolation,
+    WorkspaceMode,
+    Memory,
+    Cpus,
+    Pids,
+    Disk,
+    Timeout,
+}
+
+impl Key {
+    pub const ALL: [(&str, Self); 15] = [
+        ("allow", Self::Allow),
+        ("deny", Self::Deny),
+        ("publish", Self::Publish),
+        ("host-port", Self::HostPort),
+        ("mount", Self::Mount),
+        ("hide", Self::Hide),
+        ("show", Self::Show),
+        ("env", Self::Env),
+        ("isolation", Self::Isolation),
+        ("workspace-mode", Self::WorkspaceMode),
+        ("memory", Self::Memory),
+        ("cpus", Self::Cpus),
+        ("pids", Self::Pids),
+        ("disk", Self::Disk),
+        ("timeout", Self::Timeout),
+    ];
+
+    pub fn name(self) -> &'static str {
+        Self::ALL[self as usize].0
+    }
+
+    pub fn is_list(self) -> bool {
+        self as usize <= Self::Env as usize
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Settings {
+    pub allow: Vec<NetworkRule>,
+    pub deny: Vec<NetworkRule>,
+    pub publish: Vec<Publish>,
+    pub host_ports: Vec<u16>,
+    pub mounts: Vec<Mount>,
+    pub hide: Vec<HidePattern>,
+    pub show: Vec<PathBuf>,
+    pub env: Vec<Variable>,
+    pub isolation: Option<Isolation>,
+    pub workspace_mode: Option<WorkspaceMode>,
+    pub memory: Option<u64>,
+    /// Thousandths of a core.
+    pub cpus: Option<u64>,
+    pub pids: Option<u64>,
+    pub disk: Option<u64>,
+    /// Zero lifts the limit.
+    pub timeout: Option<Duration>,
+}
+
+impl Settings {
+    /// Sets a key, or adds to it if it is a list.
+    pub fn set(&mut self, key: Key, value: &str, anchors: Anchors<'_>) -> Result<()> {
+        match key {
+            Key::Allow => add(&mut self.allow, NetworkRule::parse(value)?),
+            Key::Deny => add(&mut self.deny, NetworkRule::parse(value)?),
+            Key::Publish => add(&mut self.publish, Publish::parse(value)?),
+            Key::HostPort => add(&mut self.host_ports, parse_port(value)?),
+            Key::Mount => self.mounts.push(Mount::parse(value, anchors)?),
+            Key::Hide => add(&mut self.hide, HidePattern::parse(value, anchors)?),
+            Key::Show if value.is_empty() => {
+                return Err(
+                    Error::new("the path to show is empty").fix("name a file or directory, such as .env")
+                );
+            }
+            Key::Show => add(&mut self.show, anchors.resolve(value)),
+            Key::Env => self.env.push(Variable::parse(value)?),
+            Key::Isolation => self.isolation = Some(Isolation::parse(value)?),
+            Key::WorkspaceMode => self.workspace_mode = Some(WorkspaceMode::parse(value)?),
+            Key::Memory => self.memory = Some(size_from(4 * MIB, value)?),
+            Key::Cpus => self.cpus = Some(units::parse_cpus(value)?),
+            Key::Pids => self.pids = Some(units::parse_pids(value)?),
+            Key::Disk => self.disk = Some(size_from(MIB, value)?),
+            Key::Timeout => self.timeout = Some(units::parse_duration(value)?),
+        }
+        Ok(())
+    }
+
+    /// Lists add up, and a single value of `upper` wins. A deny rule stays, whichever layer has it.
+    #[must_use]
+    pub fn overlaid_with(mut self, upper: Self) -> Self {
+        self.show.retain(|path| !upper.hide.iter().any(|pattern| pattern.covers(path)));
+        self.mounts.retain(|mount| upper.mounts.iter().all(|other| other.target != mount.target));
+        self.publish.retain(|port| upper.publish.iter().all(|other| other.host_port != port.host_port));
+        self.env.retain(|variable| upper.env.iter().all(|other| other.name != variable.name));
+        Self {
+            allow: union(self.allow, upper.allow),
+            deny: union(self.deny, upper.deny),
+            publish: union(self.publish, upper.publish),
+            host_ports: union(self.host_ports, upper.host_ports),
+            mounts: [self.mounts, upper.mounts].concat(),
+            hide: union(self.hide, upper.hide),
+            show: union(self.show, upper.show),
+            env: [self.env, upper.env].concat(),
+            isolation: upper.isolation.or(self.isolation),
+            workspace_mode: upper.workspace_mode.or(self.workspace_mode),
+            memory: upper.memory.or(self.memory),
+            cpus: upper.cpus.or(self.cpus),
+            pids: upper.pids.or(self.pids),
+            disk: upper.disk.or(self.disk),
+            timeout: upper.timeout.or(self.timeout),
+        }
+    }
+
+    /// Splits off whatever would give a sandbox more than `base` does, and describes each such setting.
+    /// A limit that `base` leaves unset is no limit.
+    pub fn within(mut self, base: &Self) -> (Self, Vec<String>) {
+        let mut wider = Widenings::default();
+        wider.list(Key::Allow, &mut self.allow, &base.allow, ToString::to_string);
+        wider.list(Key::Publish, &mut self.publish, &base.publish, ToString::to_string);
+        wider.list(Key::HostPort, &mut self.host_ports, &base.host_ports, ToString::to_string);
+        wider.list(Key::Mount, &mut self.mounts, &base.mounts, ToString::to_string);
+        wider.list(Key::Show, &mut self.show, &base.show, |path| path.display().to_string());
+        // Even a fixed value can widen: `LD_PRELOAD` or a base URL redirects what the user trusts.
+        wider.list(Key::Env, &mut self.env, &base.env, |variable| variable.name.clone());
+        let mode = Some(base.workspace_mode.unwrap_or_default());
+        wider.single(Key::WorkspaceMode, &mut self.workspace_mode, mode, |mode| mode.to_string());
+        wider.single(Key::Memory, &mut self.memory, base.memory, units::show_size);
+        wider.single(Key::Cpus, &mut self.cpus, base.cpus, units::show_cpus);
+        wider.single(Key::Pids, &mut self.pids, base.pids, |count| count.to_string());
+        wider.single(Key::Disk, &mut self.disk, base.disk, units::show_size);
+        let ceiling = base.timeout.filter(|limit| !limit.is_zero());
+        if ceiling.is_some() && self.timeout.take_if(|limit| limit.is_zero()).is_some() {
+            wider.note(Key::Timeout, "0");
+        }
+        wider.single(Key::Timeout, &mut self.timeout, ceiling, units::show_duration);
+        (self, wider.0)
+    }
+}
+
+#[derive(Default)]
+struct Widenings(Vec<String>);
+
+impl Widenings {
+    fn note(&mut self, key: Key, value: &str) {
+        self.0.push(format!("{} {}", key.name(), text::escape(value)));
+    }
+
+    /// Empties the list: what `base` has already needs no repeating.
+    fn list<T: PartialEq>(&mut self, key: Key, values: &mut Vec<T>, base: &[T], show: impl Fn(&T) -> String) {
+        values
+            .drain(..)
+            .filter(|value| !base.contains(value))
+            .for_each(|value| self.note(key, &show(&value)));
+    }
+
+    fn single<T: Ord + Copy>(
+        &mut self,
+        key: Key,
+        value: &mut Option<T>,
+        base: Option<T>,
+        show: impl Fn(T) -> String,
+    ) {
+        if let Some(wider) = value.take_if(|value| base.is_some_and(|base| *value > base)) {
+            self.note(key, &show(wider));
+        }
+    }
+}
+
+fn add<T: PartialEq>(list: &mut Vec<T>, value: T) {
+    if !list.contains(&value) {
+        list.push(value);
+    }
+}
+
+fn union<T: PartialEq>(mut lower: Vec<T>, upper: Vec<T>) -> Vec<T> {
+    upper.into_iter().for_each(|value| add(&mut lower, value));
+    lower
+}
+
+fn size_from(least: u64, value: &str) -> Result<u64> {
+    let size = units::parse_size(value)?;
+    if size < least {
+        return Err(Error::new(format!(
+            "`{value}` is less than the smallest limit, {}",
+            units::show_size(least)
+        ))
+        .fix("give a unit, such as 512m or 2g; a bare number is bytes"));
+    }
+    Ok(size)
+}

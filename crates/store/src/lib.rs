@@ -1,0 +1,158 @@
+//! The state directory. `docs/architecture.md` describes its layout. Writes are atomic, and safe between
+//! concurrent processes.
+
+mod cache;
+mod logs;
+mod names;
+mod record;
+mod sandbox;
+mod trust;
+
+use std::fs::{DirBuilder, File};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use gabion_base::{Context, Error, Result, Time, path_from_env, text, tree};
+
+pub use cache::CachedDirectory;
+pub use logs::LogFile;
+pub use names::check_name;
+pub use record::{ChangeLayer, Ending, Record};
+pub use sandbox::Sandbox;
+
+const FORMAT: &str = "1\n";
+const DIRECTORIES: [&str; 5] = ["cache", "logs", "sandboxes", "trash", "trust"];
+
+#[derive(Clone, Debug)]
+pub struct Store {
+    root: PathBuf,
+}
+
+impl Store {
+    /// Opens the user's state directory, and makes it on first use.
+    pub fn open() -> Result<Self> {
+        let path = Self::location()?;
+        let advise = |error: Error| error.fix("set GABION_HOME to a directory of your own on a local disk");
+        let format = match std::fs::read(path.join("format")) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                initialize(&path).map(|()| FORMAT.into())
+            }
+            read => read,
+        };
+        if format.cannot_on("use the state directory", &path).map_err(advise)? != FORMAT.as_bytes() {
+            return Err(Error::new(format!(
+                "{} has a format that this version does not know",
+                text::path(&path)
+            ))
+            .fix("upgrade Gabion, or set GABION_HOME to another directory"));
+        }
+        let root = path.canonicalize().cannot_on("use the state directory", &path)?;
+        let owner = root
+            .join("sandboxes")
+            .metadata()
+            .cannot_on("use the state directory", &root)
+            .map_err(advise)?
+            .uid();
+        if owner != rustix::process::geteuid().as_raw() {
+            return Err(advise(Error::new(format!(
+                "the state directory {} is another user's",
+                text::path(&root)
+            ))));
+        }
+        Ok(Self { root })
+    }
+
+    fn location() -> Result<PathBuf> {
+        if let Some(chosen) = std::env::var_os("GABION_HOME").filter(|value| !value.is_empty()) {
+            return std::path::absolute(&chosen).cannot_on("find", &chosen);
+        }
+        Self::usual_location().ok_or_else(|| Error::new("HOME is not set").fix("set HOME or GABION_HOME"))
+    }
+
+    /// Where state is kept without `GABION_HOME`.
+    pub fn usual_location() -> Option<PathBuf> {
+        let state =
+            path_from_env("XDG_STATE_HOME").or_else(|| Some(path_from_env("HOME")?.join(".local/state")));
+        Some(state?.join("gabion"))
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.root
+    }
+
+    /// Deletes what was discarded by a process that did not live to delete it.
+    pub fn empty_trash(&self) {
+        if let Ok(trash) = tree::open_root(&self.root.join("trash")) {
+            for (name, _) in tree::entries(&trash).unwrap_or_default() {
+                let _ = tree::remove(&trash, &name);
+            }
+        }
+    }
+
+    /// Takes `path` out of sight at once. Deleting it can be left for later.
+    fn discard(&self, path: &Path) -> io::Result<Discarded> {
+        let discarded = self.root.join("trash").join(unique());
+        std::fs::rename(path, &discarded)?;
+        Ok(Discarded(discarded))
+    }
+
+    /// True at most once in each `interval`, for whichever process asks first.
+    pub fn claim_housekeeping(&self, interval: Duration) -> bool {
+        let stamp = self.root.join("cache/housekept");
+        age(&stamp).is_none_or(|age| age > interval) && write_atomically(&stamp, b"").is_ok()
+    }
+}
+
+#[must_use]
+pub struct Discarded(PathBuf);
+
+impl Discarded {
+    pub fn delete(self) -> Result<()> {
+        let (Some(trash), Some(name)) = (self.0.parent(), self.0.file_name()) else { return Ok(()) };
+        match tree::open_root(trash).and_then(|trash| tree::remove(trash, name)) {
+            // Another process may be emptying the trash.
+            Err(rustix::io::Errno::NOENT) => Ok(()),
+            removed => removed.cannot_on("remove", &self.0),
+        }
+    }
+}
+
+fn initialize(root: &Path) -> io::Result<()> {
+    for name in DIRECTORIES {
+        DirBuilder::new().recursive(true).mode(0o700).create(root.join(name))?;
+        // An inherited set-group-id bit would give the sandboxes' files a group that they cannot map.
+        std::fs::set_permissions(root.join(name), std::os::unix::fs::PermissionsExt::from_mode(0o700))?;
+    }
+    write_atomically(&root.join("format"), FORMAT.as_bytes()).map(drop)
+}
+
+/// Unique among all processes, and ordered by time.
+fn unique() -> String {
+    let mut random = [0; 2];
+    let _ = rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::INSECURE);
+    format!("{:016x}{:04x}", Time::now().0, u16::from_ne_bytes(random))
+}
+
+fn create_private(path: &Path) -> io::Result<File> {
+    File::options().read(true).append(true).create_new(true).mode(0o600).open(path)
+}
+
+/// A reader sees the old content or the new. Returns the new file, which others may replace at once.
+pub fn write_atomically(path: &Path, content: &[u8]) -> io::Result<File> {
+    let draft = path.with_file_name(format!(".draft-{}", unique()));
+    let mut file = create_private(&draft)?;
+    let written = file.write_all(content).and_then(|()| std::fs::rename(&draft, path));
+    written.map(|()| file).inspect_err(|_| drop(std::fs::remove_file(&draft)))
+}
+
+/// The time since `path` was last written.
+fn age(path: &Path) -> Option<Duration> {
+    Some(Time::now().since(Time::modified(&rustix::fs::lstat(path).ok()?)))
+}
+
+fn names_in(directory: &Path) -> Vec<String> {
+    let entries = tree::open_root(directory).and_then(tree::entries).unwrap_or_default();
+    entries.into_iter().filter_map(|(name, _)| name.into_string().ok()).collect()
+}

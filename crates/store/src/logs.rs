@@ -1,0 +1,44 @@
+//! Where audit trails are kept. They outlive their sandboxes.
+
+use std::fs::File;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use gabion_base::{Context, Result};
+
+use crate::Store;
+
+pub struct LogFile {
+    pub id: String,
+    pub name: String,
+    pub path: PathBuf,
+}
+
+impl LogFile {
+    pub fn age(&self) -> Duration {
+        crate::age(&self.path).unwrap_or_default()
+    }
+}
+
+impl Store {
+    pub fn log_path(&self, id: &str, name: &str) -> PathBuf {
+        self.root.join(format!("logs/{id}.{name}.jsonl"))
+    }
+
+    pub fn create_log(&self, id: &str, name: &str) -> Result<File> {
+        let path = self.log_path(id, name);
+        crate::create_private(&path).cannot_on("make the audit log", &path)
+    }
+
+    /// Newest first.
+    pub fn logs(&self) -> Vec<LogFile> {
+        let parse = |file: String| {
+            let (id, name) = file.strip_suffix(".jsonl")?.split_once('.')?;
+            Some(LogFile { id: id.to_owned(), name: name.to_owned(), path: self.log_path(id, name) })
+        };
+        let mut logs: Vec<LogFile> =
+            crate::names_in(&self.root.join("logs")).into_iter().filter_map(parse).collect();
+        logs.sort_by(|left, right| right.id.cmp(&left.id));
+        logs
+    }
+}

@@ -1,0 +1,156 @@
+//! Reads git's index without running git, and marks hidden files in a copy of it.
+//!
+//! A tracked file that is hidden would look deleted, and `git add -A` would commit that. Git leaves alone
+//! an entry that has the skip-worktree bit.
+
+use std::collections::HashSet;
+
+use sha1::Digest;
+
+pub const MAX_SIZE: u64 = 1 << 30;
+
+const HEADER: usize = 12;
+const STAT_DATA: usize = 40;
+const EXTENDED: u16 = 0x4000;
+const SKIP_WORKTREE: u16 = 0x4000;
+/// They hold offsets into the entries, or what git has remembered about the files on the host.
+const DROPPED_EXTENSIONS: [&[u8]; 4] = [b"EOIE", b"IEOT", b"UNTR", b"FSMN"];
+
+pub struct Index<'a> {
+    bytes: &'a [u8],
+    version: u32,
+    count: u32,
+    hash_length: usize,
+}
+
+struct Entry<'a> {
+    /// The file's times and size, and its object id.
+    fixed: &'a [u8],
+    flags: u16,
+    extended: u16,
+    /// The path as it is stored, with any compression and padding.
+    stored_path: &'a [u8],
+}
+
+impl<'a> Index<'a> {
+    /// `config` is the text of the repository's, which names its hash.
+    pub fn parse(bytes: &'a [u8], config: &[u8]) -> Option<Self> {
+        let [magic, version, count] = *bytes.as_chunks::<4>().0.first_chunk()?;
+        let (version, count) = (u32::from_be_bytes(version), u32::from_be_bytes(count));
+        let config = String::from_utf8_lossy(config).to_ascii_lowercase().replace([' ', '\t'], "");
+        let hash_length = if config.contains("objectformat=sha256") { 32 } else { 20 };
+        (&magic == b"DIRC" && (2..=4).contains(&version)).then_some(Self {
+            bytes,
+            version,
+            count,
+            hash_length,
+        })
+    }
+
+    /// Visits each entry with its path, and returns what follows the last.
+    fn walk(&self, mut visit: impl FnMut(&[u8], Entry<'a>)) -> Option<&'a [u8]> {
+        let mut rest = &self.bytes[HEADER..];
+        let mut path = Vec::new();
+        for _ in 0..self.count {
+            let (fixed, after) = rest.split_at_checked(STAT_DATA + self.hash_length)?;
+            let (flags, after) = take_u16(after)?;
+            let (extended, after) = if flags & EXTENDED == 0 { (0, after) } else { take_u16(after)? };
+            let (dropped, suffix_at) = if self.version == 4 { varint(after)? } else { (path.len(), 0) };
+            let suffix = after.get(suffix_at..)?;
+            let suffix = &suffix[..memchr::memchr(0, suffix)?];
+            path.truncate(path.len().checked_sub(dropped)?);
+            path.extend(suffix);
+            let before_path = rest.len() - after.len();
+            let stored = if self.version == 4 {
+                suffix_at + suffix.len() + 1
+            } else {
+                padded(before_path, suffix.len())
+            };
+            let (stored_path, after) = after.split_at_checked(stored)?;
+            visit(&path, Entry { fixed, flags, extended, stored_path });
+            rest = after;
+        }
+        Some(rest)
+    }
+
+    /// The tracked paths that `wanted` picks.
+    pub fn paths(&self, mut wanted: impl FnMut(&[u8]) -> bool) -> Vec<Vec<u8>> {
+        let mut found = Vec::new();
+        self.walk(|path, _| found.extend(wanted(path).then(|| path.to_vec())));
+        found
+    }
+
+    /// The same index, with the skip-worktree bit on `paths`.
+    pub fn skipping(&self, paths: &[Vec<u8>]) -> Option<Vec<u8>> {
+        let paths: HashSet<&[u8]> = paths.iter().map(Vec::as_slice).collect();
+        let mut out = Vec::with_capacity(self.bytes.len() + 8 * paths.len());
+        out.extend([*b"DIRC", self.version.max(3).to_be_bytes(), self.count.to_be_bytes()].as_flattened());
+        let rest = self.walk(|path, entry| {
+            let start = out.len();
+            let extended = entry.extended | if paths.contains(path) { SKIP_WORKTREE } else { 0 };
+            out.extend(entry.fixed);
+            if extended == 0 {
+                out.extend((entry.flags & !EXTENDED).to_be_bytes());
+            } else {
+                out.extend([entry.flags | EXTENDED, extended].map(u16::to_be_bytes).as_flattened());
+            }
+            if self.version == 4 {
+                out.extend(entry.stored_path);
+            } else {
+                let end = out.len() + padded(out.len() - start, path.len());
+                out.extend(path);
+                out.resize(end, 0);
+            }
+        })?;
+        let mut extensions = rest.get(..rest.len().checked_sub(self.hash_length)?)?;
+        while let Some(([name @ .., a, b, c, d], _)) = extensions.split_first_chunk::<8>() {
+            let (extension, after) =
+                extensions.split_at_checked(8 + u32::from_be_bytes([*a, *b, *c, *d]) as usize)?;
+            if !DROPPED_EXTENSIONS.contains(&name.as_slice()) {
+                out.extend(extension);
+            }
+            extensions = after;
+        }
+        let checksum = if self.hash_length == 32 {
+            sha2::Sha256::digest(&out).to_vec()
+        } else {
+            sha1::Sha1::digest(&out).to_vec()
+        };
+        out.extend(checksum);
+        Some(out)
+    }
+}
+
+/// The length of a path with the one to eight zeroes that end its entry on a multiple of eight.
+fn padded(before_path: usize, path: usize) -> usize {
+    (before_path + path + 1).next_multiple_of(8) - before_path
+}
+
+fn take_u16(bytes: &[u8]) -> Option<(u16, &[u8])> {
+    bytes.split_first_chunk().map(|(value, rest)| (u16::from_be_bytes(*value), rest))
+}
+
+/// Git's own variable-length integer, and its length.
+fn varint(bytes: &[u8]) -> Option<(usize, usize)> {
+    let mut value = 0;
+    for (index, byte) in bytes.iter().take(4).enumerate() {
+        value = value << 7 | usize::from(byte & 0x7f);
+        if byte & 0x80 == 0 {
+            return Some((value, index + 1));
+        }
+        value += 1;
+    }
+    None
+}
+
+/// The git directory that a `.git` file of the project names, unless it is outside the project.
+pub fn linked_directory(
+    content: &[u8],
+    holder: &std::path::Path,
+    project: &std::path::Path,
+) -> Option<std::path::PathBuf> {
+    use std::os::unix::ffi::OsStrExt;
+    let target = std::ffi::OsStr::from_bytes(content.strip_prefix(b"gitdir: ")?.trim_ascii_end());
+    let target = gabion_policy::paths::normalize(&holder.join(target));
+    gabion_policy::paths::is_within(&target, project).then_some(target)
+}

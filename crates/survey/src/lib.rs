@@ -1,0 +1,9 @@
+//! What a directory of the host holds, and which of it is secret.
+
+pub mod git_index;
+mod listing;
+mod scan;
+pub mod scrub;
+
+pub use listing::{Directory, Finding, Found, Kind, Listing, Survey};
+pub use scan::{Depth, Scope, holds_only_certificates};

@@ -1,0 +1,180 @@
+//! A survey and its file: a length, the directories in postcard form, and then the names in them.
+//! A start that finds nothing changed never reads the names.
+
+use std::collections::HashMap;
+use std::ffi::OsStr;
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use gabion_base::{Time, raw};
+use rustix::fs::FileType;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Kind {
+    File,
+    Directory,
+    Symlink,
+    Special,
+}
+
+impl Kind {
+    const ALL: [Self; 4] = [Self::File, Self::Directory, Self::Symlink, Self::Special];
+}
+
+impl From<FileType> for Kind {
+    fn from(file_type: FileType) -> Self {
+        match file_type {
+            FileType::RegularFile => Self::File,
+            FileType::Directory => Self::Directory,
+            FileType::Symlink => Self::Symlink,
+            _ => Self::Special,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Found {
+    Secret,
+    /// Matched by `--hide`.
+    Hidden,
+    /// A directory that could not be searched, so it may hold anything.
+    Unsearched,
+    /// A `.pem` file with no key in it, as of its change time.
+    Certificates(Time),
+    Settings,
+    /// A `.git` directory or file.
+    Repository,
+    TrustedLater,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Finding {
+    #[serde(with = "raw")]
+    pub name: PathBuf,
+    pub kind: Kind,
+    pub found: Found,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Directory {
+    /// Relative to the surveyed root.
+    #[serde(with = "raw")]
+    pub path: PathBuf,
+    pub inode: u64,
+    pub changed: Time,
+    pub mode: u32,
+    /// False if it changed so shortly before it was read that a later change could have the same time.
+    pub(crate) settled: bool,
+    pub findings: Vec<Finding>,
+    /// Where its entries are among the names: each is a [`Kind`] plus one, the name, and a zero.
+    pub(crate) names: (u64, u64),
+}
+
+pub struct Survey {
+    /// Each after its parent.
+    pub directories: Vec<Directory>,
+    pub(crate) file: File,
+    names_at: u64,
+}
+
+impl Survey {
+    pub fn open(path: &Path) -> io::Result<Self> {
+        Self::read(File::open(path)?)
+    }
+
+    pub(crate) fn read(file: File) -> io::Result<Self> {
+        let mut length = [0; 8];
+        file.read_exact_at(&mut length, 0)?;
+        let length = u64::from_le_bytes(length);
+        if length > file.metadata()?.len() {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        let mut head = vec![0; length as usize];
+        file.read_exact_at(&mut head, 8)?;
+        // The checksum finds a file that a crash left half written.
+        let (checksum, head) = head.split_at_checked(64).ok_or(io::ErrorKind::InvalidData)?;
+        if checksum != gabion_base::digest(head).as_bytes() {
+            return Err(io::ErrorKind::InvalidData.into());
+        }
+        Ok(Self {
+            directories: postcard::from_bytes(head).map_err(io::Error::other)?,
+            file,
+            names_at: 8 + length,
+        })
+    }
+
+    pub(crate) fn encode(directories: &[Directory], names: &[u8]) -> io::Result<Vec<u8>> {
+        let head = postcard::to_stdvec(directories).map_err(io::Error::other)?;
+        let checksum = gabion_base::digest(&head);
+        let length = (checksum.len() + head.len()) as u64;
+        Ok([&length.to_le_bytes(), checksum.as_bytes(), &head, names].concat())
+    }
+
+    /// Keeps this very survey at `path`, whatever later ones replace it in the cache.
+    pub fn keep_as(&self, path: &Path) -> io::Result<()> {
+        let own = gabion_base::tree::proc_path(&self.file);
+        let linked = rustix::fs::linkat(
+            rustix::fs::CWD,
+            &own,
+            rustix::fs::CWD,
+            path,
+            rustix::fs::AtFlags::SYMLINK_FOLLOW,
+        );
+        linked.or_else(|_| std::fs::copy(own, path).map(drop))
+    }
+
+    pub fn findings(&self) -> impl Iterator<Item = (&Path, &Finding)> {
+        self.directories
+            .iter()
+            .flat_map(|dir| dir.findings.iter().map(|finding| (dir.path.as_path(), finding)))
+    }
+
+    pub fn listing(&self) -> io::Result<Listing<'_>> {
+        let mut file = &self.file;
+        io::Seek::seek(&mut file, io::SeekFrom::Start(self.names_at))?;
+        let mut names = Vec::new();
+        file.read_to_end(&mut names)?;
+        // An empty name is what a crash leaves where the data had not reached the disk.
+        let expected = self.directories.iter().map(|dir| dir.names.1).max().unwrap_or(0);
+        if names.len() as u64 != expected || memchr::memmem::find(&names, &[0, 0]).is_some() {
+            return Err(io::ErrorKind::InvalidData.into());
+        }
+        Ok(Listing {
+            by_path: self.directories.iter().map(|dir| (dir.path.as_os_str(), dir)).collect(),
+            names,
+        })
+    }
+}
+
+/// A survey with its names.
+#[derive(Default)]
+pub struct Listing<'a> {
+    by_path: HashMap<&'a OsStr, &'a Directory>,
+    names: Vec<u8>,
+}
+
+impl<'a> Listing<'a> {
+    pub fn directory(&self, path: &Path) -> Option<&'a Directory> {
+        self.by_path.get(path.as_os_str()).copied()
+    }
+
+    /// Empty for a directory that was not surveyed.
+    pub fn entries(&self, path: &Path) -> impl Iterator<Item = (&OsStr, Kind)> {
+        let (start, end) = self.directory(path).map_or((0, 0), |directory| directory.names);
+        let encoded = self.names.get(start as usize..end as usize).unwrap_or_default();
+        encoded.split(|byte| *byte == 0).filter_map(|entry| {
+            let (kind, name) = entry.split_first()?;
+            Some((OsStr::from_bytes(name), *Kind::ALL.get(usize::from(*kind) - 1)?))
+        })
+    }
+}
+
+pub(crate) fn push_name(names: &mut Vec<u8>, name: &OsStr, kind: Kind) {
+    names.push(kind as u8 + 1);
+    names.extend(name.as_bytes());
+    names.push(0);
+}

@@ -1,0 +1,186 @@
+//! Takes the credentials out of a tool's settings, and leaves its mirrors, CAs and preferences.
+
+/// A key with one of these in it names a credential, or something that cannot work inside: a helper that
+/// fetches one, a signing key, or a proxy, which the gateway uses on the sandbox's behalf.
+const SECRET_WORDS: &[&str] = &[
+    "_auth",
+    "api-key",
+    "api_key",
+    "apikey",
+    "askpass",
+    "authident",
+    "cookie",
+    "credential",
+    "extraheader",
+    "gpgsign",
+    "keyfile",
+    "passphrase",
+    "passwd",
+    "password",
+    "proxy",
+    "secret",
+    "signingkey",
+    "smtppass",
+    "sslkey",
+    "token",
+];
+
+/// `name` is the file's. Returns `content` unchanged if it holds nothing to take out.
+pub fn scrub(name: &str, content: &[u8]) -> Vec<u8> {
+    let text = String::from_utf8_lossy(content);
+    let scrubbed = if name.ends_with(".xml") {
+        let elements = ["server", "proxy", "password", "passphrase"];
+        scrub_urls(&elements.into_iter().fold(text.to_string(), without_element))
+    } else if name.ends_with(".toml") {
+        scrub_toml(&text).unwrap_or_else(|| scrub_lines(&text))
+    } else {
+        scrub_lines(&text)
+    };
+    if scrubbed == text { content.to_vec() } else { scrubbed.into_bytes() }
+}
+
+fn is_secret_key(key: &str) -> bool {
+    let key = key.trim_matches(|c: char| c.is_whitespace() || "#;\"'".contains(c)).to_ascii_lowercase();
+    let is_bundler_login = key.strip_prefix("bundle_").is_some_and(|rest| {
+        rest.contains("__")
+            && !["build__", "local__", "mirror__"].iter().any(|setting| rest.starts_with(setting))
+    });
+    is_bundler_login
+        || ["auth", "helper", "key", "pass"].contains(&key.as_str())
+        || SECRET_WORDS.iter().any(|word| key.contains(word))
+}
+
+/// INI, git's format, properties and flat YAML.
+fn scrub_lines(text: &str) -> String {
+    let mut kept = String::with_capacity(text.len());
+    let mut dropping = false;
+    for line in text.split_inclusive('\n') {
+        // A section's name is not a key, but git allows a setting after it.
+        let header_end =
+            if line.trim_start().starts_with('[') { line.find(']').map_or(0, |at| at + 1) } else { 0 };
+        let (header, setting) = line.split_at(header_end);
+        let separator = [setting.find('='), setting.find(": ")].into_iter().flatten().min();
+        let (key, value) = setting.split_at(separator.unwrap_or(setting.len()));
+        let value = value.trim_matches(|c: char| c.is_whitespace() || "=:\"'".contains(c));
+        let is_reference =
+            value.starts_with("${") && value.find('}') == Some(value.len() - 1) && !value.contains('-');
+        dropping |= is_secret_key(key) && !is_reference;
+        if !dropping {
+            kept += &scrub_urls(line);
+        } else if !header.is_empty() {
+            kept += &(scrub_urls(header) + "\n");
+        }
+        dropping &= line.trim_end().ends_with('\\');
+    }
+    kept
+}
+
+fn scrub_toml(text: &str) -> Option<String> {
+    fn clean(value: &mut toml::Value) {
+        match value {
+            toml::Value::Table(table) => {
+                table.retain(|key, value| value.is_table() || !is_secret_key(key));
+                table.iter_mut().for_each(|(_, value)| clean(value));
+            }
+            toml::Value::Array(items) => items.iter_mut().for_each(clean),
+            toml::Value::String(string) => *string = scrub_urls(string),
+            _ => {}
+        }
+    }
+    let lower = text.to_ascii_lowercase();
+    if !SECRET_WORDS.iter().chain(&["@", "?", "key", "auth", "pass"]).any(|word| lower.contains(word)) {
+        return Some(text.to_owned());
+    }
+    let original = toml::Value::Table(text.parse().ok()?);
+    let mut cleaned = original.clone();
+    clean(&mut cleaned);
+    // Writing it out again also drops the comments, which may hold an old token.
+    if cleaned == original && scrub_lines(text) == text {
+        Some(text.to_owned())
+    } else {
+        toml::to_string(&cleaned).ok()
+    }
+}
+
+fn without_element(mut text: String, element: &str) -> String {
+    let (open, close) = (format!("<{element}>"), format!("</{element}>"));
+    while let Some(start) = text.find(&open) {
+        let end = text[start..].find(&close).map_or(start + open.len(), |at| start + at + close.len());
+        text.replace_range(start..end, "");
+    }
+    text
+}
+
+/// Removes the login and the query from each URL. The user of an SSH URL is not a secret, and stays.
+pub fn scrub_urls(text: &str) -> String {
+    let mut scrubbed = String::with_capacity(text.len());
+    let mut rest = text;
+    while let Some((before, after)) = rest.split_once("://") {
+        let end = after.find(|c: char| c.is_whitespace() || "\"'<".contains(c)).unwrap_or(after.len());
+        // In a list, the next URL may follow with only a comma between.
+        let end = after[..end].find("://").and_then(|next| after[..next].rfind([',', '|'])).unwrap_or(end);
+        let mut url = &after[..end];
+        // A password may hold a slash, and an npm scope puts `/@` in the path.
+        let authority_end = url.find('/').unwrap_or(url.len());
+        let has_password =
+            url[..authority_end].split_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_err());
+        let searched = if has_password && !url.starts_with('[') {
+            url.find("/@").unwrap_or(url.len())
+        } else {
+            authority_end
+        };
+        if let Some(at) = url[..searched].rfind('@')
+            && (has_password || !before.ends_with("ssh"))
+        {
+            url = &url[at + 1..];
+        }
+        scrubbed.extend([before, "://", url.split('?').next().unwrap_or(url)]);
+        rest = &after[end..];
+    }
+    scrubbed + rest
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn scrubbed(name: &str, text: &str) -> String {
+        String::from_utf8(scrub(name, text.as_bytes())).unwrap()
+    }
+
+    #[test]
+    fn credentials_go_and_mirrors_stay() {
+        let files = [
+            (".npmrc", "registry=https://m.test/\n//m.test:81/:_authToken=HUSH\n; _auth = HUSH\n"),
+            (
+                "pip.conf",
+                "[global]\nextra-index-url =\n  https://me:HUSH@m.test/\n  https://me:HU/SH@m.test/\n",
+            ),
+            (
+                "config",
+                "[remote \"a\"]\n\turl = https://HUSH@m.test/\n[http] extraHeader = Basic \\\n HUSH\n",
+            ),
+            ("config", "[url \"https://x:HUSH@m.test/\"]\n\tinsteadOf = https://m.test/?k=HUSH\n"),
+            (
+                "config.toml",
+                "registries.a = { index = \"sparse+https://m.test/\", token = \"HUSH\" } # token HUSH\n",
+            ),
+            (".yarnrc.yml", "npmRegistryServer: \"https://m.test/\"\nnpmAuthIdent: me:HUSH==\n"),
+            (".yarnrc", "registry \"https://m.test/\"\n\"//m.test/:_authToken\" \"HUSH\"\n"),
+            ("settings.xml", "<url>https://m.test/</url><server>\n<password>HUSH</password></server>"),
+            ("env", "GOPROXIES=https://m.test/,https://a:HUSH@b.test,direct\n"),
+        ];
+        for (name, text) in files {
+            let result = scrubbed(name, text);
+            assert!(!result.contains("HU") && result.contains("https://m.test/"), "{name}: {result}");
+        }
+    }
+
+    #[test]
+    fn a_file_with_no_secret_is_unchanged() {
+        let git = "[branch \"fix-token\"]\r\n\tremote = a\r\n[remote \"a\"]\r\n\turl = ssh://git@m.test:22/a.git\r\n";
+        assert_eq!(scrubbed("config", git), git);
+        let npm = "@s:registry=https://m.test/@s/\n//m.test/:_authToken=${NPM_TOKEN}\n";
+        assert_eq!(scrubbed(".npmrc", npm), npm);
+    }
+}

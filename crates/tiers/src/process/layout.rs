@@ -1,0 +1,349 @@
+//! Turns a view into the plan of a jail, and makes the directories that hold the sandbox's writes.
+
+use std::collections::BTreeMap;
+use std::ops::Bound;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use gabion_base::{Context, Error, Result, Time, text};
+use gabion_jail::{Content, Entry, Ids, Layer, MaskKind, Overlay, Place, Plan, Source, Upper};
+use gabion_policy::Access;
+use gabion_policy::paths::{self, below, is_within};
+use gabion_store::{CachedDirectory, ChangeLayer, Sandbox};
+use rustix::fs::{self, AtFlags, Mode, Timestamps};
+
+use super::masks::{Mask, Masker, STORED_LAYER};
+use super::split::{Method, Part, split};
+use crate::view::{Cover, Request, Role, Share, View};
+
+const DEVICES: [&str; 6] = ["/dev/full", "/dev/null", "/dev/random", "/dev/tty", "/dev/urandom", "/dev/zero"];
+const DEVICE_LINKS: [(&str, &str); 5] = [
+    ("/dev/fd", "/proc/self/fd"),
+    ("/dev/ptmx", "pts/ptmx"),
+    ("/dev/stderr", "/proc/self/fd/2"),
+    ("/dev/stdin", "/proc/self/fd/0"),
+    ("/dev/stdout", "/proc/self/fd/1"),
+];
+/// The sandbox's own directory is the first source of every plan.
+const OWN: usize = 0;
+
+#[derive(Clone, Copy)]
+pub struct Sizes {
+    pub largest_file: u64,
+    pub shared_memory: u64,
+}
+
+pub struct Layout {
+    pub plan: Plan,
+    pub change_layers: Vec<ChangeLayer>,
+    /// Must be kept for as long as the sandbox runs.
+    pub stored_masks: Vec<CachedDirectory>,
+}
+
+impl Layout {
+    pub fn new(view: &View, request: &Request<'_>, sandbox: &Sandbox, sizes: Sizes) -> Result<Self> {
+        let mut parts = Vec::new();
+        let is_replaced = |index: usize, share: &Share| {
+            let wins = |(position, other): (usize, &Share)| {
+                other.target.as_os_str() == share.target.as_os_str()
+                    && (other.role, position) > (share.role, index)
+            };
+            view.shares.iter().enumerate().any(wins)
+        };
+        for (_, share) in view.shares.iter().enumerate().filter(|(index, share)| !is_replaced(*index, share))
+        {
+            split(share.clone(), view, request.mounts, &mut parts)?;
+        }
+        let plan = Plan {
+            hostname: request.name.to_owned(),
+            largest_file: sizes.largest_file,
+            forbid_set_id: view.shares.iter().any(|share| share.access == Access::ReadWrite),
+            ..Plan::default()
+        };
+        let layout = Self { plan, change_layers: Vec::new(), stored_masks: Vec::new() };
+        let mut builder = Builder {
+            layout,
+            view,
+            request,
+            sandbox,
+            shares: parts.iter().map(|part| part.share.clone()).collect(),
+        };
+        builder.add_own_directories()?;
+        builder.add_fixed(sizes);
+        builder.add_parts(parts)?;
+        // Stable, so that a cover stays after the mount that it covers.
+        builder.layout.plan.entries.sort_by_cached_key(|entry| entry.path.iter().count());
+        Ok(builder.layout)
+    }
+}
+
+struct Builder<'a> {
+    layout: Layout,
+    view: &'a View,
+    request: &'a Request<'a>,
+    sandbox: &'a Sandbox,
+    /// As they are after splitting.
+    shares: Vec<Share>,
+}
+
+impl<'a> Builder<'a> {
+    fn entry(&mut self, path: impl Into<PathBuf>, content: Content) {
+        self.layout.plan.entries.push(Entry { path: path.into(), content });
+    }
+
+    fn source(&mut self, path: &Path, is_directory: bool, owner: Option<Ids>, must_own: bool) -> usize {
+        self.layout.plan.sources.push(Source { path: path.to_owned(), is_directory, owner, must_own });
+        self.layout.plan.sources.len() - 1
+    }
+
+    /// The place of `path`, which belongs to `share`.
+    fn place_of(&mut self, share: &Share, path: &Path, is_directory: bool) -> Result<Place> {
+        if share.role <= Role::System {
+            return Ok(Place::Public(path.to_owned()));
+        }
+        let about = share.source.metadata().cannot_on("share", &share.source)?;
+        let must_own = share.role >= Role::Workspace && share.access != Access::ReadOnly;
+        let owner = Ids { uid: about.uid(), gid: about.gid() };
+        Ok(Place::Source(self.source(path, is_directory, Some(owner), must_own), PathBuf::new()))
+    }
+
+    /// Makes a directory for the workload in the sandbox's own.
+    fn make(&self, name: &str, mode: u32, modified: Option<Time>) -> Result<()> {
+        let make = || {
+            fs::mkdirat(self.sandbox, name, Mode::from_raw_mode(mode))?;
+            if mode != 0o700 {
+                fs::chmodat(self.sandbox, name, Mode::from_raw_mode(mode), AtFlags::empty())?;
+            }
+            if let Some((uid, gid)) = self.request.identity.remapped.map(Ids::typed) {
+                fs::chownat(self.sandbox, name, uid, gid, AtFlags::empty())?;
+            }
+            let times = modified
+                .map(|time| Timestamps { last_access: time.timespec(), last_modification: time.timespec() });
+            times.map_or(Ok(()), |times| fs::utimensat(self.sandbox, name, &times, AtFlags::empty()))
+        };
+        make().cannot_on("make", self.sandbox.path().join(name))
+    }
+
+    fn add_own_directories(&mut self) -> Result<()> {
+        self.source(self.sandbox.path(), true, None, false);
+        if self.request.identity.remapped.is_some() {
+            fs::fchmod(self.sandbox, Mode::from_raw_mode(0o711)).cannot_on("open up", self.sandbox.path())?;
+        }
+        for (name, mode, target) in [("tmp", 0o1777, Path::new("/tmp")), ("home", 0o700, &self.view.home)] {
+            let in_chosen = self.holder(target).is_some_and(|share| share.role >= Role::Workspace);
+            if !in_chosen && target != Path::new("/") {
+                self.make(name, mode, None)?;
+                self.entry(
+                    target,
+                    Content::Bind {
+                        from: Place::Source(OWN, name.into()),
+                        is_directory: true,
+                        writable: true,
+                    },
+                );
+            }
+        }
+        Ok(())
+    }
+
+    fn add_fixed(&mut self, sizes: Sizes) {
+        self.entry("/proc", Content::Processes);
+        // It lists the caller's kernel keys, which no namespace hides.
+        self.entry("/proc/keys", Content::Blank { is_directory: false });
+        self.entry("/dev/pts", Content::Terminals);
+        self.entry("/dev/shm", Content::SharedMemory { size: sizes.shared_memory });
+        DEVICES.into_iter().for_each(|device| self.entry(device, Content::Device));
+        DEVICE_LINKS.into_iter().for_each(|(link, target)| self.entry(link, Content::Symlink(target.into())));
+        let view = self.view;
+        let files = view.files.iter().map(|(path, content)| (path, Content::File(content.clone())));
+        let symlinks = view.symlinks.iter().filter(|(path, _)| !view.files.contains_key(*path));
+        for (path, content) in
+            files.chain(symlinks.map(|(path, target)| (path, Content::Symlink(target.clone()))))
+        {
+            // A share brings its own, and one below needs a real directory here.
+            let is_above = |target: &Path| is_within(target, path);
+            let is_needed = self.shares.iter().any(|share| is_above(&share.target)) || is_above(&view.home);
+            if self.holder(path).is_none() && !is_needed {
+                self.entry(path, content);
+            }
+        }
+    }
+
+    /// The innermost share that shows `path` inside.
+    fn holder(&self, path: &Path) -> Option<&Share> {
+        let holders = self.shares.iter().filter(|share| is_within(path, &share.target));
+        holders.max_by_key(|share| share.target.as_os_str().len())
+    }
+
+    /// The outermost covers strictly below a share's source.
+    fn covers_in(&self, share: &Share) -> Vec<(&'a Path, &'a Cover)> {
+        let after =
+            self.view.covers.range::<Path, _>((Bound::Excluded(share.source.as_path()), Bound::Unbounded));
+        let mut covers: Vec<(&Path, &Cover)> = after
+            .take_while(|(path, _)| is_within(path, &share.source))
+            .map(|(path, cover)| (path.as_path(), cover))
+            .collect();
+        covers.dedup_by(|inner, outer| is_within(inner.0, outer.0));
+        covers
+    }
+
+    /// The mount points in `share` that the host lacks, by their paths on the host.
+    fn missing_mount_points(&self, share: &Share) -> Vec<(PathBuf, bool)> {
+        let inner = self.shares.iter().map(|inner| (inner.target.as_path(), inner.is_directory));
+        let home = Some((self.view.home.as_path(), true)).filter(|_| share.role < Role::Workspace);
+        let on_host = |(target, is_directory): (&Path, bool)| {
+            let path =
+                share.source.join(below(target, &share.target).filter(|rest| !rest.as_os_str().is_empty())?);
+            let is_direct = self.holder(target.parent()?)?.target == share.target;
+            (is_direct && path.symlink_metadata().is_err()).then_some((path, is_directory))
+        };
+        inner.chain(home).filter_map(on_host).collect()
+    }
+
+    fn add_parts(&mut self, parts: Vec<Part>) -> Result<()> {
+        let mut groups: BTreeMap<(PathBuf, usize), Vec<Share>> = BTreeMap::new();
+        for (index, Part { share, method }) in parts.into_iter().enumerate() {
+            match method {
+                Method::Bind => self.add_bind(&share)?,
+                Method::Rebuilt(entries) => {
+                    self.add_overlay(&share.source.clone(), &[share], Some(entries))?
+                }
+                Method::Overlay => {
+                    let key = match share
+                        .group
+                        .as_ref()
+                        .filter(|group| !self.request.mounts.has_mounts_below(group))
+                    {
+                        Some(group) => (group.clone(), usize::MAX),
+                        None if share.is_directory => (share.source.clone(), index),
+                        None => (share.source.parent().unwrap_or(&share.source).to_owned(), index),
+                    };
+                    groups.entry(key).or_default().push(share);
+                }
+            }
+        }
+        groups.into_iter().try_for_each(|((base, _), shares)| self.add_overlay(&base, &shares, None))
+    }
+
+    fn add_bind(&mut self, share: &Share) -> Result<()> {
+        if let Some((missing, _)) = self.missing_mount_points(share).first() {
+            return Err(Error::new(format!(
+                "cannot mount at {}: it does not exist, and would be made on the host",
+                text::path(missing)
+            ))
+            .fix("make it first, or mount somewhere else"));
+        }
+        let from = self.place_of(share, &share.source, share.is_directory)?;
+        let writable = share.access == Access::ReadWrite;
+        self.entry(&share.target, Content::Bind { from, is_directory: share.is_directory, writable });
+
+        let inside = |path: &Path| Some(paths::join(&share.target, below(path, &share.source)?));
+        let covers = self.covers_in(share);
+        let view = self.view;
+        let pins = view
+            .repositories
+            .iter()
+            .map(|path| (path, false))
+            .chain(view.trusted_later.iter().map(|path| (path, true)));
+        for (path, read_only) in pins.filter(|_| writable) {
+            let is_covered = path
+                .ancestors()
+                .any(|above| is_within(above, &share.source) && view.covers.contains_key(above));
+            if let Some(target) = inside(path)
+                .filter(|target| *target != share.target && !is_covered && path.symlink_metadata().is_ok())
+            {
+                self.entry(target, Content::Pin { read_only });
+            }
+        }
+        for (path, cover) in covers {
+            // What a link leads to has a cover of its own.
+            let Some(about) = path.symlink_metadata().ok().filter(|about| !about.is_symlink()) else {
+                continue;
+            };
+            let content = match cover {
+                Cover::Hidden(_) => Content::Blank { is_directory: about.is_dir() },
+                Cover::Scrubbed(content) => Content::Replacement(content.clone()),
+                Cover::GitIndex(_) => continue,
+            };
+            if let Some(target) = inside(path) {
+                self.entry(target, content);
+            }
+        }
+        Ok(())
+    }
+
+    /// One overlay of `base`, of which only `shares` are mounted.
+    fn add_overlay(
+        &mut self,
+        base: &Path,
+        shares: &[Share],
+        rebuilt: Option<Vec<gabion_jail::MaskEntry>>,
+    ) -> Result<()> {
+        let Some(leader) = shares.iter().find(|share| share.access == Access::CopyOnWrite).or(shares.first())
+        else {
+            return Ok(());
+        };
+        let relative = |path: &Path| below(path, base).unwrap_or(path).to_owned();
+        let mut top = Mask::over(base);
+        for (path, is_directory) in shares.iter().flat_map(|share| self.missing_mount_points(share)) {
+            if is_directory {
+                top.directory(&relative(&path))
+            } else {
+                top.file(&relative(&path), Vec::new())
+            }
+        }
+        let lower = match rebuilt {
+            Some(entries) => vec![Layer::Mask(entries)],
+            None => self.host_layers(&mut top, base, leader, shares)?,
+        };
+        let index = self.layout.plan.overlays.len();
+        let mut upper = None;
+        if leader.access == Access::CopyOnWrite
+            && let Some(MaskKind::Directory { mode, modified }) = top.entries.first().map(|root| &root.kind)
+        {
+            let (changes, work) = (format!("changes-{index}"), format!("work-{index}"));
+            self.make(&changes, *mode, Some(*modified))?;
+            self.make(&work, 0o700, None)?;
+            if let Some(prefix) =
+                below(base, self.request.workspace).filter(|_| leader.role == Role::Workspace)
+            {
+                self.layout
+                    .change_layers
+                    .push(ChangeLayer { prefix: prefix.to_owned(), directory: changes.clone() });
+            }
+            upper = Some(Upper { source: OWN, changes, work });
+        }
+        let layers = std::iter::once(Layer::Mask(top.entries)).chain(lower).collect();
+        self.layout.plan.overlays.push(Overlay { label: base.to_owned(), layers, upper });
+        for share in shares {
+            let (from, writable) =
+                (Place::Overlay(index, relative(&share.source)), share.access == Access::CopyOnWrite);
+            self.entry(&share.target, Content::Bind { from, is_directory: share.is_directory, writable });
+        }
+        Ok(())
+    }
+
+    /// The stored masks and the host's directory. The lighter covers go into `top`.
+    fn host_layers(
+        &mut self,
+        top: &mut Mask<'_>,
+        base: &Path,
+        leader: &Share,
+        shares: &[Share],
+    ) -> Result<Vec<Layer>> {
+        let masker = Masker {
+            store: self.request.store,
+            owner: self.request.identity.remapped,
+            survey: self.view.surveys.get(base),
+            may_store: !is_within(self.request.store.path(), base),
+        };
+        let stored = masker.apply(top, shares.iter().flat_map(|share| self.covers_in(share)).collect())?;
+        let mut places: Vec<Place> = stored
+            .iter()
+            .map(|mask| Place::Source(self.source(&mask.path, true, None, false), STORED_LAYER.into()))
+            .collect();
+        places.push(self.place_of(leader, base, true)?);
+        self.layout.stored_masks.extend(stored);
+        Ok(places.into_iter().map(Layer::Stored).collect())
+    }
+}

@@ -1,0 +1,79 @@
+//! The command's environment: a clean one, with what tools need in order to find their files and mirrors.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+
+use gabion_policy::{NetworkRule, Preset};
+use gabion_survey::scrub::scrub_urls;
+
+use super::{Request, dotfiles, system, tools};
+
+#[rustfmt::skip]
+const PASSED: &[&str] = &[
+    "CI", "COLORTERM", "CONDA_PREFIX", "EDITOR", "GOPATH", "GOROOT", "JAVA_HOME", "LANG", "LANGUAGE", "LC_ALL",
+    "LC_COLLATE", "LC_CTYPE", "LC_MESSAGES", "LC_NUMERIC", "LC_TIME", "NO_COLOR", "PAGER", "PATH", "PYENV_VERSION",
+    "RUSTUP_TOOLCHAIN", "SHELL", "SSL_CERT_DIR", "TERM", "TZ", "VIRTUAL_ENV",
+];
+/// Passed with any login taken out.
+#[rustfmt::skip]
+const MIRRORS: &[&str] = &[
+    "COREPACK_NPM_REGISTRY", "GOPROXY", "NPM_CONFIG_REGISTRY", "PIP_EXTRA_INDEX_URL", "PIP_INDEX_URL",
+    "UV_DEFAULT_INDEX", "UV_EXTRA_INDEX_URL", "UV_INDEX_URL", "npm_config_registry",
+];
+/// These tools would retry a refused connection for up to a minute.
+const NO_RETRIES: [(Preset, &str); 4] = [
+    (Preset::Cargo, "CARGO_NET_RETRY"),
+    (Preset::Npm, "npm_config_fetch_retries"),
+    (Preset::Pip, "PIP_RETRIES"),
+    (Preset::Pip, "UV_HTTP_RETRIES"),
+];
+const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
+pub(super) fn build(request: &Request<'_>) -> Vec<OsString> {
+    let mut variables: BTreeMap<String, OsString> = BTreeMap::new();
+    let mut set = |name: &str, value: OsString| variables.insert(name.to_owned(), value);
+    set("PATH", DEFAULT_PATH.into());
+    let locations = tools::MANAGERS
+        .iter()
+        .chain(tools::CACHES)
+        .map(|(_, name)| name)
+        .chain(tools::XDG.iter().map(|(name, _)| name));
+    for name in
+        PASSED.iter().chain(locations).chain(dotfiles::SETTINGS_VARIABLES).chain(dotfiles::CA_VARIABLES)
+    {
+        std::env::var_os(name).and_then(|value| set(name, value));
+    }
+    for name in MIRRORS {
+        std::env::var(name).ok().and_then(|value| set(name, scrub_urls(&value).into()));
+    }
+    set("HOME", request.home.into());
+    set("USER", system::user_name().into());
+    set("LOGNAME", system::user_name().into());
+    set("GABION_SANDBOX", request.name.into());
+
+    let allow = &request.settings.allow;
+    for (preset, name) in NO_RETRIES {
+        if allow.iter().all(|rule| matches!(rule, NetworkRule::Preset(other) if *other != preset)) {
+            set(name, "0".into());
+        }
+    }
+
+    // The signing key is hidden. Started by root, files also have another owner than git remembers.
+    let remapped = request.identity.remapped.map(|_| ("core.checkStat", "minimal"));
+    let git: Vec<_> =
+        [("commit.gpgSign", "false"), ("tag.gpgSign", "false")].into_iter().chain(remapped).collect();
+    set("GIT_CONFIG_COUNT", git.len().to_string().into());
+    for (index, (key, value)) in git.into_iter().enumerate() {
+        set(&format!("GIT_CONFIG_KEY_{index}"), key.into());
+        set(&format!("GIT_CONFIG_VALUE_{index}"), value.into());
+    }
+
+    for variable in &request.settings.env {
+        let value = variable.value.clone().map(OsString::from).or_else(|| std::env::var_os(&variable.name));
+        value.and_then(|value| set(&variable.name, value));
+    }
+    variables
+        .into_iter()
+        .map(|(name, value)| [name.into(), "=".into(), value].into_iter().collect())
+        .collect()
+}

@@ -1,0 +1,86 @@
+//! `gabion why PATH`.
+
+use std::path::Path;
+
+use gabion_base::text;
+use gabion_policy::Access;
+use gabion_policy::paths::{self, is_within};
+use serde::Serialize;
+
+use super::{Cover, Reason, Role, View, links};
+
+#[derive(Serialize)]
+pub struct Explanation {
+    pub path: String,
+    pub visible: bool,
+    /// Whether a write inside reaches the host at once.
+    pub writes_through: bool,
+    pub reason: String,
+    pub fix: Option<String>,
+}
+
+impl View {
+    /// Takes an absolute path of the host.
+    pub fn explain(&self, path: &Path) -> Explanation {
+        let real = links::trace(path).map_or_else(|_| path.to_owned(), |resolved| resolved.path);
+        let word = |path: &Path| text::word(path.as_os_str().as_encoded_bytes());
+        let show = || Some(format!("--show {}", word(path)));
+        let say = |visible: bool, reason: &str, fix: Option<String>| Explanation {
+            path: text::lossy(path.as_os_str().as_encoded_bytes()),
+            visible,
+            writes_through: false,
+            reason: reason.to_owned(),
+            fix,
+        };
+        let holders = self.shares.iter().filter(|share| is_within(&real, &share.source));
+        let share = holders.max_by_key(|share| (share.source.as_os_str().len(), share.role));
+        // What the user shared by name is visible even if it is, or lies in, something hidden.
+        let is_inner = |above: &&Path| share.is_none_or(|share| !is_within(&share.source, above));
+        let cover = path
+            .ancestors()
+            .chain(real.ancestors())
+            .filter(is_inner)
+            .find_map(|above| self.covers.get(above));
+        let share = match (cover, share) {
+            (Some(Cover::Hidden(Reason::Private)), _) => {
+                return say(false, "it is Gabion's own state or settings", None);
+            }
+            (Some(Cover::Hidden(Reason::Secret)), _) => return say(false, "it looks like a secret", show()),
+            (Some(Cover::Hidden(Reason::Asked)), _) => {
+                return say(false, "a hide pattern matches it", show());
+            }
+            (Some(Cover::Hidden(Reason::Unsearched)), _) => {
+                return say(false, "it could not be searched for secrets", show());
+            }
+            (Some(Cover::Scrubbed(_)), _) => {
+                return say(true, "it is shown with its credentials taken out", show());
+            }
+            _ if self.files.contains_key(path) || self.files.contains_key(&real) => {
+                return say(true, "the sandbox has a copy of its own, with no credentials", None);
+            }
+            (_, None) => {
+                let fix = Some(format!("--mount {}", word(path)));
+                return say(false, "it is not in the project, the system, a toolchain or a cache", fix);
+            }
+            (_, Some(share)) => share,
+        };
+        let pinned = self.trusted_later.iter().any(|trusted| is_within(&real, trusted));
+        let what = match share.role {
+            Role::Configuration | Role::System => "part of the system",
+            Role::Tool => "part of a toolchain or cache",
+            Role::Workspace => "in the project",
+            Role::Mount => "in a mount",
+        };
+        let inside = paths::join(&share.target, paths::below(&real, &share.source).unwrap_or(Path::new("")));
+        let place = if inside == real { String::new() } else { format!(", at {}", text::path(&inside)) };
+        let writes = match share.access {
+            Access::ReadOnly => "is read-only",
+            Access::ReadWrite if pinned => "is read-only, because the host trusts it later",
+            Access::ReadWrite => "writes reach the host at once",
+            Access::CopyOnWrite if share.role == Role::Workspace => "changes are held for review",
+            Access::CopyOnWrite => "changes stay in the sandbox",
+        };
+        let writes_through = share.access == Access::ReadWrite && !pinned;
+        Explanation { writes_through, ..say(true, &format!("it is {what}{place}, and {writes}"), None) }
+    }
+}

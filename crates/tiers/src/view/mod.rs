@@ -1,0 +1,223 @@
+//! What of the host a sandbox sees: the shares, what is covered in them, and a few generated files.
+
+mod covers;
+mod dotfiles;
+mod environment;
+mod explain;
+mod git;
+mod links;
+mod system;
+mod tools;
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use gabion_base::{Context, Error, Result, text};
+use gabion_jail::Identity;
+use gabion_jail::mount_table::MountTable;
+use gabion_policy::paths::{self, is_within};
+use gabion_policy::{Access, Mount, Settings};
+use gabion_store::Store;
+use gabion_survey::{Depth, Survey};
+
+pub use covers::{Cover, Reason};
+pub use explain::Explanation;
+pub use git::IndexPatch;
+use links::Links;
+
+/// The sandbox has its own of these.
+const KERNEL_DIRECTORIES: [&str; 3] = ["/dev", "/proc", "/sys"];
+
+pub struct Request<'a> {
+    pub name: &'a str,
+    pub settings: &'a Settings,
+    /// With no link in it.
+    pub workspace: &'a Path,
+    /// As `HOME` has it.
+    pub home: &'a Path,
+    /// Gabion's own state and settings, which nothing shows.
+    pub private: &'a [PathBuf],
+    pub identity: Identity,
+    pub store: &'a Store,
+    pub mounts: &'a MountTable,
+}
+
+/// Why something is shared. Of two shares at one place, the later role wins.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Role {
+    /// A part of `/etc` or `/sys`.
+    Configuration,
+    System,
+    Tool,
+    Workspace,
+    Mount,
+}
+
+#[derive(Clone, Debug)]
+pub struct Share {
+    /// With no link in it.
+    pub source: PathBuf,
+    pub target: PathBuf,
+    pub is_directory: bool,
+    pub access: Access,
+    pub role: Role,
+    /// How far it is searched for secrets.
+    pub depth: Option<Depth>,
+    /// A directory above the source. Shares that have the same one can be served by one overlay.
+    pub group: Option<PathBuf>,
+}
+
+impl Share {
+    fn in_place(path: PathBuf, is_directory: bool, role: Role) -> Self {
+        Self {
+            target: path.clone(),
+            source: path,
+            is_directory,
+            access: Access::ReadOnly,
+            role,
+            depth: None,
+            group: None,
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct View {
+    pub shares: Vec<Share>,
+    /// By their paths on the host.
+    pub covers: BTreeMap<PathBuf, Cover>,
+    /// Paths of the host that stay read-only where the sandbox can otherwise write to it directly.
+    pub trusted_later: Vec<PathBuf>,
+    /// Git directories, which must then stay where they are.
+    pub repositories: Vec<PathBuf>,
+    /// Hidden files that git tracks, so that their history is still visible.
+    pub tracked_secrets: Vec<PathBuf>,
+    /// Of the workspace and the mounts, by source.
+    pub surveys: BTreeMap<PathBuf, Survey>,
+    pub files: BTreeMap<PathBuf, Vec<u8>>,
+    pub symlinks: BTreeMap<PathBuf, PathBuf>,
+    /// With no link in it.
+    pub home: PathBuf,
+    /// `NAME=VALUE`
+    pub environment: Vec<OsString>,
+}
+
+impl View {
+    pub fn build(request: &Request<'_>) -> Result<Self> {
+        let mut view = Self::default();
+        let access = request.settings.workspace_mode.unwrap_or_default().access();
+        let links = Links { workspace: access.map(|_| request.workspace) };
+        view.home =
+            view.follow(&Links { workspace: None }, request.home).unwrap_or_else(|| request.home.to_owned());
+
+        system::add(&mut view, request);
+        if let Some(access) = access {
+            view.add_chosen(
+                request,
+                request.workspace.to_owned(),
+                request.workspace.to_owned(),
+                access,
+                Role::Workspace,
+            )?;
+        }
+        tools::add(&mut view, &links);
+        dotfiles::add(&mut view, request, &links);
+        for mount in &request.settings.mounts {
+            view.add_mount(request, &links, mount)?;
+        }
+        for path in &request.settings.show {
+            if !is_within(path, request.workspace) && view.share_showing(path).is_none() {
+                view.add_mount(
+                    request,
+                    &links,
+                    &Mount { source: path.clone(), target: path.clone(), access: Access::ReadOnly },
+                )?;
+            }
+        }
+        covers::add(&mut view, request)?;
+        view.environment = environment::build(request);
+        Ok(view)
+    }
+
+    /// Resolves a path of the host, and repeats inside the links on its way.
+    fn follow(&mut self, links: &Links<'_>, path: &Path) -> Option<PathBuf> {
+        let resolved = links.resolve(path).ok()?;
+        self.symlinks.extend(resolved.links);
+        Some(resolved.path)
+    }
+
+    /// The innermost share whose target holds `path`.
+    pub fn share_showing(&self, path: &Path) -> Option<&Share> {
+        let holders = self.shares.iter().filter(|share| is_within(path, &share.target));
+        holders.max_by_key(|share| (share.target.as_os_str().len(), share.role))
+    }
+
+    fn add_mount(&mut self, request: &Request<'_>, links: &Links<'_>, mount: &Mount) -> Result<()> {
+        let resolved = links.resolve(&mount.source).cannot_on("mount", &mount.source).map_err(|error| {
+            error.fix(
+                "name a file or directory that exists, by a path that no link of the project leads out of",
+            )
+        })?;
+        let target = if mount.target == mount.source {
+            self.symlinks.extend(resolved.links);
+            resolved.path.clone()
+        } else {
+            self.through_symlinks(&mount.target)
+        };
+        if target == Path::new("/") {
+            return Err(
+                Error::new("a mount cannot replace the sandbox's root").fix("give it a place: SRC:/mnt/host")
+            );
+        }
+        self.add_chosen(request, resolved.path, target, mount.access, Role::Mount)
+    }
+
+    /// Where `path` leads inside, as far as the links that Gabion makes go.
+    fn through_symlinks(&self, path: &Path) -> PathBuf {
+        let follow = |(link, target): (&PathBuf, &PathBuf)| {
+            Some(paths::normalize(&link.parent()?.join(target).join(paths::below(path, link)?)))
+        };
+        self.symlinks.iter().find_map(follow).unwrap_or_else(|| path.to_owned())
+    }
+
+    /// Shares something that the user named.
+    fn add_chosen(
+        &mut self,
+        request: &Request<'_>,
+        source: PathBuf,
+        target: PathBuf,
+        access: Access,
+        role: Role,
+    ) -> Result<()> {
+        let refuse = |reason: &str, fix: &str| {
+            Err(Error::new(format!("cannot share {}: {reason}", text::path(&source))).fix(fix))
+        };
+        if request.private.iter().any(|private| is_within(&source, private)) {
+            return refuse(
+                "Gabion's own state and settings are never visible inside",
+                "choose another directory",
+            );
+        }
+        let is_kernels =
+            |path: &Path| KERNEL_DIRECTORIES.iter().any(|kernel| is_within(path, Path::new(kernel)));
+        if (is_kernels(&source) || is_kernels(&target)) && !is_within(&source, Path::new("/dev/shm")) {
+            return refuse("the sandbox has a /dev, /proc and /sys of its own", "choose another path");
+        }
+        let kind = source.metadata().cannot_on("share", &source)?.file_type();
+        if !kind.is_dir() && !kind.is_file() {
+            return refuse("it is a socket, pipe or device", "reach a service of the host with --host-port");
+        }
+        let depth = kind.is_dir().then_some(Depth::Everything);
+        self.shares.push(Share {
+            source,
+            target,
+            is_directory: kind.is_dir(),
+            access,
+            role,
+            depth,
+            group: None,
+        });
+        Ok(())
+    }
+}

@@ -1,0 +1,111 @@
+//! The system's programs, and an `/etc` that has what they need and nothing about the host.
+
+use std::path::{Path, PathBuf};
+
+use gabion_base::tree;
+use gabion_jail::network::RESOLVER;
+use gabion_policy::paths::is_within;
+use rustix::fs::FileType;
+
+use super::links::{self, Links};
+use super::{Request, Role, Share, View};
+
+const PROGRAM_DIRECTORIES: [&str; 8] =
+    ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/nix/store"];
+
+/// Entries of `/etc`. A star stands for a version.
+#[rustfmt::skip]
+const ETC: &[&str] = &[
+    "R", "alternatives", "bash.bashrc", "ca-certificates", "crypto-policies", "debian_version", "fonts", "inputrc",
+    "java*", "ld.so.cache", "ld-musl-*", "localtime", "lsb-release", "magic", "manpath.config", "maven", "mime.types",
+    "os-release", "php", "protocols", "python3*", "redhat-release", "services", "timezone", "vim",
+];
+/// Beside these are the machine's private keys.
+const CERTIFICATES: [(&str, &[&str]); 2] = [
+    ("ssl", &["ca-bundle.pem", "cert.pem", "certs", "openssl.cnf"]),
+    ("pki", &["ca-trust", "java", "tls/cert.pem", "tls/certs", "tls/openssl.cnf"]),
+];
+/// How many cores there are, and how they are laid out.
+const PROCESSORS: &str = "/sys/devices/system/cpu";
+
+pub(super) fn add(view: &mut View, request: &Request<'_>) {
+    for path in PROGRAM_DIRECTORIES.map(Path::new) {
+        match std::fs::read_link(path) {
+            Ok(target) => drop(view.symlinks.insert(path.to_owned(), target)),
+            Err(_) if path.is_dir() => view.shares.push(Share::in_place(path.to_owned(), true, Role::System)),
+            Err(_) => {}
+        }
+    }
+    let etc = Path::new("/etc");
+    for (name, file_type) in tree::open_root(etc).and_then(tree::entries).unwrap_or_default() {
+        let Some(name) = name.to_str() else { continue };
+        if ETC
+            .iter()
+            .any(|known| known.strip_suffix('*').map_or(name == *known, |start| name.starts_with(start)))
+        {
+            add_configuration(view, etc.join(name), file_type);
+        }
+        let inner =
+            CERTIFICATES.iter().filter(|(directory, _)| *directory == name).flat_map(|(_, inner)| *inner);
+        inner.for_each(|inner| add_if_present(view, etc.join(name).join(inner)));
+    }
+    add_if_present(view, PROCESSORS.into());
+    add_generated(view, request);
+}
+
+fn add_if_present(view: &mut View, path: PathBuf) {
+    if let Ok(stat) = rustix::fs::lstat(&path) {
+        add_configuration(view, path, tree::kind(&stat));
+    }
+}
+
+fn add_configuration(view: &mut View, path: PathBuf, file_type: FileType) {
+    match file_type {
+        FileType::Directory | FileType::RegularFile => {
+            view.shares.push(Share::in_place(path, file_type == FileType::Directory, Role::Configuration));
+        }
+        FileType::Symlink => match (Links { workspace: None }).resolve(&path) {
+            Ok(links::Resolved { path: source, .. }) if is_within(&source, Path::new("/usr")) => {
+                view.symlinks.insert(path, source);
+            }
+            Ok(links::Resolved { path: source, .. }) => {
+                let is_directory = source.is_dir();
+                view.shares
+                    .push(Share { source, ..Share::in_place(path, is_directory, Role::Configuration) });
+            }
+            Err(_) => {}
+        },
+        _ => {}
+    }
+}
+
+/// The caller's name, unless that is root's or could break a line of `/etc/passwd`.
+pub(super) fn user_name() -> String {
+    let is_plain =
+        |name: &String| name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.@".contains(&byte));
+    let name = std::env::var("USER").ok().filter(|name| !name.is_empty() && name != "root").filter(is_plain);
+    name.unwrap_or_else(|| "user".to_owned())
+}
+
+fn add_generated(view: &mut View, request: &Request<'_>) {
+    let (user, name, ids) = (user_name(), request.name, request.identity.inside);
+    let home = request.home.to_string_lossy().replace([':', '\n'], "_");
+    let files = [
+        ("group", format!("root:x:0:\n{user}:x:{}:\nnogroup:x:65534:\n", ids.gid)),
+        ("hostname", format!("{name}\n")),
+        ("hosts", format!("127.0.0.1 localhost\n::1 localhost ip6-localhost\n127.0.0.1 {name}\n")),
+        ("nsswitch.conf", "passwd: files\ngroup: files\nhosts: files dns\n".to_owned()),
+        (
+            "passwd",
+            format!(
+                "root:x:0:0:root:/root:/bin/sh\n{user}:x:{}:{}:{user}:{home}:/bin/sh\n\
+                 nobody:x:65534:65534:nobody:/nonexistent:/bin/false\n",
+                ids.uid, ids.gid
+            ),
+        ),
+        ("resolv.conf", format!("nameserver {}\n", RESOLVER.ip())),
+    ];
+    view.files.extend(files.map(|(file, content)| (Path::new("/etc").join(file), content.into_bytes())));
+    let symlinks = [("/etc/mtab", "/proc/self/mounts"), ("/var/tmp", "/tmp")];
+    view.symlinks.extend(symlinks.map(|(link, target)| (link.into(), target.into())));
+}
