@@ -75,7 +75,8 @@ pub fn path(store: &Store, config: &Config, path: &Path) -> Result<PathVerdict> 
     let path = Anchors { base: &current, home: &config.home }.resolve(path);
     let (identity, mounts) = (Identity::for_caller()?, MountTable::read()?);
     gabion_jail::reach_own_files()?;
-    let mut verdict = View::build(&config.view_request("why", identity, store, &mounts))?.explain(&path);
+    let request = config.view_request("why", identity, store, &mounts);
+    let mut verdict = View::of_system(&request).complete(&request)?.explain(&path);
     if config.private.iter().any(|private| path.starts_with(private)) {
         (verdict.visible, verdict.reason, verdict.fix) =
             (false, "it is Gabion's own state or settings".into(), None);

@@ -39,8 +39,6 @@ pub fn main(mut host: Channel, walls: Result<Walls>) -> i32 {
 fn serve(host: &mut Channel, walls: Walls) -> Result<()> {
     let _ = rustix::thread::set_name(c"gabion-guest");
     let processes = tree::open_root(Path::new("/proc")).cannot("open /proc")?;
-    let ready = FromGuest::Ready { version: VERSION, enforced: walls.enforced };
-    host.send_with(&ready, vec![walls.resolver, processes]).cannot("reach the supervisor")?;
     let Some(ToGuest::Run { command, host_ports }) = host.receive().cannot("receive the command")? else {
         return Err(Error::new("the guest was given no command"));
     };
@@ -50,6 +48,11 @@ fn serve(host: &mut Channel, walls: Walls) -> Result<()> {
     let children = SignalFd::with_flags(&child_signal, SfdFlags::SFD_CLOEXEC).cannot("watch for exits")?;
     let (streams, ends) = Streams::open(&command.stdio).cannot("make the command's streams")?;
     let (child, progress) = spawn::spawn(&command, ends, walls.forbid_set_id)?;
+    // The kernel takes a while to compile a filter, so this overlaps with the child installing its own.
+    // The command cannot start before the loop below answers its `exec`.
+    gabion_jail::seccomp::restrict().cannot("install the seccomp filter")?;
+    let ready = FromGuest::Ready { version: VERSION, enforced: walls.enforced };
+    host.send_with(&ready, vec![walls.resolver, processes]).cannot("reach the supervisor")?;
     // Each waiting connection holds a descriptor. The command keeps the caller's own limit.
     let maximum = process::getrlimit(Resource::Nofile).maximum;
     let _ = process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });

@@ -19,6 +19,8 @@ use crate::sys;
 
 /// Always there, and never the home of anything that a sandbox is given.
 const STAGE: &str = "/proc/sys";
+/// In the stage, which is the current directory throughout.
+const ROOT: &str = "root";
 const INERT: MountAttrFlags = MountAttrFlags::MOUNT_ATTR_NOSUID.union(MountAttrFlags::MOUNT_ATTR_NODEV);
 const READ_ONLY: MountAttrFlags = INERT.union(MountAttrFlags::MOUNT_ATTR_RDONLY);
 const DIRECTORY_MODE: Mode = Mode::from_raw_mode(0o755);
@@ -27,35 +29,144 @@ pub(crate) fn detach_from_host() -> io::Result<()> {
     Ok(mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?)
 }
 
-/// `trees` are the sources as root prepared them. Without them, sources are reached by path.
-pub(crate) fn build(plan: &Plan, trees: Vec<OwnedFd>) -> Result<()> {
-    let root = prepare_stage().cannot("mount a tmpfs for the sandbox's root")?;
-    let mut trees = trees.into_iter();
-    for (index, source) in plan.sources.iter().enumerate() {
-        let name = PathBuf::from(format!("s{index}"));
-        match trees.next() {
-            Some(tree) => {
-                mount_point(CWD, &name, source.is_directory).and_then(|point| attach(&tree, &point))
-            }
-            None => std::os::unix::fs::symlink(&source.path, name),
-        }
-        .cannot_on("reach", &source.path)?;
-    }
-    for (index, overlay) in plan.overlays.iter().enumerate() {
-        mount_overlay(index, overlay)?;
-    }
-    for (index, entry) in plan.entries.iter().enumerate() {
-        place(root.as_fd(), index, entry).cannot_on("set up the sandbox's", &entry.path)?;
-    }
-    enter(&root).cannot("move into the sandbox's root")
+pub(crate) struct Root {
+    /// Directories made here, with no mount or link at or above them. Paths in these need no checking.
+    plain: Vec<PathBuf>,
+    spares: usize,
 }
 
-fn prepare_stage() -> io::Result<OwnedFd> {
-    mount::mount("tmpfs", STAGE, "tmpfs", MountFlags::NOSUID | MountFlags::NODEV, c"mode=755")?;
-    rustix::process::chdir(STAGE)?;
-    fs::mkdir("root", DIRECTORY_MODE)?;
-    mount::mount_bind("root", "root")?;
-    Ok(tree::open_root(Path::new("root"))?)
+impl Root {
+    pub fn new() -> io::Result<Self> {
+        mount::mount("tmpfs", STAGE, "tmpfs", MountFlags::NOSUID | MountFlags::NODEV, c"mode=755")?;
+        rustix::process::chdir(STAGE)?;
+        fs::mkdir(ROOT, DIRECTORY_MODE)?;
+        mount::mount_bind(ROOT, ROOT)?;
+        Ok(Self { plain: vec![ROOT.into()], spares: 0 })
+    }
+
+    pub fn place_all(&mut self, entries: &[Entry]) -> Result<()> {
+        entries.iter().try_for_each(|entry| self.place(entry).cannot_on("set up the sandbox's", &entry.path))
+    }
+
+    /// `trees` are the sources as root prepared them. Without them, sources are reached by path.
+    pub fn complete(mut self, plan: &Plan, trees: Vec<OwnedFd>) -> Result<()> {
+        let mut trees = trees.into_iter();
+        for (index, source) in plan.sources.iter().enumerate() {
+            let name = PathBuf::from(format!("s{index}"));
+            match trees.next() {
+                Some(tree) => make(&name, source.is_directory).and_then(|()| attach(&tree, CWD, &name)),
+                None => fs::symlink(&source.path, name),
+            }
+            .cannot_on("reach", &source.path)?;
+        }
+        for (index, overlay) in plan.overlays.iter().enumerate() {
+            mount_overlay(index, overlay)?;
+        }
+        self.place_all(&plan.entries)?;
+        enter().cannot("move into the sandbox's root")
+    }
+
+    fn place(&mut self, entry: &Entry) -> io::Result<()> {
+        let path = &Path::new(ROOT).join(entry.path.strip_prefix("/").map_err(io::Error::other)?);
+        match &entry.content {
+            Content::File(content) => {
+                self.make_parent(path).and_then(|()| write_new(CWD, path, 0o644, content))
+            }
+            Content::Symlink(target) => self.make_parent(path).and_then(|()| Ok(fs::symlink(target, path)?)),
+            Content::Bind { from, is_directory, writable } => {
+                self.make_mount_point(path, *is_directory)?;
+                bind(&staged(from), path, if *writable { INERT } else { READ_ONLY })
+            }
+            Content::Device => {
+                self.make_mount_point(path, false)?;
+                bind(&entry.path, path, READ_ONLY - MountAttrFlags::MOUNT_ATTR_NODEV)
+            }
+            Content::Blank { is_directory: false } => cover(Path::new("/dev/null"), path),
+            Content::Blank { is_directory: true } => {
+                let spare = self.spare();
+                fs::mkdir(&spare, Mode::from_raw_mode(0o555))?;
+                cover(&spare, path)
+            }
+            Content::Replacement(content) => {
+                let spare = self.spare();
+                write_new(CWD, &spare, 0o644, content)?;
+                cover(&spare, path)
+            }
+            Content::Pin { read_only } => {
+                let point = tree::open(CWD, path, OFlags::PATH | OFlags::NOFOLLOW)?;
+                let copy = copy_of(point.as_fd(), Path::new(""), if *read_only { READ_ONLY } else { INERT })?;
+                Ok(attach(&copy, point.as_fd(), Path::new(""))?)
+            }
+            Content::Processes => self.fresh(path, "proc", MountFlags::NODEV | MountFlags::NOEXEC, ""),
+            Content::Terminals => {
+                self.fresh(path, "devpts", MountFlags::NOEXEC, "ptmxmode=666,mode=620,max=256")
+            }
+            Content::SharedMemory { size } => {
+                self.fresh(path, "tmpfs", MountFlags::NODEV, &format!("mode=1777,size={size}"))
+            }
+        }
+    }
+
+    /// An unused name in the stage.
+    fn spare(&mut self) -> PathBuf {
+        self.spares += 1;
+        format!("e{}", self.spares).into()
+    }
+
+    fn fresh(&mut self, path: &Path, filesystem: &str, flags: MountFlags, options: &str) -> io::Result<()> {
+        self.make_mount_point(path, true)?;
+        Ok(mount::mount(
+            filesystem,
+            path,
+            filesystem,
+            flags | MountFlags::NOSUID,
+            CString::new(options)?.as_c_str(),
+        )?)
+    }
+
+    /// Makes the directories above `path`. A link among them is an error: the project's links must not
+    /// steer a mount.
+    fn make_parent(&mut self, path: &Path) -> io::Result<()> {
+        let parent = path.parent().ok_or(io::ErrorKind::InvalidInput)?;
+        if self.is_plain(parent) || exists(parent)? {
+            return Ok(());
+        }
+        self.make_parent(parent)?;
+        make(parent, true)?;
+        if parent.parent().is_some_and(|above| self.is_plain(above)) {
+            self.plain.push(parent.to_owned());
+        }
+        Ok(())
+    }
+
+    fn is_plain(&self, directory: &Path) -> bool {
+        self.plain.iter().any(|plain| plain.as_os_str() == directory.as_os_str())
+    }
+
+    fn make_mount_point(&mut self, path: &Path, is_directory: bool) -> io::Result<()> {
+        self.make_parent(path)?;
+        // Making it fails on a read-only mount too, where the plan has seen to it that it exists.
+        if let Err(errno) = make(path, is_directory) {
+            self.plain.retain(|plain| !plain.starts_with(path));
+            exists(path)?.then_some(()).ok_or(errno)?;
+        }
+        Ok(())
+    }
+}
+
+fn exists(path: &Path) -> io::Result<bool> {
+    match tree::open(CWD, path, OFlags::PATH) {
+        Err(Errno::NOENT) => Ok(false),
+        opened => Ok(opened.map(|_| true)?),
+    }
+}
+
+fn make(path: &Path, is_directory: bool) -> rustix::io::Result<()> {
+    if is_directory {
+        fs::mkdir(path, DIRECTORY_MODE)
+    } else {
+        fs::mknodat(CWD, path, FileType::RegularFile, Mode::from_raw_mode(0o644), 0)
+    }
 }
 
 fn staged(place: &Place) -> PathBuf {
@@ -99,52 +210,14 @@ fn mount_overlay(index: usize, overlay: &Overlay) -> Result<()> {
         })
 }
 
-fn place(root: BorrowedFd<'_>, index: usize, entry: &Entry) -> io::Result<()> {
-    let path = entry.path.strip_prefix("/").map_err(io::Error::other)?;
-    let spare = PathBuf::from(format!("e{index}"));
-    let bind = |from: &Path, is_directory: bool, attributes: MountAttrFlags| {
-        attach(&copy_of(CWD, from, attributes)?, &mount_point(root, path, is_directory)?)
-    };
-    // What is to be covered may be in a live project, where nothing must be made.
-    let cover = |from: &Path| match tree::open(root, path, OFlags::PATH) {
-        Err(Errno::NOENT) => Ok(()),
-        point => attach(&copy_of(CWD, from, READ_ONLY)?, &point?),
-    };
-    let fresh = |filesystem: &str, flags: MountFlags, options: &str| {
-        mount_point(root, path, true)?;
-        let (target, options) = (Path::new("root").join(path), CString::new(options)?);
-        Ok(mount::mount(filesystem, target, filesystem, flags | MountFlags::NOSUID, options.as_c_str())?)
-    };
-    match &entry.content {
-        Content::Directory => mount_point(root, path, true).map(drop),
-        Content::File(content) => in_parent(root, path, |dir, name| write_new(dir, name, 0o644, content)),
-        Content::Symlink(target) => in_parent(root, path, |dir, name| Ok(fs::symlinkat(target, dir, name)?)),
-        Content::Bind { from, is_directory, writable } => {
-            bind(&staged(from), *is_directory, if *writable { INERT } else { READ_ONLY })
-        }
-        Content::Device => bind(&entry.path, false, READ_ONLY - MountAttrFlags::MOUNT_ATTR_NODEV),
-        Content::Blank { is_directory: false } => cover(Path::new("/dev/null")),
-        Content::Blank { is_directory: true } => {
-            fs::mkdir(&spare, Mode::from_raw_mode(0o555))?;
-            cover(&spare)
-        }
-        Content::Replacement(content) => {
-            write_new(CWD, &spare, 0o644, content)?;
-            cover(&spare)
-        }
-        Content::Pin { read_only } => {
-            let point = tree::open(root, path, OFlags::PATH | OFlags::NOFOLLOW)?;
-            attach(
-                &copy_of(point.as_fd(), Path::new(""), if *read_only { READ_ONLY } else { INERT })?,
-                &point,
-            )
-        }
-        Content::Processes => fresh("proc", MountFlags::NODEV | MountFlags::NOEXEC, ""),
-        Content::Terminals => fresh("devpts", MountFlags::NOEXEC, "ptmxmode=666,mode=620,max=256"),
-        Content::SharedMemory { size } => {
-            fresh("tmpfs", MountFlags::NODEV, &format!("mode=1777,size={size}"))
-        }
-    }
+fn bind(from: &Path, to: &Path, attributes: MountAttrFlags) -> io::Result<()> {
+    mount::mount_bind_recursive(from, to)?;
+    sys::set_mount_attributes(CWD, to, attributes, true, None)
+}
+
+/// What is to be covered may be in a live project, where nothing must be made.
+fn cover(from: &Path, path: &Path) -> io::Result<()> {
+    if exists(path)? { bind(from, path, READ_ONLY) } else { Ok(()) }
 }
 
 /// A detached copy of the mounts at and below `path`.
@@ -154,45 +227,18 @@ pub(crate) fn copy_of(dir: BorrowedFd<'_>, path: &Path, attributes: MountAttrFla
         | OpenTreeFlags::AT_RECURSIVE
         | OpenTreeFlags::AT_EMPTY_PATH;
     let copy = mount::open_tree(dir, path, flags)?;
-    sys::set_mount_attributes(copy.as_fd(), attributes, true, None)?;
+    sys::set_mount_attributes(copy.as_fd(), Path::new(""), attributes, true, None)?;
     Ok(copy)
 }
 
-fn attach(tree: &OwnedFd, point: &OwnedFd) -> io::Result<()> {
+fn attach(tree: &OwnedFd, dir: BorrowedFd<'_>, path: &Path) -> rustix::io::Result<()> {
     let by_descriptor = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
-    Ok(mount::move_mount(tree, "", point, "", by_descriptor)?)
+    mount::move_mount(tree, "", dir, path, by_descriptor)
 }
 
-/// Opens `path`, making it and its parents if need be. A link on the way is an error: the project's
-/// links must not steer a mount.
-fn mount_point(root: BorrowedFd<'_>, path: &Path, is_directory: bool) -> io::Result<OwnedFd> {
-    match tree::open(root, path, OFlags::PATH) {
-        Err(Errno::NOENT) => in_parent(root, path, |dir, name| {
-            if is_directory {
-                fs::mkdirat(dir, name, DIRECTORY_MODE)?;
-            } else {
-                fs::mknodat(dir, name, FileType::RegularFile, Mode::from_raw_mode(0o644), 0)?;
-            }
-            Ok(tree::open(dir, name, OFlags::PATH)?)
-        }),
-        opened => Ok(opened?),
-    }
-}
-
-fn in_parent<T>(
-    root: BorrowedFd<'_>,
-    path: &Path,
-    action: impl FnOnce(BorrowedFd<'_>, &Path) -> io::Result<T>,
-) -> io::Result<T> {
-    let (Some(parent), Some(name)) = (path.parent(), path.file_name()) else {
-        return Err(io::ErrorKind::InvalidInput.into());
-    };
-    action(mount_point(root, parent, true)?.as_fd(), Path::new(name))
-}
-
-fn enter(root: &OwnedFd) -> io::Result<()> {
-    sys::set_mount_attributes(root.as_fd(), READ_ONLY, false, None)?;
-    rustix::process::fchdir(root)?;
+fn enter() -> io::Result<()> {
+    sys::set_mount_attributes(CWD, Path::new(ROOT), READ_ONLY, false, None)?;
+    rustix::process::chdir(ROOT)?;
     // This stacks the host's root on top of the new one, from where it can be unmounted.
     rustix::process::pivot_root(".", ".")?;
     mount::unmount(".", mount::UnmountFlags::DETACH)?;

@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 
 use gabion_base::{Context, Error, Result};
 use rustix::fs::{Gid, Uid};
-use rustix::process::{Pid, WaitOptions};
+use rustix::process::Pid;
 use rustix::thread::UnshareFlags;
 use serde::{Deserialize, Serialize};
 
@@ -85,14 +85,14 @@ impl Identity {
 }
 
 /// A user namespace for an idmapped mount, through which `owner`'s files belong to the workload.
-pub(crate) fn idmap_for(owner: Ids) -> io::Result<OwnedFd> {
+/// The child that made it is added to `children`, since waiting for it now would slow the start.
+pub(crate) fn idmap_for(owner: Ids, children: &mut Vec<Pid>) -> io::Result<OwnedFd> {
     let holder = sys::zombie_in_user_namespace()?;
+    children.push(holder);
     let process = holder.as_raw_nonzero().to_string();
-    let namespace = write_proc(&process, "uid_map", &swapping(owner.uid, ORDINARY.uid))
-        .and_then(|()| write_proc(&process, "gid_map", &swapping(owner.gid, ORDINARY.gid)))
-        .and_then(|()| std::fs::File::open(format!("/proc/{process}/ns/user")));
-    rustix::process::waitpid(Some(holder), WaitOptions::empty())?;
-    namespace.map(OwnedFd::from)
+    write_proc(&process, "uid_map", &swapping(owner.uid, ORDINARY.uid))?;
+    write_proc(&process, "gid_map", &swapping(owner.gid, ORDINARY.gid))?;
+    std::fs::File::open(format!("/proc/{process}/ns/user")).map(OwnedFd::from)
 }
 
 /// Maps every id to its own place in the remapped range, except that the two given trade places.

@@ -4,6 +4,7 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 
 use gabion_base::channel::Channel;
 use gabion_base::{Context, Error, Result};
@@ -13,15 +14,17 @@ use rustix::process::{self, DumpableBehavior, Pid, PidfdFlags, Resource, Rlimit,
 use rustix::thread::{self, CapabilitySet, CapabilitySets, UnshareFlags};
 use serde::{Deserialize, Serialize};
 
+use crate::filesystem::Root;
 use crate::identity::{self, Identity, Ids};
-use crate::plan::Plan;
-use crate::{filesystem, landlock, network, seccomp, sys};
+use crate::plan::{Entry, Plan};
+use crate::{filesystem, landlock, network, sys};
 
 /// The longest message that the host takes from inside.
 const MAX_FRAME_FROM_INSIDE: usize = 2 << 20;
 
 #[derive(Serialize, Deserialize)]
 enum Step<P> {
+    Begin(Vec<Entry>),
     /// Comes with the mount of the next source.
     Tree,
     Build(P),
@@ -38,7 +41,7 @@ pub struct Enforced {
     pub landlock: u8,
 }
 
-/// What PID 1 starts with, once the walls stand.
+/// What PID 1 starts with. It still has to install the filters of [`crate::seccomp`].
 pub struct Walls {
     pub enforced: Enforced,
     pub resolver: OwnedFd,
@@ -51,7 +54,9 @@ pub struct Jail {
     pid: Pid,
     process: OwnedFd,
     identity: Identity,
-    reaped: bool,
+    idmaps: Vec<(Ids, OwnedFd)>,
+    /// Not yet reaped.
+    children: Vec<Pid>,
 }
 
 impl Jail {
@@ -73,7 +78,8 @@ impl Jail {
             pid,
             process,
             identity,
-            reaped: false,
+            idmaps: Vec::new(),
+            children: vec![pid],
         };
         identity.write_maps(pid).map_err(identity::no_user_namespace)?;
         Ok(jail)
@@ -83,14 +89,18 @@ impl Jail {
         self.pid
     }
 
-    /// Has the child build its filesystem. A failure inside is reported by `main`, over the channel.
+    /// Has the child start on the entries that need no source, while the rest is still being planned.
+    pub fn begin(&mut self, entries: Vec<Entry>) {
+        let _ = self.channel.send(&Step::<&Plan>::Begin(entries));
+    }
+
+    /// Has the child complete its filesystem. A failure inside is reported by `main`, over the channel.
     pub fn build(&mut self, plan: &Plan) -> Result<()> {
         if self.identity.remapped.is_some() {
-            let mut idmaps: Vec<(Ids, OwnedFd)> = Vec::new();
             for source in &plan.sources {
                 let tree = filesystem::copy_of(CWD, &source.path, MountAttrFlags::MOUNT_ATTR_NOSUID);
                 let tree = tree.cannot_on("mount", &source.path)?;
-                let owned = source.owner.map_or(Ok(()), |owner| hand_over(tree.as_fd(), owner, &mut idmaps));
+                let owned = source.owner.map_or(Ok(()), |owner| self.hand_over(tree.as_fd(), owner));
                 if source.must_own {
                     owned.cannot_on("make an idmapped mount of", &source.path).map_err(|error| {
                         error
@@ -101,7 +111,22 @@ impl Jail {
             }
         }
         let _ = self.channel.send(&Step::Build(plan));
+        self.idmaps.clear();
+        // All but the first, which is PID 1.
+        self.children.split_off(1).into_iter().for_each(reap);
         Ok(())
+    }
+
+    fn hand_over(&mut self, tree: BorrowedFd<'_>, owner: Ids) -> io::Result<()> {
+        if self.idmaps.iter().all(|(known, _)| *known != owner) {
+            self.idmaps.push((owner, identity::idmap_for(owner, &mut self.children)?));
+        }
+        let idmap = self.idmaps.iter().find(|(known, _)| *known == owner).map(|(_, idmap)| idmap.as_fd());
+        let map = |recursive| {
+            sys::set_mount_attributes(tree, Path::new(""), MountAttrFlags::empty(), recursive, idmap)
+        };
+        // A mount further down may be of a filesystem that has no idmapping.
+        map(true).or_else(|_| map(false))
     }
 
     /// Has the child join its cgroups and give up its privileges.
@@ -117,12 +142,8 @@ impl Jail {
 
     /// Returns once nothing runs inside.
     pub fn end(&mut self) {
-        if !std::mem::replace(&mut self.reaped, true) {
-            self.kill();
-            while process::waitpid(Some(self.pid), WaitOptions::empty())
-                .is_err_and(|e| e == rustix::io::Errno::INTR)
-            {}
-        }
+        self.kill();
+        self.children.drain(..).for_each(reap);
     }
 }
 
@@ -132,19 +153,8 @@ impl Drop for Jail {
     }
 }
 
-fn hand_over(tree: BorrowedFd<'_>, owner: Ids, idmaps: &mut Vec<(Ids, OwnedFd)>) -> io::Result<()> {
-    let index = match idmaps.iter().position(|(known, _)| *known == owner) {
-        Some(index) => index,
-        None => {
-            idmaps.push((owner, identity::idmap_for(owner)?));
-            idmaps.len() - 1
-        }
-    };
-    let map = |recursive| {
-        sys::set_mount_attributes(tree, MountAttrFlags::empty(), recursive, Some(idmaps[index].1.as_fd()))
-    };
-    // A mount further down may be of a filesystem that has no idmapping.
-    map(true).or_else(|_| map(false))
+fn reap(child: Pid) {
+    let _ = rustix::io::retry_on_intr(|| process::waitpid(Some(child), WaitOptions::empty()));
 }
 
 /// The child's half.
@@ -156,24 +166,31 @@ fn build(channel: &mut Channel, identity: Identity) -> Result<Walls> {
     filesystem::detach_from_host().cannot("make the sandbox's mounts private")?;
     let resolver = network::set_up().cannot("set up the sandbox's network")?;
 
+    drop_bounding_set().cannot("drop capabilities")?;
+
+    let out_of_order = || Error::new("the launch steps came out of order");
+    let Step::Begin(entries) = next_step(channel)? else { return Err(out_of_order()) };
+    identity.assume().cannot("take the workload's identity")?;
+    // A change of identity clears this. Until here, a dead parent shows as the end of the channel.
+    process::set_parent_process_death_signal(Some(Signal::KILL))
+        .cannot("tie the sandbox to its supervisor")?;
+    let mut root = Root::new().cannot("mount a tmpfs for the sandbox's root")?;
+    root.place_all(&entries)?;
+
     let mut trees = Vec::new();
     let plan = loop {
         match next_step(channel)? {
             Step::Tree => trees.push(channel.descriptor().cannot("receive a mount")?),
             Step::Build(plan) => break plan,
-            Step::Seal { .. } => return Err(Error::new("the launch steps came out of order")),
+            Step::Begin(_) | Step::Seal { .. } => return Err(out_of_order()),
         }
     };
-    identity.assume().cannot("take the workload's identity")?;
-    // A change of identity clears this. Until here, a dead parent shows as the end of the channel.
-    process::set_parent_process_death_signal(Some(Signal::KILL))
-        .cannot("tie the sandbox to its supervisor")?;
     rustix::system::sethostname(plan.hostname.as_bytes()).cannot("set the host name")?;
-    filesystem::build(&plan, trees)?;
+    root.complete(&plan, trees)?;
     let enforced = Enforced { landlock: landlock::restrict(&plan)? };
 
     let Step::Seal { cgroups, process_limit } = next_step(channel)? else {
-        return Err(Error::new("the launch steps came out of order"));
+        return Err(out_of_order());
     };
     for _ in 0..cgroups {
         // A thread that moves itself skips the lock that makes other moves wait for an RCU grace period.
@@ -186,7 +203,6 @@ fn build(channel: &mut Channel, identity: Identity) -> Result<Walls> {
         .and_then(|()| process_limit.map_or(Ok(()), |limit| lower(Resource::Nproc, limit)))
         .cannot("set resource limits")?;
     drop_privileges().cannot("drop capabilities")?;
-    seccomp::restrict().cannot("install the seccomp filter")?;
     Ok(Walls { enforced, resolver, forbid_set_id: plan.forbid_set_id })
 }
 
@@ -199,14 +215,18 @@ fn lower(resource: Resource, limit: u64) -> io::Result<()> {
     Ok(process::setrlimit(resource, Rlimit { current: limit, maximum: limit })?)
 }
 
-/// PID 1 keeps one capability, to read the arguments of the calls that it audits. `exec` clears it.
-fn drop_privileges() -> io::Result<()> {
+fn drop_bounding_set() -> io::Result<()> {
     for bit in 0..64 {
         match thread::remove_capability_from_bounding_set(CapabilitySet::from_bits_retain(1 << bit)) {
             Err(rustix::io::Errno::INVAL) => break,
             dropped => dropped?,
         }
     }
+    Ok(())
+}
+
+/// PID 1 keeps one capability, to read the arguments of the calls that it audits. `exec` clears it.
+fn drop_privileges() -> io::Result<()> {
     let kept = CapabilitySet::SYS_PTRACE;
     thread::set_capabilities(
         None,

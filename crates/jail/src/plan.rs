@@ -101,7 +101,6 @@ pub struct Entry {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Content {
-    Directory,
     File(#[serde(with = "serde_bytes")] Vec<u8>),
     Symlink(#[serde(with = "raw")] PathBuf),
     Bind {

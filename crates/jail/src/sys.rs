@@ -1,8 +1,9 @@
 //! The system calls that rustix and nix do not offer safely.
 
-use std::ffi::{CStr, c_char, c_int, c_long, c_uint};
+use std::ffi::{CStr, CString, c_char, c_int, c_long, c_uint};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::path::Path;
 
 use rustix::mount::MountAttrFlags;
 use rustix::process::Pid;
@@ -47,10 +48,9 @@ pub(crate) fn zombie_in_user_namespace() -> io::Result<Pid> {
     extern "C" fn nothing(_: *mut libc::c_void) -> c_int {
         0
     }
-    let mut stack = [0_u128; 128];
-    let shared = libc::CLONE_VM | libc::CLONE_VFORK | libc::CLONE_FILES;
-    let flags = libc::CLONE_NEWUSER | shared | libc::SIGCHLD;
-    // SAFETY: the child touches only `stack`, and CLONE_VFORK holds this thread until it has exited.
+    let stack = Box::leak(Box::new([0_u128; 128]));
+    let flags = libc::CLONE_NEWUSER | libc::CLONE_VM | libc::CLONE_FILES | libc::SIGCHLD;
+    // SAFETY: the child touches only `stack`, which nothing else uses and which is never freed.
     let pid =
         unsafe { libc::clone(nothing, stack.as_mut_ptr_range().end.cast(), flags, std::ptr::null_mut()) };
     Pid::from_raw(checked(pid.into())? as i32).ok_or_else(|| io::ErrorKind::InvalidData.into())
@@ -155,7 +155,8 @@ pub fn set_packet_mode(master: BorrowedFd<'_>) -> io::Result<()> {
 
 /// Adds attributes to a mount, and to those below it if `recursive`. `idmap` translates its owners.
 pub(crate) fn set_mount_attributes(
-    mount: BorrowedFd<'_>,
+    dir: BorrowedFd<'_>,
+    path: &Path,
     attributes: MountAttrFlags,
     recursive: bool,
     idmap: Option<BorrowedFd<'_>>,
@@ -168,10 +169,11 @@ pub(crate) fn set_mount_attributes(
         userns_fd: idmap.map_or(0, |namespace| namespace.as_raw_fd() as u64),
     };
     let flags = libc::AT_EMPTY_PATH | if recursive { libc::AT_RECURSIVE } else { 0 };
-    let (fd, size) = (mount.as_raw_fd(), size_of_val(&request));
-    // SAFETY: the kernel reads the empty path and `size` bytes of `request`.
+    let (fd, size) = (dir.as_raw_fd(), size_of_val(&request));
+    let path = CString::new(path.as_os_str().as_encoded_bytes())?;
+    // SAFETY: the kernel reads the C string and `size` bytes of `request`.
     checked(unsafe {
-        libc::syscall(libc::SYS_mount_setattr, fd, c"".as_ptr(), flags, &raw const request, size)
+        libc::syscall(libc::SYS_mount_setattr, fd, path.as_ptr(), flags, &raw const request, size)
     })
     .map(drop)
 }

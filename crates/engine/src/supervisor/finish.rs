@@ -16,6 +16,7 @@ use crate::limits::Resource;
 use crate::news::{Blocked, News, Summary};
 use crate::{presets, sandboxes};
 
+const LOWEST_PRIORITY: i32 = 19;
 const KILLED: u8 = nix::libc::SIGKILL as u8;
 
 impl Running<'_> {
@@ -60,6 +61,8 @@ impl Running<'_> {
         let _ = client.send(&news);
         drop(client);
 
+        // Whatever the user runs next goes first.
+        let _ = rustix::process::setpriority_process(None, LOWEST_PRIORITY);
         self.jail.end();
         self.cgroup.remove();
         discarded.map(gabion_store::Discarded::delete);

@@ -206,7 +206,7 @@ mod tests {
 
         #[test]
         fn no_argument_opens_what_is_closed(mut arguments in arguments(), number in 0..520_u32) {
-            let program = compile(&rules::allow_list());
+            let program = compile(&rules::audited(false));
             let allowed = |number: i64, arguments| run(&program, ARCHITECTURE, number as u32, arguments) == libc::SECCOMP_RET_ALLOW;
             prop_assert!(allowed(libc::SYS_read, arguments));
             for closed in [libc::SYS_mount, libc::SYS_bpf, libc::SYS_keyctl, libc::SYS_io_uring_setup, libc::SYS_setns, libc::SYS_clone3] {

@@ -1,5 +1,5 @@
-//! The system call wall: an allow-list for everything inside, and a second filter that hands a few of
-//! the workload's calls to PID 1 before they run.
+//! The system call wall: an allow-list for everything inside. The workload's also hands a few of its
+//! calls to PID 1 before they run.
 
 mod bpf;
 mod notify;
@@ -9,6 +9,7 @@ use std::io;
 
 pub use notify::{Answer, Call, Listener, Notification};
 
-pub(crate) fn restrict() -> io::Result<()> {
+/// For PID 1 itself. The workload gets its filter from [`Listener::install`].
+pub fn restrict() -> io::Result<()> {
     crate::sys::install_filter(&bpf::compile(&rules::allow_list()))
 }

@@ -162,7 +162,7 @@ fn without_set_id() -> Vec<(c_long, Rule)> {
     current.into_iter().chain(legacy).collect()
 }
 
-/// The filter of the workload alone: the calls that PID 1 sees first, and any ban on set-id files.
+/// The workload's filter: the allow-list, the calls that PID 1 sees first, and any ban on set-id files.
 pub(super) fn audited(forbid_set_id: bool) -> Table {
     let calls = [
         SYS_execve,
@@ -174,9 +174,10 @@ pub(super) fn audited(forbid_set_id: bool) -> Table {
         #[cfg(target_arch = "x86_64")]
         SYS_rename,
     ];
-    let mut rules: Vec<(c_long, Rule)> = calls.map(|call| (call, Notify.into())).into();
+    let mut table = allow_list();
+    table.rules.extend(calls.map(|call| (call, Notify.into())));
     if forbid_set_id {
-        rules.extend(without_set_id());
+        table.rules.extend(without_set_id());
     }
-    Table { rules, default: Allow }
+    table
 }

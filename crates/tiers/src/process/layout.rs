@@ -41,6 +41,22 @@ pub struct Layout {
 }
 
 impl Layout {
+    /// The entries that the rest of the view has no bearing on.
+    pub fn beginning(system: &View) -> Vec<Entry> {
+        let configuration =
+            system.shares.iter().filter(|share| share.role == Role::Configuration).map(|share| {
+                let from = Place::Public(share.source.clone());
+                (
+                    share.target.clone(),
+                    Content::Bind { from, is_directory: share.is_directory, writable: false },
+                )
+            });
+        let devices = DEVICES.map(|device| (device.into(), Content::Device));
+        let links = DEVICE_LINKS.map(|(link, target)| (link.into(), Content::Symlink(target.into())));
+        let all = configuration.chain(devices).chain(links).chain([("/dev/pts".into(), Content::Terminals)]);
+        all.map(|(path, content)| Entry { path, content }).collect()
+    }
+
     pub fn new(view: &View, request: &Request<'_>, sandbox: &Sandbox, sizes: Sizes) -> Result<Self> {
         let mut parts = Vec::new();
         let is_replaced = |index: usize, share: &Share| {
@@ -150,10 +166,8 @@ impl<'a> Builder<'a> {
         self.entry("/proc", Content::Processes);
         // It lists the caller's kernel keys, which no namespace hides.
         self.entry("/proc/keys", Content::Blank { is_directory: false });
-        self.entry("/dev/pts", Content::Terminals);
         self.entry("/dev/shm", Content::SharedMemory { size: sizes.shared_memory });
-        DEVICES.into_iter().for_each(|device| self.entry(device, Content::Device));
-        DEVICE_LINKS.into_iter().for_each(|(link, target)| self.entry(link, Content::Symlink(target.into())));
+
         let view = self.view;
         let files = view.files.iter().map(|(path, content)| (path, Content::File(content.clone())));
         let symlinks = view.symlinks.iter().filter(|(path, _)| !view.files.contains_key(*path));
@@ -233,9 +247,13 @@ impl<'a> Builder<'a> {
             ))
             .fix("make it first, or mount somewhere else"));
         }
-        let from = self.place_of(share, &share.source, share.is_directory)?;
         let writable = share.access == Access::ReadWrite;
-        self.entry(&share.target, Content::Bind { from, is_directory: share.is_directory, writable });
+        if share.role != Role::Configuration {
+            let from = self.place_of(share, &share.source, share.is_directory)?;
+            self.entry(&share.target, Content::Bind { from, is_directory: share.is_directory, writable });
+        } else if self.view.hides(&share.source) {
+            self.entry(&share.target, Content::Blank { is_directory: share.is_directory });
+        }
 
         let inside = |path: &Path| Some(paths::join(&share.target, below(path, &share.source)?));
         let covers = self.covers_in(share);

@@ -167,15 +167,15 @@ fn has_parent(path: &Path) -> bool {
     path.parent().is_some_and(Path::is_dir)
 }
 
-/// Leaves out whatever lies within something hidden, except what the user named.
+/// Leaves out the programs and generated files that lie within something hidden.
 fn drop_covered(view: &mut View) {
+    let mut shares = std::mem::take(&mut view.shares);
+    shares.retain(|share| !matches!(share.role, Role::System | Role::Tool) || !view.hides(&share.source));
+    view.shares = shares;
     let covers = &view.covers;
-    let is_hidden =
-        |path: &Path| path.ancestors().any(|above| matches!(covers.get(above), Some(Cover::Hidden(_))));
     let is_asked = |path: &Path| {
         path.ancestors().any(|above| matches!(covers.get(above), Some(Cover::Hidden(Reason::Asked))))
     };
-    view.shares.retain(|share| share.role >= Role::Workspace || !is_hidden(&share.source));
     view.files.retain(|path, _| !is_asked(path));
     view.symlinks.retain(|path, _| !is_asked(path));
 }

@@ -104,14 +104,21 @@ pub struct View {
 }
 
 impl View {
-    pub fn build(request: &Request<'_>) -> Result<Self> {
+    /// The part that is quick to find, and that a tier can start on. [`Self::complete`] keeps its shares of
+    /// [`Role::Configuration`].
+    pub fn of_system(request: &Request<'_>) -> Self {
         let mut view = Self::default();
+        system::add(&mut view, request);
+        view
+    }
+
+    pub fn complete(self, request: &Request<'_>) -> Result<Self> {
+        let mut view = self;
         let access = request.settings.workspace_mode.unwrap_or_default().access();
         let links = Links { workspace: access.map(|_| request.workspace) };
         view.home =
             view.follow(&Links { workspace: None }, request.home).unwrap_or_else(|| request.home.to_owned());
 
-        system::add(&mut view, request);
         if let Some(access) = access {
             view.add_chosen(
                 request,
@@ -145,6 +152,11 @@ impl View {
         let resolved = links.resolve(path).ok()?;
         self.symlinks.extend(resolved.links);
         Some(resolved.path)
+    }
+
+    /// Whether a path of the host, or a directory above it, is hidden.
+    pub fn hides(&self, path: &Path) -> bool {
+        path.ancestors().any(|above| matches!(self.covers.get(above), Some(Cover::Hidden(_))))
     }
 
     /// The innermost share whose target holds `path`.
