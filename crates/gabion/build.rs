@@ -31,7 +31,7 @@ fn main() -> std::io::Result<()> {
     }
     std::fs::write(scripts.join("libm.so"), "INPUT(-l:libm.a)")?;
     for argument in [&format!("-L{}", scripts.display()), "-static", "-no-pie"] {
-        println!("cargo::rustc-link-arg-bins={argument}");
+        println!("cargo::rustc-link-arg={argument}");
     }
     Ok(())
 }

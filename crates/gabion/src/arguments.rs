@@ -22,6 +22,7 @@ pub struct Arguments {
 }
 
 #[derive(Subcommand)]
+#[command(defer = true)]
 pub enum Command {
     /// Run a command in a new sandbox
     #[command(after_help = "Examples:

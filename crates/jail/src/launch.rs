@@ -160,6 +160,7 @@ fn reap(child: Pid) {
 /// The child's half.
 fn build(channel: &mut Channel, identity: Identity) -> Result<Walls> {
     sys::wipe_environment().and_then(|()| sys::set_title("gabion-guest")).cannot("clear the environment")?;
+    process::setsid().cannot("leave the host's terminal")?;
     sys::unshare(UnshareFlags::NEWNS | UnshareFlags::NEWNET | UnshareFlags::NEWIPC | UnshareFlags::NEWUTS)
         .cannot("make the sandbox's namespaces")
         .map_err(|error| error.fix("check the limits in /proc/sys/user, and run `gabion doctor`"))?;

@@ -1,6 +1,7 @@
 //! Runs a package manager of the host, to ask it for its defaults.
 
 use std::os::unix::fs::MetadataExt;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
@@ -41,6 +42,8 @@ impl Tools<'_> {
     pub fn command(&self, name: &str) -> Option<Command> {
         let mut command = Command::new(self.find(name)?);
         command.env("PATH", std::env::join_paths(self.search_path()).ok()?).current_dir("/");
+        // If it tries to prompt at the terminal, it must not stop the supervisor too.
+        command.process_group(0);
         Some(command)
     }
 

@@ -30,7 +30,8 @@ use crate::watch::Watch;
 const LOW_PRIORITY: i32 = 10;
 
 pub(super) fn launch<'a>(store: &'a Store, run: &'a Run) -> Result<Running<'a>> {
-    rustix::process::setsid().cannot("leave the terminal's session")?;
+    // Out of reach of the terminal's signals, and of a kill of the caller's whole job.
+    rustix::process::setpgid(None, None).cannot("start a process group")?;
     sys::restore_default_action(nix::libc::SIGCHLD);
     let identity = Identity::for_caller()?;
     gabion_jail::reach_own_files()?;

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use gabion_base::path_from_env;
-use gabion_policy::paths::Anchors;
+use gabion_policy::paths::{Anchors, is_within};
 use gabion_survey::{holds_only_certificates, scrub};
 
 use super::links::Links;
@@ -86,7 +86,8 @@ pub(super) fn read_scrubbed(file: &Path) -> Option<(Vec<u8>, bool)> {
 }
 
 fn add_settings(view: &mut View, request: &Request<'_>, links: &Links<'_>, file: &Path, depth: usize) {
-    let Some((content, changed)) = read_scrubbed(file) else { return };
+    let is_shown = request.settings.show.iter().any(|shown| is_within(file, shown));
+    let Some((content, changed)) = read_scrubbed(file).filter(|_| !is_shown) else { return };
     let Some(directory) = file.parent().and_then(|parent| view.follow(links, parent)) else { return };
     let file = directory.join(file.file_name().unwrap_or_default());
     let is_git = depth > 0 || file.ends_with("git/config") || file.to_string_lossy().ends_with("gitconfig");

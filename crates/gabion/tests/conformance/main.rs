@@ -1,0 +1,20 @@
+//! The walls, tested through the real binary. Each "cannot" has a twin, in which the same probe succeeds
+//! once it is allowed or outside the sandbox. `tests/run` runs this as root, as an ordinary user, and on an
+//! emulated stock system.
+#![allow(clippy::unwrap_used, clippy::panic)]
+
+mod audit;
+mod files;
+mod git;
+mod limits;
+mod manage;
+mod network;
+mod processes;
+mod review;
+mod secrets;
+mod settings;
+mod streams;
+#[path = "../support/mod.rs"]
+mod support;
+mod terminal;
+mod tools;

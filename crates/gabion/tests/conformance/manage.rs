@@ -1,0 +1,119 @@
+use crate::support::*;
+
+fn names(world: &World) -> Vec<String> {
+    world
+        .sandboxes()
+        .iter()
+        .map(|sandbox| {
+            format!("{} {}", sandbox["name"].as_str().unwrap(), sandbox["state"].as_str().unwrap())
+        })
+        .collect()
+}
+
+#[test]
+fn a_sandbox_is_kept_only_while_something_is_unapplied() {
+    let world = World::new();
+    world.run("--name idle", "touch /tmp/a ~/a").ok();
+    world.run("--name thrown --rm", "touch a").ok();
+    world.run("--name kept", "touch a").exits(0).says("gabion apply kept");
+    let _running = world.start("--name busy", "echo up; cat");
+    assert_eq!(names(&world), ["busy running", "kept stopped"]);
+    world.run("--name kept", "true").exits(125).says("exists");
+    world.gabion("ls").says("1 added").says("sh -ec 'touch a'");
+    world.host("cd /; $GABION ls").says("busy").never_says("kept").says("--all");
+    world.gabion("diff idle").exits(0).says("no changes");
+}
+
+#[test]
+fn rm_and_prune_spare_unapplied_work_unless_forced() {
+    let world = World::new();
+    world.write(".gitignore", "target\n");
+    world.run("--name built", "touch target").exits(0).says("kept for 7d");
+    world.run("--name work", "touch a").ok();
+    let mut running = world.start("--name busy", "touch a; echo up; cat");
+    world.gabion("rm work").exits(125).says("--force");
+    world.gabion("rm busy").exits(125).says("running");
+    world.gabion("rm ../sandboxes/work").exits(125).says("not a sandbox name");
+    assert_eq!(world.gabion("prune --json").json()["removed"], serde_json::json!(["built"]));
+    assert_eq!(names(&world), ["busy running", "work stopped"]);
+    world.gabion("rm --force busy work").ok();
+    running.finish().exits(137);
+    assert!(names(&world).is_empty());
+    world.gabion("log work").exits(0).says("touch a");
+}
+
+#[test]
+fn a_sandbox_with_only_ignored_files_expires() {
+    let world = World::new();
+    world.write(".gitignore", "target\n");
+    for (name, file) in [("fresh", "target"), ("old", "target"), ("old-work", "a")] {
+        world.run(&format!("--name {name}"), &format!("touch {file}")).ok();
+    }
+    world.host("cd $GABION_HOME; sed -i -E 's/\"time\":\"[0-9]{4}/\"time\":\"2020/' sandboxes/old*/record.json; rm cache/housekept").ok();
+    world.run("", "true").ok();
+    wait_until("the old one has gone", || names(&world) == ["old-work stopped", "fresh stopped"]);
+}
+
+#[test]
+fn many_sandboxes_start_at_once_on_a_new_state_directory() {
+    let world = World::new();
+    world.write(".env", SECRET);
+    world.host("for i in $(seq 12); do ($GABION run -q -- sh -ec \"test ! -e .env; touch $i\" || touch ~/failed) & done; wait; test ! -e ~/failed").ok();
+    assert_eq!(world.sandboxes().len(), 12);
+}
+
+#[test]
+fn a_damaged_record_or_a_newer_format_is_named_and_left_alone() {
+    let world = World::new();
+    world.run("--name broken", "touch a").ok();
+    world.host("echo '{' > $GABION_HOME/sandboxes/broken/record.json").ok();
+    world.gabion("diff broken").exits(125).says("record.json");
+    world.gabion("prune").ok();
+    world.run("--name fine", "touch a").ok();
+    assert_eq!(names(&world), ["fine stopped", "broken damaged"]);
+    world.host("echo 2 > $GABION_HOME/format").ok();
+    world.run("", "true").exits(125).says("upgrade Gabion");
+}
+
+#[test]
+fn doctor_reports_on_a_real_sandbox_and_leaves_nothing() {
+    let world = World::new();
+    let report = world.gabion("doctor --json").json();
+    let memory = report["checks"].as_array().unwrap().iter().find(|check| check["name"] == "memory").unwrap();
+    assert_eq!(
+        (&report["ok"], memory["status"] == "ok", memory["fix"].is_null()),
+        (&true.into(), has_cgroups(), has_cgroups())
+    );
+    assert!(world.sandboxes().is_empty());
+}
+
+#[test]
+fn every_command_has_help_with_examples_and_completions() {
+    let world = World::new();
+    for command in [
+        "",
+        "run",
+        "diff",
+        "apply",
+        "log",
+        "ls",
+        "rm",
+        "prune",
+        "why",
+        "init",
+        "trust",
+        "doctor",
+        "completions",
+    ] {
+        world
+            .gabion(&format!("{command} --help"))
+            .exits(0)
+            .says("Examples:")
+            .says(&format!("  gabion {command}"));
+    }
+    let complete = r#"source <($GABION completions bash); COMP_WORDS=(gabion run --hos); COMP_CWORD=2; _gabion gabion --hos run; echo "$COMPREPLY""#;
+    assert_eq!(output(world.command("bash").args(["-c", complete])).ok(), "--host-port\n");
+    for shell in ["zsh", "fish"] {
+        world.gabion(&format!("completions {shell}")).exits(0).says("workspace-mode");
+    }
+}

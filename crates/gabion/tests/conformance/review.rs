@@ -1,0 +1,157 @@
+use crate::support::*;
+
+#[test]
+fn apply_makes_the_project_what_the_sandbox_had() {
+    let world = World::new();
+    world.host("mkdir -p gone/sub to-file again; for file in edit same mode gone/sub/a to-file/a to-dir to-link again/a; do echo old > $file; done").ok();
+    let script = r"echo new > edit; touch same; chmod +x mode; rm -r gone to-file to-dir again; echo a > to-file; mkdir -p to-dir empty new/deep again
+        touch to-dir/a new/deep/a again/b; ln -sf edit to-link; truncate -s 50M sparse; printf a > $(printf 'odd\033[31m\377')";
+    world.run("", script).exits(0).says("4 deleted, 3 changed, 7 added");
+    let expected = [
+        "deleted again/a",
+        "deleted gone/sub/a",
+        "deleted to-dir",
+        "deleted to-file/a",
+        "modified edit",
+        "modified mode",
+        "modified to-link",
+        "added again/b",
+        "added empty",
+        "added new/deep/a",
+        "added odd\u{1b}[31m\\xff",
+        "added sparse",
+        "added to-dir/a",
+        "added to-file",
+    ];
+    assert_eq!(world.changes(), expected);
+    world.gabion("diff").says(r"odd\u{1b}[31m\xff").never_says("\u{1b}");
+    let listing = "find . -printf '%p %y %m %l\\n' | sort; find . -type f -exec cksum {} + | sort";
+    let on_a_copy = world.host(&format!("cp -a . ../copy; cd ../copy; {script}; {listing}")).ok();
+    world.gabion("apply").exits(0).never_says("\u{1b}");
+    assert_eq!(world.snapshot(), on_a_copy);
+    assert!(world.sandboxes().is_empty());
+}
+
+#[test]
+fn what_the_host_changed_meanwhile_is_refused_and_kept() {
+    let world = World::new();
+    world.host("mkdir dir swapped ../older; for file in both deleted vanished fine dir/old swapped/file ../older/file; do echo old > $file; done").ok();
+    let mut running = world.start("--name box", "for file in both vanished twice fine swapped/file; do echo inside > $file; done; rm -r deleted dir; echo up; cat");
+    // File times advance in ticks.
+    std::thread::sleep(std::time::Duration::from_millis(20));
+    world.host("for file in both deleted twice dir/new; do echo host > $file; done; rm vanished; mv swapped ../aside; mv ../older swapped").ok();
+    assert!(world.changes().contains(&"modified fine".to_owned()));
+    world.gabion("apply").exits(125).says("still running");
+    running.finish().ok();
+    world
+        .gabion("apply")
+        .exits(125)
+        .says("conflict: both")
+        .says("conflict: deleted")
+        .says("conflict: twice")
+        .says("conflict: vanished");
+    assert_eq!(["both", "deleted", "twice", "dir/new"].map(|file| world.read(file)), ["host\n"; 4]);
+    assert_eq!((world.read("fine").as_str(), world.read("swapped/file").as_str()), ("inside\n", "old\n"));
+    assert!(!world.has("vanished") && !world.has("dir/old"));
+    world.gabion("rm box").exits(125);
+}
+
+#[test]
+fn apply_follows_no_link_and_writes_no_file_in_place() {
+    let world = World::new();
+    world.host("mkdir dir ~/outside; echo old > ~/outside/file; ln ~/outside/file linked; ln -s ~/outside way-out").ok();
+    let script = "echo new > linked; echo new > dir/file; rm way-out; mkdir way-out; echo new > way-out/file; ln -s ~/outside/file pointer; touch set-id; chmod 4755 set-id";
+    world.run("", script).ok();
+    world.host("rmdir dir; ln -s ~/outside dir").ok();
+    world.gabion("apply").exits(125).says("conflict: dir/file");
+    assert_eq!(
+        world.host("cat ~/outside/*; cat linked way-out/file; stat -c %a set-id").ok(),
+        "old\nnew\nnew\n755\n"
+    );
+}
+
+#[test]
+fn what_the_host_trusts_later_is_held_back_until_it_is_named() {
+    let world = World::new();
+    world.commit_all();
+    let held = [
+        ".git/hooks/pre-commit",
+        ".git/config",
+        "gabion.toml",
+        ".vscode/tasks.json",
+        "sub/.claude/settings.json",
+        ".bashrc",
+        "sub/.git",
+    ];
+    let script = format!(
+        "mkdir -p .vscode sub/.claude; git commit -q --allow-empty -m inside; for file in ordinary {}; do echo '# planted' >> $file; done",
+        held.join(" ")
+    );
+    world.run("--name box", &script).exits(0).says("7 held back");
+    let changes = world.gabion("diff --json").json();
+    assert_eq!(
+        changes["changes"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|change| change["held_back"] == true)
+            .collect::<Vec<_>>(),
+        [&[true; 7][..], &[false]].concat()
+    );
+    world
+        .gabion("apply box -- .")
+        .exits(0)
+        .says("gabion apply box -- .git/hooks/pre-commit")
+        .says("history stays in the sandbox");
+    assert_eq!(world.host("grep -rl planted .; git log --format=%s").ok(), "./ordinary\nstart\n");
+    world.gabion("apply box -- .vscode/tasks.json").ok();
+    assert!(world.has(".vscode/tasks.json") && !world.has("gabion.toml"));
+}
+
+#[test]
+fn ignored_files_follow_the_hosts_rules_and_are_applied_on_request() {
+    let world = World::new();
+    world.write(".gitignore", "target/\n*.log\n");
+    world.write("tracked.log", "");
+    world.host("git init -q; git add -f .; git commit -qm start").ok();
+    world
+        .run(
+            "--name box",
+            "mkdir target; touch target/a target/b sneaky; echo sneaky >> .gitignore; echo a > tracked.log",
+        )
+        .says("2 changed, 1 added, 2 ignored");
+    world.gabion("diff").says("ignored   target/  (2 files)").says("sneaky");
+    world.gabion("apply").ok();
+    assert!(world.has("sneaky") && !world.has("target") && world.read("tracked.log") == "a\n");
+    world.gabion("apply --ignored box").exits(0).says("removed the sandbox");
+    assert!(world.has("target/a"));
+}
+
+#[test]
+fn what_a_sandbox_locks_up_can_still_be_reviewed_and_removed() {
+    let world = World::new();
+    world
+        .run(
+            "--name locked",
+            "mkdir -p dir /tmp/dir; echo a > dir/file; touch /tmp/dir/file; chmod 0 dir/file dir /tmp/dir",
+        )
+        .ok();
+    assert_eq!(world.changes(), ["added dir/file"]);
+    world.run("--name deep", "mkdir -p $(printf 'd/%.0s' $(seq 1500))");
+    world.gabion("diff deep").exits(0).says("nested too deeply");
+    world.gabion("rm --force locked deep").ok();
+    assert_eq!(world.host("find $GABION_HOME/sandboxes $GABION_HOME/trash -mindepth 1").ok(), "");
+}
+
+#[test]
+fn apply_does_not_guess_between_sandboxes() {
+    let world = World::new();
+    world.run("--name first", "touch a").ok();
+    world.run("--name second", "touch b c").ok();
+    assert_eq!(world.changes(), ["added b", "added c"]);
+    world.gabion("apply").exits(125).says("first, second");
+    world.gabion("apply secnod").exits(125).says("did you mean second?");
+    world.gabion("apply second -- nothing").exits(125).says("no change at nothing");
+    assert_eq!(world.gabion("apply second --json -- c").json()["remaining"][0]["path"], "b");
+    assert_eq!(["a", "b", "c"].map(|file| world.has(file)), [false, false, true]);
+}

@@ -1,0 +1,132 @@
+use crate::support::*;
+
+#[test]
+fn secrets_are_hidden_in_every_mode_unless_shown() {
+    let world = World::new();
+    let secrets = [".env", "api/.env.production", "deploy/id_rsa", "tls/server.pem", ".aws/credentials"];
+    secrets.iter().for_each(|file| world.write(file, SECRET));
+    world.write(".env.example", "example ");
+    world.write("tls/ca.pem", "-----BEGIN CERTIFICATE----- ");
+    world.write("py/.env/pyvenv.cfg", "environment");
+    for mode in ["review", "live", "read-only"] {
+        let visible = world.run(
+            &format!("--workspace-mode {mode}"),
+            "cat .env.example tls/ca.pem py/.env/pyvenv.cfg; grep -rs made-up . || true",
+        );
+        assert_eq!(
+            visible.says(".env, ").says("hidden").ok(),
+            "example -----BEGIN CERTIFICATE----- environment"
+        );
+        for file in secrets {
+            assert_eq!(
+                world
+                    .run(&format!("--workspace-mode {mode} --show {file}"), "grep -rhs made-up . || true")
+                    .ok()
+                    .trim(),
+                SECRET
+            );
+        }
+    }
+}
+
+#[test]
+fn hide_takes_names_and_paths() {
+    let world = World::new();
+    for file in ["a/b/data.db", "config/prod.yml", "logs/today", "~/data/other.db", "~/bin/helper"] {
+        world.write(file, SECRET);
+    }
+    let cases = [
+        ("*.db", "a/b/data.db"),
+        ("*.db", "~/data/other.db"),
+        ("config/prod.yml", "config/prod.yml"),
+        ("a/**/*.db", "a/b/data.db"),
+        ("logs/", "logs/today"),
+        ("~/bin/help*", "~/bin/helper"),
+        ("/usr/bin/yes", "/usr/bin/yes"),
+        ("/etc/ssl", "/etc/ssl/certs/ca-certificates.crt"),
+    ];
+    for (pattern, file) in cases {
+        world.run(&format!("--mount ~/data --hide {pattern}"), &format!("cat {file}")).fails();
+        world.run("--mount ~/data", &format!("cat {file} > /dev/null")).ok();
+    }
+}
+
+#[test]
+fn a_linked_secret_is_unreadable_by_either_name() {
+    let world = World::new();
+    world.write("config/values", SECRET);
+    world.write("~/data/values", SECRET);
+    world.host("mkdir a b c; ln -s config/values .env; ln -s ~/data/values a/.env; ln -s missing/file b/.env; ln -s .env c/.env; ln -s config alias").ok();
+    for mode in ["review", "live"] {
+        let flags = format!("--workspace-mode {mode} --mount ~/data");
+        world.run(&flags, "cat .env || cat config/values || cat alias/values || cat a/.env || cat ~/data/values || test -e b/missing").fails();
+        assert_eq!(
+            world.run(&format!("{flags} --show .env --show a/.env"), "cat .env a/.env").ok(),
+            SECRET.repeat(2)
+        );
+    }
+    world.write("plain/file", SECRET);
+    world.host("ln -s plain/file named").ok();
+    world.run("--hide named", "cat named || cat plain/file").fails();
+}
+
+#[test]
+fn a_secret_stays_hidden_when_the_host_replaces_it() {
+    let world = World::new();
+    world.write(".env", SECRET);
+    let mut running = world.start("-q", "echo up; cat; cat .env");
+    world.host("cp .env new; mv new .env").ok();
+    running.finish().fails();
+}
+
+#[test]
+fn a_hidden_file_is_absent_from_the_diff_and_survives_apply() {
+    for script in
+        ["mv app moved", "rm -r app", "rm -r app; mkdir app", "echo other > app/.env", "rm -r app; touch app"]
+    {
+        let world = World::new();
+        world.write("app/.env", SECRET);
+        world.write("app/code", "");
+        world.run("", script).ok();
+        assert_eq!(
+            world.changes().iter().any(|change| change.contains(".env")),
+            script.contains(".env"),
+            "{script}"
+        );
+        world.gabion("apply");
+        world.gabion("apply -- app/.env");
+        assert_eq!(world.read("app/.env"), SECRET, "{script}");
+        assert_eq!(world.has("app/code"), script.contains(".env"), "{script}");
+    }
+}
+
+#[test]
+fn deep_and_numerous_secrets_are_all_hidden_and_new_ones_are_found() {
+    let world = World::new();
+    let deep = "d/".repeat(40);
+    world.write(&format!("{deep}.env"), SECRET);
+    (0..2500).for_each(|index| world.write(&format!("services/{index}/.env"), SECRET));
+    let count = "find . -name '*.env' | wc -l";
+    for _ in 0..2 {
+        assert_eq!(world.run("", count).says("and 2498 more hidden").ok(), "0\n");
+    }
+    world.write(&format!("{deep}late.env"), SECRET);
+    world.write("services/2400/more/.env", SECRET);
+    world.host("chmod 750 services/7").ok();
+    assert_eq!(world.run("", &format!("{count}; stat -c %a services/7")).ok(), "0\n750\n");
+    world.host("chmod 700 services/7").ok();
+    assert_eq!(world.run("", "touch services/7/made; stat -c %a services/7").ok(), "700\n");
+    assert_eq!(world.changes(), ["added services/7/made"]);
+    assert_eq!(world.run("--show .", count).ok(), "2503\n");
+}
+
+#[test]
+fn a_bundle_that_gains_a_key_is_hidden() {
+    let world = World::new();
+    world.write("bundle.pem", "-----BEGIN CERTIFICATE-----\n");
+    // Long enough for the survey to be remembered.
+    std::thread::sleep(std::time::Duration::from_millis(50));
+    world.run("", "cat bundle.pem").ok();
+    world.host("echo '-----BEGIN PRIVATE KEY-----' >> bundle.pem").ok();
+    world.run("", "cat bundle.pem").fails();
+}

@@ -1,0 +1,157 @@
+use rustix::process::Signal;
+
+use crate::support::terminal::Session;
+use crate::support::*;
+
+/// Draws its size on the alternate screen, again at each resize, until a key is pressed.
+const FULL_SCREEN: &str = r#"saved=$(stty -g); stty -icanon -echo; printf '\033[?1049h\033[?25l'
+draw() { printf '\033[2J\033[Hsize %s\n' "$(stty size)"; }
+trap draw WINCH; draw
+(dd bs=1 count=1 < /dev/tty > /tmp/key 2> /dev/null) & until wait $!; do :; done
+printf '\033[?1049l\033[?25h'; stty $saved; echo "key $(cat /tmp/key)""#;
+
+#[test]
+fn the_workload_has_a_terminal_of_its_own() {
+    let world = World::new();
+    let mut session = Session::open(&world);
+    session.enter("gabion run -q -- sh -c 'echo $(ls /dev/pts); [ $(stat -Lc %d /dev/stdin) != $1 ] && echo another' - $(stat -Lc %d /dev/stdin)");
+    session.expect("0 ptmx");
+    session.expect("another");
+}
+
+#[test]
+fn a_full_screen_program_is_resized_and_gets_single_keys() {
+    let world = World::new();
+    world.write_script("editor", FULL_SCREEN);
+    let mut session = Session::open(&world);
+    let before = session.settings();
+    session.enter("gabion run -q -- ./editor");
+    session.expect("size 50 160");
+    session.resize(30, 100);
+    session.expect("size 30 100");
+    session.press("q");
+    session.expect("key q");
+    session.expect_prompt();
+    assert_eq!(session.settings(), before);
+}
+
+#[test]
+fn ctrl_c_ctrl_z_and_fg_work() {
+    let world = World::new();
+    let mut session = Session::open(&world);
+    let before = session.settings();
+    session.enter("gabion run -q -- sh -c 'echo up; exec sed s/^/got/'");
+    session.expect("up");
+    session.press("\x1a");
+    session.expect_prompt();
+    assert_eq!(session.settings(), before);
+    let command = *descendants(session.shell.id()).last().unwrap();
+    assert_eq!(status_of(command, "State"), "T (stopped)");
+    session.enter("fg");
+    wait_until("it goes on", || status_of(command, "State") != "T (stopped)");
+    session.enter("-this");
+    session.expect("got-this");
+    session.press("\x03");
+    session.expect_prompt();
+    session.enter("echo status $?");
+    session.expect("status 130");
+}
+
+#[test]
+fn the_terminal_is_restored_after_a_crash() {
+    for victim in ["command", "supervisor"] {
+        let world = World::new();
+        world.write_script("editor", FULL_SCREEN);
+        let mut session = Session::open(&world);
+        let before = session.settings();
+        session.enter("gabion run -q -- ./editor");
+        session.expect("size 50 160");
+        assert!(session.settings() != before && session.screen.screen().alternate_screen());
+        // The command line, the supervisor, the guest, the session's leader and the command.
+        signal(descendants(session.shell.id())[if victim == "command" { 4 } else { 1 }], Signal::KILL);
+        session.expect_prompt();
+        assert_eq!(session.settings(), before);
+        assert!(!session.screen.screen().alternate_screen() && !session.screen.screen().hide_cursor());
+    }
+}
+
+#[test]
+fn pipes_stay_pipes_and_leave_the_terminal_as_it_is() {
+    let world = World::new();
+    let mut session = Session::open(&world);
+    let before = session.settings();
+    session.enter(
+        "gabion run -q -- sh -c '[ -t 0 -a -p /dev/stdout -a -t 2 ] && echo up >&2; cat' | tr a-z A-Z",
+    );
+    session.expect("up");
+    assert_eq!(session.settings(), before);
+    session.press("typed\r\x04");
+    session.expect("TYPED");
+    session.expect_prompt();
+    session.enter("echo piped | gabion run -q -- sh -c '[ -p /dev/stdin -a -t 1 ] && tr a-z A-Z'");
+    session.expect("PIPED");
+}
+
+#[test]
+fn a_picker_in_a_pipeline_gets_the_keyboard() {
+    let world = World::new();
+    world.write_script("editor", &format!("exec 3>&1 < /dev/tty > /dev/tty\n{FULL_SCREEN} >&3"));
+    let mut session = Session::open(&world);
+    session.enter("true | gabion run -q -- ./editor | tr a-z A-Z");
+    session.expect("size 50 160");
+    session.press("x");
+    session.expect("KEY X");
+}
+
+#[test]
+fn a_background_run_leaves_the_keyboard_to_the_shell() {
+    let world = World::new();
+    let mut session = Session::open(&world);
+    session.enter("gabion run -q -- sh -c 'echo; echo up; exec sed s/^/got/' &");
+    session.expect("up");
+    session.enter("echo shell");
+    session.expect("shell");
+    let before = session.settings();
+    session.enter("fg");
+    wait_until("it takes the terminal", || session.settings() != before);
+    session.enter("-this");
+    session.expect("got-this");
+}
+
+#[test]
+fn closing_the_terminal_ends_the_sandbox_and_keeps_its_changes() {
+    let world = World::new();
+    let mut session = Session::open(&world);
+    session.enter("gabion run -- sh -c 'trap \"\" HUP; touch result; echo up; probe wait'");
+    session.expect("up");
+    let processes = descendants(session.shell.id());
+    session.hang_up();
+    wait_until_gone(&processes);
+    assert_eq!(world.changes(), ["added result"]);
+}
+
+#[test]
+fn a_command_that_handles_ctrl_c_keeps_its_network() {
+    let (world, port) = (World::new(), network::serve_locally("127.0.0.1"));
+    let mut session = Session::open(&world);
+    session.enter(&format!("gabion run -q --host-port {port} -- sh -c 'trap : INT; probe wait & echo up; wait; probe greeting localhost:{port}'"));
+    session.expect("up");
+    session.press("\x03");
+    session.expect("from the host");
+}
+
+#[test]
+fn the_default_timeout_is_for_runs_with_no_terminal() {
+    let world = World::new();
+    let timeout = || {
+        world.log("policy")[0]["limits"]["timeout"].as_str().unwrap().split(' ').next().unwrap().to_owned()
+    };
+    let mut session = Session::open(&world);
+    session.enter("gabion run -q -- true; echo done");
+    session.expect("done");
+    assert_eq!(timeout(), "none");
+    for (flags, expected) in [("", "1h"), ("--timeout 0", "none"), ("--timeout 90s", "1m30s")] {
+        world.run(flags, "true").ok();
+        assert_eq!(timeout(), expected);
+    }
+}

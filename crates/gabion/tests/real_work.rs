@@ -1,0 +1,98 @@
+//! Real tools doing real work inside. This uses the package registries that the machine's tools are set up for.
+#![allow(clippy::unwrap_used, clippy::panic)]
+
+mod support;
+
+use std::path::Path;
+use std::time::Instant;
+
+use support::network::Upstream;
+use support::*;
+
+/// A world with the user's real toolchains and CAs, and with empty caches.
+fn world_with_tools() -> World {
+    let mut world = World::new();
+    let real_home = std::env::var("HOME").unwrap();
+    world.set("RUSTUP_HOME", Path::new(&real_home).join(".rustup"));
+    for name in ["PATH", "RUSTUP_HOME", "PYENV_ROOT", "SSL_CERT_FILE", "NODE_EXTRA_CA_CERTS", "PIP_CERT"] {
+        std::env::var(name).into_iter().for_each(|value| world.set(name, value));
+    }
+    world
+}
+
+/// Without its preset the install fails with no retry, and with it the install works.
+fn installs_only_with(world: &World, preset: &str, script: &str) -> Outcome {
+    let began = Instant::now();
+    world.run("--rm", script).fails().says(&format!("add: --allow {preset}\n"));
+    assert_eq!(world.log("connect").len(), 1, "it retried, for {:?}", began.elapsed());
+    world.run(&format!("--allow {preset}"), script).exits(0).never_says("blocked")
+}
+
+#[test]
+fn cargo_builds_this_repository() {
+    let world = world_with_tools();
+    let source =
+        std::env::var("GABION_TEST_SOURCE").unwrap_or(concat!(env!("CARGO_MANIFEST_DIR"), "/../..").into());
+    world.host(&format!("cd {source}; cp -r Cargo.toml Cargo.lock .gitignore crates $OLDPWD")).ok();
+    installs_only_with(&world, "@cargo", "cargo build --locked --quiet; target/debug/gabion --version")
+        .says(concat!("gabion ", env!("CARGO_PKG_VERSION")))
+        .says(" ignored");
+    assert!(!world.has("target") && !world.has("~/.cargo"));
+}
+
+#[test]
+fn npm_installs_a_package() {
+    let world = world_with_tools();
+    world.write("package.json", r#"{"name": "demo", "dependencies": {"is-odd": "3.0.1"}}"#);
+    let script = "npm install --no-audit --no-update-notifier; node -p \"'odd: ' + require('is-odd')(3)\"";
+    installs_only_with(&world, "@npm", script).says("odd: true");
+    assert!(!world.has("node_modules") && world.changes().contains(&"added package-lock.json".to_owned()));
+}
+
+#[test]
+fn pip_installs_a_package() {
+    let world = world_with_tools();
+    let script = "python3 -m venv .venv; .venv/bin/pip install --disable-pip-version-check six==1.16.0; .venv/bin/python -c 'import six; print(\"six\", six.__version__)'";
+    installs_only_with(&world, "@pip", script).says("six 1.16.0");
+    world.gabion("apply").ok();
+    assert_eq!(world.host(".venv/bin/python -c 'import six; print(six.PY3)'").ok(), "True\n");
+}
+
+#[test]
+fn the_apt_preset_allows_the_machines_own_mirror() {
+    let world = world_with_tools();
+    let index = world
+        .host("apt-get indextargets --no-release-info --format '$(BASE_URI)' | grep -m1 '^http.*/debian/'")
+        .ok();
+    let fetch = format!("curl -sSf {}Release | head -n3", index.trim());
+    world.run("", &fetch).says("blocked").never_says("Origin");
+    world.run("--allow @apt", &fetch).exits(0).says("Origin: Debian");
+}
+
+#[test]
+fn make_builds_with_gcc_and_git_commits() {
+    let world = world_with_tools();
+    world.write("hello.c", "#include <stdio.h>\nint main(void) { return puts(\"built inside\") < 0; }\n");
+    world.write("Makefile", "CC = gcc\ntest: hello\n\t./hello\n\tgit add hello\n\tgit commit -m built\n");
+    world.commit_all();
+    world.gabion("run -- make test").exits(0).says("built inside").says("1 added, 1 commit");
+    world.gabion("log --tree").says("cc1");
+}
+
+#[test]
+fn clients_that_ignore_proxy_variables_reach_an_allowed_host() {
+    let Some((world, _upstream)) = Upstream::start() else { return };
+    world.write("get.js", "fetch('http://site.test/').then(r => r.text()).then(console.log)");
+    world.write("Get.java", "class Get { public static void main(String[] a) throws Exception { new java.net.URL(\"http://site.test/\").openStream().transferTo(System.out); } }");
+    world.write("get.go", "package main\nimport (\"io\"; \"net/http\"; \"os\")\nfunc main() { r, e := http.Get(\"http://site.test/\"); if e != nil { panic(e) }; io.Copy(os.Stdout, r.Body) }");
+    world.host("CGO_ENABLED=0 go build get.go").ok();
+    for client in [
+        "node get.js",
+        "java Get.java",
+        "./get",
+        "python3 -c 'import urllib.request as u; print(u.urlopen(\"http://site.test/\").read())'",
+    ] {
+        world.run("", client).fails().says("--allow site.test");
+        world.run("--allow site.test", client).exits(0).says("hello from site.test");
+    }
+}

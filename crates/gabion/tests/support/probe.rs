@@ -1,0 +1,139 @@
+//! A static program that tries one thing and says how it went. Every hog is bounded by its argument.
+#![allow(unsafe_code, clippy::unwrap_used, clippy::panic)]
+
+use std::ffi::{CString, c_long};
+use std::io::{self, Read, Write};
+use std::net::{Shutdown, TcpListener, TcpStream, UdpSocket};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+unsafe extern "C" {
+    fn syscall(number: c_long, ...) -> c_long;
+    fn prctl(option: i32, ...) -> i32;
+    fn clock() -> c_long;
+}
+
+const PATIENCE: Option<Duration> = Some(Duration::from_secs(20));
+
+fn main() {
+    let arguments: Vec<String> = std::env::args().skip(1).collect();
+    let arguments: Vec<&str> = arguments.iter().map(String::as_str).collect();
+    if let Err(error) = attempt(&arguments) {
+        println!("failed: {error}");
+        std::process::exit(1);
+    }
+}
+
+fn attempt(arguments: &[&str]) -> io::Result<()> {
+    let number = |text: &str| text.parse::<usize>().unwrap();
+    match *arguments {
+        ["nothing", ..] => Ok(()),
+        ["spawn", count] => (0..number(count)).try_for_each(|index| {
+            Command::new("probe").args(["nothing", &index.to_string()]).status().map(drop)
+        }),
+        ["syscall", call, ref rest @ ..] => raw(number(call), rest),
+        ["without", call, program, ref rest @ ..] => {
+            forbid(number(call)).and_then(|()| Err(Command::new(program).args(rest).exec()))
+        }
+        ["rename", from, to] => std::fs::rename(from, to),
+        ["talk", address, ref words @ ..] => talk(address, words),
+        ["greeting", address] => {
+            let mut line = String::new();
+            io::BufRead::read_line(&mut io::BufReader::new(TcpStream::connect(address)?), &mut line)?;
+            print!("{line}");
+            Ok(())
+        }
+        ["pour", address, mebibytes] => {
+            TcpStream::connect(address)?.write_all(&vec![0; number(mebibytes) << 20])
+        }
+        ["udp", address] => UdpSocket::bind("0.0.0.0:0")?.send_to(b"datagram", address).map(drop),
+        ["bind", address] => TcpListener::bind(address).map(drop),
+        ["serve", address] => {
+            let listener = TcpListener::bind(address)?;
+            println!("listening");
+            listener.accept()?.0.write_all(b"from inside")
+        }
+        ["unix", path] => UnixStream::connect(path).map(drop),
+        ["unix-pair", path] => {
+            UnixListener::bind(path).and_then(|_listener| UnixStream::connect(path).map(drop))
+        }
+        ["memory", mebibytes] => {
+            std::hint::black_box(vec![1_u8; number(mebibytes) << 20]);
+            Ok(())
+        }
+        ["forks", count] => {
+            let started =
+                (0..number(count)).map_while(|_| Command::new("probe").arg("wait").spawn().ok()).count();
+            println!("{started}");
+            Ok(())
+        }
+        ["wait", ..] => {
+            std::thread::sleep(Duration::from_secs(120));
+            Ok(())
+        }
+        ["spin", milliseconds] => {
+            // SAFETY: takes no argument.
+            let (began, used) = (Instant::now(), || unsafe { clock() } as u128);
+            let before = used();
+            while used() - before < 1000 * number(milliseconds) as u128 {}
+            println!("{}", 100 * (used() - before) / began.elapsed().as_micros());
+            Ok(())
+        }
+        ["unlinked", count, mebibytes] => {
+            let mut held = Vec::new();
+            for _ in 0..number(count) {
+                let mut file = std::fs::File::create("/tmp/held")?;
+                std::fs::remove_file("/tmp/held")?;
+                file.write_all(&vec![1; number(mebibytes) << 20])?;
+                held.push(file);
+            }
+            attempt(&["wait"])
+        }
+        _ => panic!("unknown probe {arguments:?}"),
+    }
+}
+
+/// Arguments are numbers, or else strings.
+fn raw(call: usize, arguments: &[&str]) -> io::Result<()> {
+    let mut values: [c_long; 6] = [0; 6];
+    for (value, text) in values.iter_mut().zip(arguments) {
+        *value = text.parse().unwrap_or_else(|_| CString::new(*text).unwrap().into_raw() as c_long);
+    }
+    let [a, b, c, d, e, f] = values;
+    // SAFETY: the tests pass only null pointers and strings, and this process exits right afterwards.
+    if unsafe { syscall(call as c_long, a, b, c, d, e, f) } < 0 {
+        Err(io::Error::last_os_error())
+    } else {
+        Ok(())
+    }
+}
+
+/// Makes one system call look missing from here on.
+fn forbid(call: usize) -> io::Result<()> {
+    let instruction = |code: u64, if_not: u64, value: u64| code | if_not << 24 | value << 32;
+    let program = [
+        instruction(0x20, 0, 0),
+        instruction(0x15, 1, call as u64),
+        instruction(6, 0, 0x5_0026),
+        instruction(6, 0, 0x7fff_0000),
+    ];
+    let header = [program.len(), program.as_ptr() as usize];
+    // SAFETY: no new privileges, and then a filter whose header and program outlive the call.
+    let failed = unsafe {
+        prctl(38, 1_usize, 0_usize, 0_usize, 0_usize) < 0 || prctl(22, 2_usize, header.as_ptr()) < 0
+    };
+    if failed { Err(io::Error::last_os_error()) } else { Ok(()) }
+}
+
+/// Sends the words, with `|` for CRLF, and prints all that comes back.
+fn talk(address: &str, words: &[&str]) -> io::Result<()> {
+    let mut stream = TcpStream::connect(address)?;
+    stream.set_read_timeout(PATIENCE)?;
+    stream.write_all(words.join(" ").replace('|', "\r\n").as_bytes())?;
+    stream.shutdown(Shutdown::Write)?;
+    let mut answer = Vec::new();
+    stream.read_to_end(&mut answer)?;
+    io::stdout().write_all(&answer)
+}
