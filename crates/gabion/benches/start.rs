@@ -118,6 +118,46 @@ impl Bench {
         );
     }
 
+    /// What an overlay adds to work that looks at each file once.
+    fn first_walk(&self) {
+        let project = self.project("walk");
+        for index in 0..10_000 {
+            let directory = project.join(format!("d{}", index / 10));
+            fs::create_dir_all(&directory).unwrap();
+            fs::write(directory.join(format!("f{index}")), "").unwrap();
+        }
+        let walk = ["find", ".", "-size", "+1"];
+        let mut outside = Command::new(walk[0]);
+        outside.args(&walk[1..]).current_dir(&project);
+        table(
+            "A walk of 10,000 files",
+            ["no sandbox", "gabion"],
+            medians([outside, self.gabion(&project, &walk)], 3),
+        );
+    }
+
+    /// Writes 1 GiB in files of 16 MiB, as fast as it can.
+    fn disk_overshoot(&self) {
+        let project = self.project("disk");
+        fs::write(project.join("gabion.toml"), "disk = '256m'").unwrap();
+        let fill = "for i in $(seq 64); do dd if=/dev/zero of=$i bs=1M count=16 status=none; done";
+        let overshoot = |_| {
+            let status = self.gabion(&project, &["sh", "-c", fill]).stderr(Stdio::null()).status().unwrap();
+            assert_eq!(status.code(), Some(137));
+            let state = self.scratch.path().join("state");
+            let used = Command::new("du").arg("-sm").arg(state.join("sandboxes")).output().unwrap().stdout;
+            run(Command::new(GABION)
+                .args(["prune", "--force"])
+                .env("GABION_HOME", state)
+                .stderr(Stdio::null()));
+            String::from_utf8_lossy(&used).split_whitespace().next().unwrap().parse::<i64>().unwrap() - 256
+        };
+        println!(
+            "\nOvershoot of a 256 MiB disk limit: at most {} MiB",
+            (0..ROUNDS).map(overshoot).max().unwrap()
+        );
+    }
+
     fn idle_memory(&self) {
         let project = self.project("idle");
         let mut run = self.gabion(&project, &["cat"]).stdin(Stdio::piped()).spawn().unwrap();
@@ -187,8 +227,13 @@ fn table<const N: usize>(title: &str, names: [&str; N], medians: [Duration; N]) 
 fn main() {
     let bench = Bench { scratch: tempfile::tempdir_in("/var/tmp").unwrap() };
     let only = std::env::args().skip(1).find(|argument| !argument.starts_with('-'));
-    let parts: [(&str, fn(&Bench)); 3] =
-        [("start", Bench::start), ("memory", Bench::idle_memory), ("large", Bench::large_project)];
+    let parts = [
+        ("start", Bench::start as fn(&Bench)),
+        ("memory", Bench::idle_memory),
+        ("large", Bench::large_project),
+        ("disk", Bench::disk_overshoot),
+        ("walk", Bench::first_walk),
+    ];
     for (_, part) in parts.into_iter().filter(|(name, _)| only.as_deref().is_none_or(|only| only == *name)) {
         part(&bench);
     }

@@ -17,6 +17,7 @@ use nix::sys::signal::{self, SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::Pid;
 use rustix::event::PollFlags;
+use rustix::io::Errno;
 use rustix::stdio;
 
 use input::Input;
@@ -77,8 +78,14 @@ impl Attachment {
             hung_up: None,
         };
         let summary = relay.run(on_start);
-        relay.flush(&watched);
-        summary
+        let flushed = relay.flush(&watched);
+        summary.map(|summary| match flushed {
+            // The command's own writes succeeded, so it cannot have reported this.
+            Err(error) if summary.error.is_none() => {
+                Summary { code: crate::FAILED, error: Some(error), ..summary }
+            }
+            _ => summary,
+        })
     }
 }
 
@@ -154,10 +161,7 @@ impl Relay {
             match self.outputs[stream as usize].as_mut().map(Output::write_some) {
                 Some(Ok(count)) => self.tell(&Control::Written(stream, count)),
                 _ if stream == Stream::Terminal => self.hang_up(),
-                _ => {
-                    self.outputs[stream as usize] = None;
-                    self.tell(&Control::Close(stream));
-                }
+                _ => self.tell(&Control::Close(stream)),
             }
         }
         if let Some(chunk) = self.input.as_mut().filter(|_| !input.is_empty()).and_then(Input::next_chunk) {
@@ -246,14 +250,16 @@ impl Relay {
     }
 
     /// Writes what is left, and restores the terminal.
-    fn flush(mut self, watched: &SigSet) {
+    fn flush(mut self, watched: &SigSet) -> Result<()> {
         let [stdout, stderr, screen] = &mut self.outputs;
         screen.as_mut().map(Output::write_all);
         self.terminal.take().into_iter().for_each(Terminal::restore);
         // From here on a signal simply ends this process, even while a reader keeps it waiting.
         let _ = watched.thread_unblock();
-        for output in [stdout, stderr].into_iter().flatten() {
-            output.write_all();
-        }
+        let failures = [stdout, stderr].map(|output| {
+            output.as_mut().map(Output::write_all);
+            output.as_ref()?.failure.filter(|errno| ![Errno::PIPE, Errno::CONNRESET].contains(errno))
+        });
+        failures.into_iter().flatten().next().map_or(Ok(()), Err).cannot("write the command's output")
     }
 }

@@ -14,17 +14,26 @@ pub struct Output {
     /// A pipe that polls as writable promises no more room than [`PIPE_BUF`].
     may_block: bool,
     waiting: VecDeque<u8>,
+    /// Why it takes no more.
+    pub failure: Option<Errno>,
 }
 
 impl Output {
     pub fn new(destination: impl AsFd + 'static) -> Self {
         let is_file = rustix::fs::fstat(&destination)
             .is_ok_and(|stat| gabion_base::tree::kind(&stat) == FileType::RegularFile);
-        Self { destination: Box::new(destination), may_block: !is_file, waiting: VecDeque::new() }
+        Self {
+            destination: Box::new(destination),
+            may_block: !is_file,
+            waiting: VecDeque::new(),
+            failure: None,
+        }
     }
 
     pub fn push(&mut self, data: &[u8]) {
-        self.waiting.extend(data);
+        if self.failure.is_none() {
+            self.waiting.extend(data);
+        }
     }
 
     pub fn interest(&self) -> Option<(BorrowedFd<'_>, PollFlags)> {
@@ -40,7 +49,11 @@ impl Output {
             let next = if self.may_block { &next[..next.len().min(PIPE_BUF)] } else { next };
             match rustix::io::write(&self.destination, next) {
                 Err(Errno::AGAIN | Errno::INTR) => break,
-                written => drop(self.waiting.drain(..written?)),
+                Err(errno) => {
+                    (self.waiting, self.failure) = (VecDeque::new(), Some(errno));
+                    return Err(errno);
+                }
+                Ok(written) => drop(self.waiting.drain(..written)),
             }
         }
         Ok(before - self.waiting.len())

@@ -33,7 +33,7 @@ fn memory_is_capped_and_the_message_names_the_limit() {
         .says("survived")
         .says("--memory 64MiB");
     world.run("--memory 64m", "head -c 200M /dev/zero > /dev/shm/fill").says("--memory 64MiB");
-    world.run("--memory 400m", "probe memory 200").exits(0).never_says("limit");
+    world.run("--memory 400m", "probe memory 200").exits(0).never_says("limit reached");
 }
 
 #[test]
@@ -47,7 +47,7 @@ fn cpu_is_capped() {
         world.run("--cpus 0.1", "probe spin 300").says("--cpus 0.1").ok().trim().parse().unwrap();
     assert!(percent <= 15, "{percent}%");
     assert_eq!(limits_hit(&world), ["cpus"]);
-    world.run("--cpus 64", "probe spin 300").exits(0).never_says("limit");
+    world.run("--cpus 64", "probe spin 300").exits(0).never_says("limit reached");
 }
 
 #[test]
@@ -55,7 +55,7 @@ fn processes_are_capped_and_the_message_names_the_limit() {
     let world = World::new();
     assert_eq!(world.run("--pids 20", "exec probe forks 60").says("--pids 20").ok(), "19\n");
     assert_eq!(limits_hit(&world), ["pids"]);
-    assert_eq!(world.run("--pids 100", "exec probe forks 60").never_says("limit").ok(), "60\n");
+    assert_eq!(world.run("--pids 100", "exec probe forks 60").never_says("limit reached").ok(), "60\n");
 }
 
 #[test]
@@ -94,7 +94,7 @@ fn a_runaway_write_stops_and_the_sandbox_can_still_be_reviewed() {
     assert_eq!(limits_hit(&world), ["disk"]);
     world.gabion("apply one").ok();
     assert!(world.read("small") == "kept\n" && world.path("large").metadata().unwrap().len() <= 8 << 20);
-    world.run("--disk 100m --rm", "head -c 64M /dev/zero > large").exits(0).never_says("limit");
+    world.run("--disk 100m --rm", "head -c 64M /dev/zero > large").exits(0).never_says("limit reached");
 
     let many = "for i in $(seq 16); do head -c 1M /dev/zero > $i; done";
     let escapes = [

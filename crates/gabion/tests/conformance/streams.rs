@@ -31,6 +31,11 @@ fn a_reader_that_leaves_ends_the_writer() {
 }
 
 #[test]
+fn output_that_cannot_be_written_is_an_error() {
+    World::new().host("$GABION run -q -- echo lost > /dev/full").exits(125).says("No space left");
+}
+
+#[test]
 fn input_that_is_not_read_is_left_for_the_next_reader() {
     let world = World::new();
     world.write("~/list", "1\n2\n3\n");

@@ -32,7 +32,7 @@ impl Upstream {
                 ip link set lo up; ip link add near type veth peer name far netns /mnt/upstream
                 ip address add {OWN}/24 dev near; ip address add 10.99.0.1/24 dev near; ip link set near up
                 nsenter --net=/mnt/upstream sh -ec 'ip address add {PUBLIC}/24 dev far; ip address add {PRIVATE}/24 dev far
-                    ip link set far up; ip link set lo up'
+                    ip link set far up; ip link set lo up; echo 0 > /proc/sys/net/ipv4/ip_unprivileged_port_start'
                 mount --bind ~/resolv.conf /etc/resolv.conf"
             ))
             .ok();
