@@ -12,8 +12,8 @@ mod watch;
 pub mod why;
 
 pub use config::{Config, PROJECT_FILE, ProjectFile, Selection};
-pub use gabion_jail::reach_own_files;
 pub use gabion_jail::sys::is_ignored as signal_is_ignored;
+pub use gabion_jail::{Settling, reach_own_files};
 pub use limits::{Enforcement, Limit, Resource};
 pub use news::{Blocked, News, Started, Summary};
 pub use supervisor::{Run, start};

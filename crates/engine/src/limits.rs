@@ -134,7 +134,10 @@ impl Limits {
                     "cannot enforce --{name} {}: {obstacle}",
                     self.show(resource)
                 ))
-                .fix(format!("leave out --{name}, or {}", cgroup_fix(cgroup.backend))));
+                .fix(format!(
+                    "leave `{name}` out of the flags, gabion.toml and config.toml, or {}",
+                    cgroup_fix(cgroup.backend)
+                )));
             }
             limits.push(limit(
                 resource,

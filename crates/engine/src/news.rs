@@ -54,9 +54,11 @@ pub struct Summary {
     pub blocked: (Vec<Blocked>, usize),
     pub limits_hit: Vec<(Resource, String)>,
     pub changes: Tally,
+    /// Files of the host, through `rw` mounts.
+    pub changed_in_mounts: usize,
     /// The first few.
     pub held_back: Vec<String>,
     pub kept: bool,
-    /// How much of the standard input that was sent the command did not read.
-    pub unread: usize,
+    /// How much of its standard input the command read, unless the sandbox was killed.
+    pub input_read: Option<usize>,
 }

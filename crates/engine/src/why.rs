@@ -29,8 +29,11 @@ pub fn host(store: &Store, config: &Config, host: &Host, port: u16) -> Result<Ho
     let policy = presets::network_policy(store, config)?;
     let verdict = |allowed, reason, fix| HostVerdict { host: host.to_string(), port, allowed, reason, fix };
     if matches!(host, Host::Address(ip) if ip.is_loopback()) || host.to_string() == "localhost" {
-        return Ok(if policy.host_ports.contains(&port) {
-            verdict(true, format!("--host-port {port} leads it to the host"), None)
+        let leads_out = |(at, known): &(Option<std::net::IpAddr>, u16)| {
+            *known == port && at.is_none_or(|at| *host == at.into() || matches!(host, Host::Name(_)))
+        };
+        return Ok(if policy.loopback_ports().iter().any(leads_out) {
+            verdict(true, "it leads to the host's loopback".into(), None)
         } else {
             verdict(
                 false,

@@ -15,6 +15,7 @@ use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 
 use crate::caller::{Caller, descriptor_of};
+use crate::protocol::HostPort;
 
 pub struct Attempt {
     pub pid: u32,
@@ -29,13 +30,15 @@ pub fn inspect(
     fd: i32,
     address: u64,
     length: u32,
-    host_ports: &[u16],
+    host_ports: &[HostPort],
 ) -> Option<Attempt> {
     let address = parse_address(&caller.bytes(address, length.min(24) as usize).ok()?)?;
     let ip = address.ip().to_canonical();
     let is_resolver = SocketAddr::new(ip, address.port()) == RESOLVER.into();
     let is_inside = ip.is_loopback() || ip.is_unspecified() || ip == OWN_ADDRESS;
-    if is_inside && !is_resolver && (ip == OWN_ADDRESS || !host_ports.contains(&address.port())) {
+    let is_hosts =
+        ip != OWN_ADDRESS && [None, Some(ip)].iter().any(|at| host_ports.contains(&(*at, address.port())));
+    if is_inside && !is_resolver && !is_hosts {
         return None;
     }
     let (pid, _) = caller.lineage();

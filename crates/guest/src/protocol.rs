@@ -1,13 +1,14 @@
 //! What the host and the guest say to each other, in the frames of [`gabion_base::channel`].
 
 use std::ffi::OsString;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 
 use gabion_base::{Error, raw};
 use gabion_jail::Enforced;
 use serde::{Deserialize, Serialize};
 
+pub const END_OF_FILE_KEY: u8 = 4;
 pub const VERSION: u32 = 1;
 /// How much of one stream the guest sends before the reader must have written some of it out.
 pub const OUTPUT_WINDOW: usize = 256 * 1024;
@@ -60,6 +61,9 @@ pub struct Command {
     pub stdio: Stdio,
 }
 
+/// A loopback port that leads to the host: at one address, or at all of them.
+pub type HostPort = (Option<IpAddr>, u16);
+
 /// From whoever is attached to the command.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Control {
@@ -91,7 +95,7 @@ pub enum Report {
 pub enum ToGuest {
     Run {
         command: Command,
-        host_ports: Vec<u16>,
+        host_ports: Vec<HostPort>,
     },
     Control(Control),
     /// Answers `Connect` or `Allocate`, with an errno if it is refused.
@@ -162,10 +166,10 @@ pub enum FromGuest {
         id: u64,
         count: u8,
     },
-    /// Nothing runs any more. The command left `unread` bytes of its input, and `orphans` processes.
+    /// Nothing runs any more. The command read `input_read` bytes of its input, and left `orphans` processes.
     Exited {
         status: Status,
-        unread: usize,
+        input_read: usize,
         orphans: u64,
     },
 }

@@ -7,8 +7,8 @@ use std::path::Path;
 
 use gabion_base::channel::{Channel, wait};
 use gabion_base::{Context, Error, Result, tree};
-use gabion_jail::Walls;
 use gabion_jail::seccomp::{Answer, Call, Listener, Notification};
+use gabion_jail::{Settling, Walls};
 use nix::sys::signal::{self, SigSet};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use rustix::event::PollFlags;
@@ -17,7 +17,7 @@ use rustix::process::{self, Pid, Resource, Rlimit, Signal, WaitOptions};
 
 use crate::caller::Caller;
 use crate::connect::{self, Attempt};
-use crate::protocol::{Control, FromGuest, Report, Status, Stream, ToGuest, VERSION};
+use crate::protocol::{Control, FromGuest, HostPort, Report, Status, Stream, ToGuest, VERSION};
 use crate::spawn::{self, Progress};
 use crate::streams::Streams;
 use crate::{exec, rename};
@@ -73,7 +73,7 @@ fn serve(host: &mut Channel, walls: Walls) -> Result<()> {
 
 struct Guest<'a> {
     host: &'a mut Channel,
-    host_ports: Vec<u16>,
+    host_ports: Vec<HostPort>,
     streams: Streams,
     /// The command, or the leader of its session when it has a terminal.
     child: Pid,
@@ -86,6 +86,7 @@ struct Guest<'a> {
 
 impl Guest<'_> {
     fn run(&mut self, children: &SignalFd) -> io::Result<()> {
+        let mut settling = Settling::begin();
         let status = loop {
             while let Some(message) = self.host.take()? {
                 self.obey(message)?;
@@ -106,7 +107,7 @@ impl Guest<'_> {
                     self.streams.output_interest(Stream::Stderr),
                     self.streams.output_interest(Stream::Terminal),
                 ],
-                None,
+                settling.turn(None),
             )?;
             if !host.is_empty() && !self.host.fill()? {
                 return Ok(());
@@ -188,7 +189,7 @@ impl Guest<'_> {
                 self.report(Some(output))?;
             }
         }
-        self.host.send(&FromGuest::Exited { status, unread: self.streams.unread_input(), orphans })
+        self.host.send(&FromGuest::Exited { status, input_read: self.streams.input_read(), orphans })
     }
 
     fn answer(&self, id: u64, answer: Answer) {

@@ -112,8 +112,13 @@ fn exec(command: &Command) -> (u8, Error) {
     let error = if std::path::Path::new(program).is_file() && name.contains('/') {
         Error::new(format!("{name}: its interpreter was not found")).fix("check its #! line")
     } else {
-        Error::new(format!("{name}: command not found"))
-            .fix("if the host has it, `gabion why PATH` says how to show it to the sandbox")
+        Error::new(format!("{name}: command not found")).fix(
+            match name.find([' ', '=']).map(|at| &name[at..=at]) {
+                Some(" ") => "give the words apart, or use: sh -c '...'",
+                Some(_) => "set a variable with -e NAME=VALUE, before the command",
+                None => "if the host has it, `gabion why PATH` says how to show it to the sandbox",
+            },
+        )
     };
     (127, error)
 }

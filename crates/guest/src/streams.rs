@@ -12,7 +12,8 @@ use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{self, InputModes, LocalModes, OptionalActions, SpecialCodeIndex, Winsize};
 
 use crate::protocol::{
-    BULK_INPUT_CHUNK, FIRST_INPUT_CHUNK, OUTPUT_WINDOW, Report, Stdio, Stream, Terminal, WindowSize,
+    BULK_INPUT_CHUNK, END_OF_FILE_KEY, FIRST_INPUT_CHUNK, OUTPUT_WINDOW, Report, Stdio, Stream, Terminal,
+    WindowSize,
 };
 
 const READ_SIZE: usize = 64 * 1024;
@@ -141,6 +142,11 @@ impl Streams {
 
     /// True the first time. A program that restores the settings it found brings EXTPROC back.
     fn take_over_terminal(&mut self) -> bool {
+        self.edit_lines_inside();
+        std::mem::take(&mut self.terminal_is_shared)
+    }
+
+    fn edit_lines_inside(&self) {
         if let Some(master) = self.terminal()
             && let Ok(mut settings) = termios::tcgetattr(master)
             && settings.local_modes.contains(LocalModes::EXTPROC)
@@ -148,7 +154,6 @@ impl Streams {
             settings.local_modes.remove(LocalModes::EXTPROC);
             let _ = termios::tcsetattr(master, OptionalActions::Now, &settings);
         }
-        std::mem::take(&mut self.terminal_is_shared)
     }
 
     pub fn written(&mut self, stream: Stream, count: usize) {
@@ -160,6 +165,10 @@ impl Streams {
     }
 
     pub fn accept_keys(&mut self, keys: &[u8]) {
+        // Under EXTPROC this key would be plain data, unless all before it had been read.
+        if keys == [END_OF_FILE_KEY] {
+            self.edit_lines_inside();
+        }
         self.keys.extend(keys);
     }
 
@@ -196,8 +205,9 @@ impl Streams {
         None
     }
 
-    pub fn unread_input(&self) -> usize {
+    pub fn input_read(&self) -> usize {
         let in_pipe = self.input_reader.as_ref().and_then(|reader| rustix::io::ioctl_fionread(reader).ok());
-        in_pipe.unwrap_or(0) as usize + self.chunk.as_ref().map_or(0, Vec::len)
+        self.input_received
+            .saturating_sub(in_pipe.unwrap_or(0) as usize + self.chunk.as_ref().map_or(0, Vec::len))
     }
 }

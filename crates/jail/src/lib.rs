@@ -11,6 +11,7 @@ pub mod mount_table;
 pub mod network;
 mod plan;
 pub mod seccomp;
+mod settle;
 #[allow(unsafe_code)]
 pub mod sys;
 
@@ -18,3 +19,4 @@ pub use identity::{Identity, Ids, reach_own_files};
 pub use launch::{Enforced, Jail, Walls};
 pub use mask::write_mask;
 pub use plan::{Content, Entry, Layer, MaskEntry, MaskKind, Overlay, Place, Plan, Source, Upper};
+pub use settle::Settling;

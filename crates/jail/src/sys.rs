@@ -117,6 +117,17 @@ pub(crate) fn wipe_environment() -> io::Result<()> {
     Ok(())
 }
 
+pub(crate) fn unmap_code() {
+    unsafe extern "C" {
+        static __executable_start: u8;
+        static etext: u8;
+    }
+    let (start, page) = (&raw const __executable_start, rustix::param::page_size());
+    let length = ((&raw const etext).addr() - start.addr()) / page * page;
+    // SAFETY: the linker puts only read-only pages of the file between these, and they fault in unchanged.
+    unsafe { libc::madvise(start.cast_mut().cast(), length, libc::MADV_DONTNEED) };
+}
+
 /// Gives a signal its default action again. Rust's runtime ignores SIGPIPE, and `exec` would keep that.
 pub fn restore_default_action(signal: c_int) {
     // SAFETY: installs no handler.

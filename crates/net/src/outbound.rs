@@ -124,8 +124,11 @@ impl Outbound {
         let agrees = |named: &Host| {
             *named == host || (matches!(host, Host::Address(_)) && shared.policy.decide(named, port).is_ok())
         };
-        let inspector =
-            if is_host_port { Inspector::opaque() } else { Inspector::new(port, forwarding, &agrees) };
+        let inspector = if matches!(host, Host::Address(ip) if ip.is_loopback()) {
+            Inspector::opaque()
+        } else {
+            Inspector::new(port, forwarding, &agrees)
+        };
         let refuse = |violation: Violation| match violation {
             Violation::Names(named) => {
                 self.block(named, format!("it was asked for on a connection to {host}"), None)

@@ -64,6 +64,19 @@ impl NetworkPolicy {
         }
     }
 
+    /// Where the sandbox's loopback leads to the host's: `--host-port`, and rules with such an address and a port.
+    pub fn loopback_ports(&self) -> Vec<(Option<IpAddr>, u16)> {
+        let given = self.allow.iter().filter_map(|rule| match rule.target {
+            Target::Network(network)
+                if network.addr().is_loopback() && network.prefix_len() == network.max_prefix_len() =>
+            {
+                Some((Some(network.addr()), rule.port?))
+            }
+            _ => None,
+        });
+        self.host_ports.iter().map(|port| (None, *port)).chain(given).collect()
+    }
+
     /// Whether some port of `host` is allowed.
     pub fn mentions(&self, host: &Host) -> bool {
         let ports = |rule: &Rule| rule.port.map_or(crate::rule::WEB_PORTS, |port| [port; 2]);

@@ -106,8 +106,8 @@ pub fn classify(parent: &[u8], name: &[u8], is_directory: bool) -> Option<Secrec
     if SECRET_ENTRIES.iter().any(is_entry) || SECRET_DIRECTORIES.iter().any(is) {
         return Some(Secrecy::Secret);
     }
-    // A directory called `.env` is a Python environment.
-    if is_directory {
+    // A directory called `.env` is a Python environment, and `.env.d.ts` has only types.
+    if is_directory || ends(&".d.ts") {
         return None;
     }
     if SETTINGS_FILES.iter().any(is) || SETTINGS_ENTRIES.iter().any(is_entry) {
@@ -116,7 +116,8 @@ pub fn classify(parent: &[u8], name: &[u8], is_directory: bool) -> Option<Secrec
     let secret = SECRET_FILES.iter().any(is)
         || SECRET_ENDINGS.iter().any(ends)
         || [".env.", ".env-", ".env_", ".env~"].iter().any(starts)
-        || (SSH_KEY_STARTS.iter().any(starts) && !ends(&".pub"))
+        || (SSH_KEY_STARTS.iter().any(starts)
+            && ![".pub", ".c", ".go", ".js", ".md", ".py", ".rs", ".sh", ".ts"].iter().any(ends))
         || (["client_secret", "service-account", "service_account"].iter().any(starts) && ends(&".json"));
     if secret {
         let is_example = |word: &[u8]| EXAMPLE_WORDS.iter().any(|example| word == example.as_bytes());

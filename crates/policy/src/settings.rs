@@ -206,7 +206,7 @@ fn size_from(least: u64, value: &str) -> Result<u64> {
             "`{value}` is less than the smallest limit, {}",
             units::show_size(least)
         ))
-        .fix("give a unit, such as 512m or 2g; a bare number is bytes"));
+        .fix("give a larger size with its unit, such as 512m or 2g"));
     }
     Ok(size)
 }

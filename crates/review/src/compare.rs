@@ -83,8 +83,7 @@ impl Walk<'_> {
 
     fn add(&mut self, mut change: Change, host: Option<&Stat>, conflict: bool) {
         if self.is_withheld(&change.path) {
-            change.hold =
-                Some(Hold::Always("the host has a file there that the sandbox did not see as it is"));
+            change.hold = Some(Hold::Always("the host's file there holds a secret"));
         }
         self.changes.all.push(Change { host: host.map(Fingerprint::of), conflict, ..change });
     }

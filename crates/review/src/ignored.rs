@@ -10,7 +10,7 @@ use gabion_base::tree;
 use gabion_survey::git_index::{self, Index};
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
 
-use crate::change::{Change, Kind};
+use crate::change::{Change, Hold, Kind};
 
 const MAX_RULES_SIZE: u64 = 1 << 20;
 
@@ -24,7 +24,8 @@ pub(crate) fn mark(project: BorrowedFd<'_>, changes: &mut [Change]) {
         by_directory: HashMap::new(),
         verdicts: HashMap::new(),
     };
-    for change in changes.iter_mut() {
+    // What can never be applied must not be offered as merely ignored.
+    for change in changes.iter_mut().filter(|change| !matches!(change.hold, Some(Hold::Always(_)))) {
         change.ignored = rules.outermost_match(&change.path, change.is_directory);
     }
     // Ignore rules do not apply to a file that is tracked.

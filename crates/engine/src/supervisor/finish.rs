@@ -10,13 +10,15 @@ use gabion_policy::WorkspaceMode;
 use gabion_review::Changes;
 use gabion_store::Ending;
 
-use super::observed::{FEW, Interruption, first_few};
+use super::observed::{Interruption, first_few};
 use super::serve::Running;
 use crate::limits::Resource;
 use crate::news::{Blocked, News, Summary};
 use crate::{presets, sandboxes};
 
 const LOWEST_PRIORITY: i32 = 19;
+const FILE_TOO_LARGE: u8 = nix::libc::SIGXFSZ as u8;
+const MOST_BLOCKED_NAMED: usize = 10;
 const KILLED: u8 = nix::libc::SIGKILL as u8;
 
 impl Running<'_> {
@@ -28,7 +30,11 @@ impl Running<'_> {
             // What ran just before the end is still on its way.
             while self.hear_guest(&mut client).unwrap_or(false) {}
         }
-        limits_hit.extend(self.watch.stop());
+        // A sparse file can reach the limit on one file's size without using any disk.
+        let too_large = [Status::Signalled(FILE_TOO_LARGE), Status::Exited(128 + FILE_TOO_LARGE)].map(Some);
+        limits_hit.extend(
+            self.watch.stop().or(too_large.contains(&self.observed.status).then_some(Resource::Disk)),
+        );
         limits_hit.into_iter().for_each(|resource| self.hit(resource, false));
         self.answer_dns();
         self.gateway.stop();
@@ -82,7 +88,7 @@ impl Running<'_> {
                 (_, _, Some(Status::Signalled(signal))) => (signal.saturating_add(128), Some(signal), None),
                 (_, _, None) => (128 + KILLED, Some(KILLED), None),
             };
-        let blocked = observed.blocked.iter().take(FEW).map(|(host, port, remedy)| {
+        let blocked = observed.blocked.iter().take(MOST_BLOCKED_NAMED).map(|(host, port, remedy)| {
             let preset = remedy.as_ref().and_then(|_| {
                 presets::covering(self.store, &self.run.config, &observed.managers, host, *port)
             });
@@ -98,7 +104,7 @@ impl Running<'_> {
             hosts_reached: observed.reached.len(),
             blocked: (blocked.collect(), observed.blocked.len()),
             limits_hit: std::mem::take(&mut observed.limits_hit),
-            unread: observed.unread,
+            input_read: observed.input_read,
             ..Summary::default()
         }
     }
@@ -107,20 +113,19 @@ impl Running<'_> {
     fn record_changes(&mut self, summary: &mut Summary) -> Result<()> {
         let mut project = gabion_review::changes(&self.sandbox, &self.record)?;
         for (root, survey) in std::mem::take(&mut self.live) {
-            match survey {
-                Some(survey) if root == self.record.workspace => {
-                    project = gabion_review::live_changes(&root, &survey, self.record.created)?
+            let Some(survey) = survey else {
+                if rustix::fs::stat(&root).is_ok_and(|stat| Time::changed(&stat) >= self.record.created) {
+                    self.log.record(file_event(&root, gabion_review::Kind::Modified, false));
+                    summary.changed_in_mounts += 1;
                 }
-                Some(survey) => self.log_changes(
-                    &root,
-                    &gabion_review::live_changes(&root, &survey, self.record.created)?,
-                    false,
-                ),
-                None => {
-                    if rustix::fs::stat(&root).is_ok_and(|stat| Time::changed(&stat) >= self.record.created) {
-                        self.log.record(file_event(&root, gabion_review::Kind::Modified, false));
-                    }
-                }
+                continue;
+            };
+            let changes = gabion_review::live_changes(&root, &survey, self.record.created)?;
+            if root == self.record.workspace && self.record.workspace_mode == WorkspaceMode::Live {
+                project = changes;
+            } else {
+                self.log_changes(&root, &changes, false);
+                summary.changed_in_mounts += changes.listed().len();
             }
         }
         self.log_changes(Path::new(""), &project, self.run.config.mode() == WorkspaceMode::Review);

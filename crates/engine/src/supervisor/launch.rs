@@ -115,7 +115,7 @@ impl<'a> Launcher<'a> {
         }
         let command = self.command(&mut view);
         // If the guest has failed, its reason is waiting on the channel.
-        let _ = jail.channel.post(&ToGuest::Run { command, host_ports: settings.host_ports.clone() });
+        let _ = jail.channel.post(&ToGuest::Run { command, host_ports: policy.loopback_ports() });
 
         let inbox = Inbox::new()?;
         let postman = inbox.clone();

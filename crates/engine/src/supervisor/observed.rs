@@ -11,7 +11,7 @@ use crate::limits::Resource;
 
 const MOST_HOSTS: usize = 1000;
 /// How many of something a summary names.
-pub(super) const FEW: usize = 3;
+const FEW: usize = 3;
 
 /// Why a run ended, if not by its command's own exit.
 pub(super) enum Interruption {
@@ -29,7 +29,7 @@ pub(super) struct Observed {
     /// The command could not be started, with the exit status for that.
     pub failure: Option<(u8, Error)>,
     pub interruption: Option<Interruption>,
-    pub unread: usize,
+    pub input_read: Option<usize>,
     pub orphans: u64,
     pub commands: usize,
     /// The package managers that ran, whose presets may be the remedy for a blocked host.

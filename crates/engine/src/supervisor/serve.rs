@@ -10,8 +10,8 @@ use gabion_audit::{Event, MAX_LOG_SIZE, Writer};
 use gabion_base::channel::{Channel, wait};
 use gabion_base::{Context, Error, Result, text};
 use gabion_guest::protocol::{Control, Exec, FromGuest, Report, ToGuest, VERSION};
-use gabion_jail::Jail;
 use gabion_jail::cgroup::Cgroup;
+use gabion_jail::{Jail, Settling};
 use gabion_net::{Gateway, Notice};
 use gabion_store::{CachedDirectory, Record, Sandbox, Store};
 use gabion_survey::Survey;
@@ -69,6 +69,7 @@ impl Running<'_> {
         let endings =
             endings.thread_block().and_then(|()| SignalFd::with_flags(&endings, SfdFlags::SFD_CLOEXEC));
         let endings = endings.cannot("watch for signals")?;
+        let mut settling = Settling::begin();
         while !self.is_over() {
             self.log.flush().cannot("write the audit log")?;
             let deadlines = [self.limits.timeout, self.watch.first_check()];
@@ -85,7 +86,7 @@ impl Running<'_> {
                 Some((endings.as_fd(), PollFlags::IN)),
             ];
             let [guest, attached, dns, inbox, ending] =
-                wait(sources, patience).cannot("wait")?.map(|ready| !ready.is_empty());
+                wait(sources, settling.turn(patience)).cannot("wait")?.map(|ready| !ready.is_empty());
             if guest && !self.hear_guest(client)? && !self.is_over() {
                 self.lost_guest()?;
             }
@@ -195,9 +196,9 @@ impl Running<'_> {
                 refusal.inspect(|_| self.hit(Resource::Disk, false));
                 self.tell_guest(&ToGuest::Verdict { id, refusal });
             }
-            FromGuest::Exited { status, unread, orphans } => {
-                (self.observed.status, self.observed.unread, self.observed.orphans) =
-                    (Some(status), unread, orphans);
+            FromGuest::Exited { status, input_read, orphans } => {
+                (self.observed.status, self.observed.input_read, self.observed.orphans) =
+                    (Some(status), Some(input_read), orphans);
             }
         }
         Ok(())

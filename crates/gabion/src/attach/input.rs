@@ -77,11 +77,13 @@ impl Input {
         }
     }
 
-    pub fn give_back(&mut self, unread: usize) {
+    /// Leaves the rest for the next reader.
+    pub fn leave_after(&self, read: usize) {
+        let unread = self.sent.saturating_sub(read);
         if self.is_pipe {
             self.consume(self.in_flight.unwrap_or(0).saturating_sub(unread));
         } else {
-            let _ = rustix::fs::seek(stdin(), SeekFrom::Current(-(unread.min(self.sent) as i64)));
+            let _ = rustix::fs::seek(stdin(), SeekFrom::Current(-(unread as i64)));
         }
     }
 }

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use gabion_base::channel::{Channel, wait};
 use gabion_base::{Context, Error, Result};
-use gabion_engine::{News, Started, Summary};
+use gabion_engine::{News, Settling, Started, Summary};
 use gabion_guest::protocol::{Control, Report, Stdio, Stream};
 use nix::sys::signal::{self, SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
@@ -39,6 +39,26 @@ const HANG_UP_GRACE: Duration = Duration::from_secs(2);
 /// A shell sends no signal when it brings a running job to the foreground.
 const BACKGROUND_CHECK: Duration = Duration::from_millis(200);
 
+const CONTROL_C: u8 = 3;
+
+/// The user pressed Ctrl-C.
+#[derive(Clone, Copy)]
+pub struct Interrupt {
+    /// In raw mode the terminal signals nobody.
+    reached_job: bool,
+}
+
+impl Interrupt {
+    /// A shell leaves its loop or script only if it got the signal too, and its child died of it. The
+    /// leader of a session has no shell to tell.
+    pub fn pass_on(self) {
+        if rustix::process::getsid(None) != Ok(rustix::process::getpid()) {
+            let _ =
+                signal::kill(if self.reached_job { Pid::this() } else { Pid::from_raw(0) }, Signal::SIGINT);
+        }
+    }
+}
+
 pub struct Attachment {
     terminal: Option<Terminal>,
 }
@@ -57,7 +77,11 @@ impl Attachment {
     }
 
     /// Returns when the sandbox has ended and all its output is written. The terminal is then as it was.
-    pub fn relay(self, news: Channel, on_start: impl FnOnce(&Started)) -> Result<Summary> {
+    pub fn relay(
+        self,
+        news: Channel,
+        on_start: impl FnOnce(&Started),
+    ) -> Result<(Summary, Option<Interrupt>)> {
         let watched =
             FORWARDED.into_iter().filter(|signal| !gabion_engine::signal_is_ignored(*signal as i32));
         let watched: SigSet = watched.chain([Signal::SIGWINCH, Signal::SIGCONT]).collect();
@@ -76,16 +100,21 @@ impl Attachment {
             terminal: self.terminal,
             has_started: false,
             hung_up: None,
+            interrupt: None,
+            settling: Settling::begin(),
         };
         let summary = relay.run(on_start);
+        let interrupt = relay.interrupt;
         let flushed = relay.flush(&watched);
-        summary.map(|summary| match flushed {
+        let summary = summary.map(|summary| match flushed {
             // The command's own writes succeeded, so it cannot have reported this.
             Err(error) if summary.error.is_none() => {
                 Summary { code: crate::FAILED, error: Some(error), ..summary }
             }
             _ => summary,
-        })
+        })?;
+        let interrupt = interrupt.filter(|_| summary.signal == Some(Signal::SIGINT as u8));
+        Ok((summary, interrupt))
     }
 }
 
@@ -98,6 +127,8 @@ struct Relay {
     outputs: [Option<Output>; 3],
     has_started: bool,
     hung_up: Option<Instant>,
+    interrupt: Option<Interrupt>,
+    settling: Settling,
 }
 
 impl Relay {
@@ -114,7 +145,10 @@ impl Relay {
                     News::Report(report) => self.hear(report),
                     News::Failed(error) => return Err(error),
                     News::Finished(summary) => {
-                        self.input.iter_mut().for_each(|input| input.give_back(summary.unread));
+                        self.input
+                            .iter()
+                            .zip(summary.input_read)
+                            .for_each(|(input, read)| input.leave_after(read));
                         return Ok(summary);
                     }
                 }
@@ -152,7 +186,7 @@ impl Relay {
             screen,
         ];
         let [news, signal, input, keys, outputs @ ..] =
-            wait(sources, is_waiting.then_some(BACKGROUND_CHECK))?;
+            wait(sources, self.settling.turn(is_waiting.then_some(BACKGROUND_CHECK)))?;
         for (stream, _) in [Stream::Stdout, Stream::Stderr, Stream::Terminal]
             .into_iter()
             .zip(outputs)
@@ -172,12 +206,19 @@ impl Relay {
         } else if let Some(keys) =
             self.terminal.as_mut().filter(|_| !keys.is_empty()).and_then(Terminal::read_keys)
         {
+            if keys.contains(&CONTROL_C) {
+                self.interrupt = Some(Interrupt { reached_job: false });
+            }
             self.tell(&Control::Keys(keys));
         }
         if !signal.is_empty()
             && let Some(received) = self.signals.read_signal()?
         {
-            self.forward(Signal::try_from(received.ssi_signo as i32)?);
+            let signal = Signal::try_from(received.ssi_signo as i32)?;
+            if signal == Signal::SIGINT && received.ssi_code == nix::libc::SI_KERNEL {
+                self.interrupt = Some(Interrupt { reached_job: true });
+            }
+            self.forward(signal);
         }
         let _ = self.news.flush();
         Ok(news.is_empty() || self.news.fill()?)

@@ -115,11 +115,10 @@ impl Terminal {
     }
 
     pub fn read_keys(&mut self) -> Option<Vec<u8>> {
-        const END_OF_FILE: u8 = 4;
         let mut keys = [0; 4096];
         let length = self.take_when_ours().then(|| rustix::io::read(&self.device, &mut keys))?.ok()?;
         self.keys_in_flight = true;
-        Some(if length == 0 { vec![END_OF_FILE] } else { keys[..length].to_vec() })
+        Some(if length == 0 { vec![protocol::END_OF_FILE_KEY] } else { keys[..length].to_vec() })
     }
 
     pub fn keys_taken(&mut self) {

@@ -181,9 +181,11 @@ pub fn apply(arguments: &arguments::Apply) -> Result<u8> {
             text::path(&change.path)
         ),
     }));
+    let layers =
+        stored.record.layers.iter().map(|layer| text::path(&stored.sandbox.path().join(&layer.directory)));
     lines.extend(
         (!refused.is_empty())
-            .then(|| format!("the sandbox's versions are under {}", text::path(stored.sandbox.path()))),
+            .then(|| format!("the sandbox's versions are in {}", layers.collect::<Vec<_>>().join(", "))),
     );
     lines.extend(left_over(&name, &remaining));
     say::lines(lines);

@@ -4,7 +4,7 @@ use gabion_store::Store;
 
 use super::summary;
 use crate::arguments;
-use crate::attach::Attachment;
+use crate::attach::{Attachment, Interrupt};
 
 pub fn run(arguments: arguments::Run) -> Result<u8> {
     let store = Store::open()?;
@@ -21,11 +21,12 @@ pub fn run(arguments: arguments::Run) -> Result<u8> {
         remove: arguments.rm,
     };
     let news = gabion_engine::start(&store, &run)?;
-    let ended = attachment.relay(news, |started| {
+    let (ended, interrupt) = attachment.relay(news, |started| {
         if !arguments.quiet {
             summary::banner(&run.config, started);
         }
     })?;
     summary::conclude(&run, &ended, arguments.quiet);
+    interrupt.into_iter().for_each(Interrupt::pass_on);
     Ok(ended.code)
 }

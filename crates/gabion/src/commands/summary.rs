@@ -27,7 +27,7 @@ pub fn banner(config: &Config, started: &Started) {
         WorkspaceMode::ReadOnly => "project read-only",
         WorkspaceMode::None => "no project",
     };
-    let host_ports = settings.host_ports.iter().map(|port| format!("localhost:{port}"));
+    let host_ports = settings.host_ports.iter().map(|port| format!("host port {port}"));
     let rules: Vec<String> = settings.allow.iter().map(ToString::to_string).chain(host_ports).collect();
     let network = match rules.len() {
         0 => "no network".to_owned(),
@@ -41,6 +41,11 @@ pub fn banner(config: &Config, started: &Started) {
     parts.extend((*total > 0).then(|| format!("{} hidden", some_of(hidden, *total))));
 
     let mut lines = vec![parts.join(", ")];
+    if rules.iter().any(|rule| rule.split(':').next() == Some("localhost")) {
+        lines.push(
+            "localhost is the sandbox's own; to reach a port of the host's, use --host-port".to_owned(),
+        );
+    }
     let (tracked, total) = &started.tracked_secrets;
     lines.extend((*total > 0).then(|| {
         format!("git's history still has {}, and the sandbox can read that", some_of(tracked, *total))
@@ -91,6 +96,14 @@ pub fn conclude(run: &Run, summary: &Summary, quiet: bool) {
     remedies.sort_unstable();
     remedies.dedup();
     lines.extend((!remedies.is_empty()).then(|| format!("to let that through, add: {}", remedies.join(" "))));
+    let in_mounts = summary.changed_in_mounts;
+    lines.extend((in_mounts > 0).then(|| {
+        format!(
+            "{} on the host through rw mounts: gabion log {} --type file",
+            count(in_mounts, "change"),
+            summary.name
+        )
+    }));
     lines.extend(changes(run, summary));
     say::lines(lines);
 }
@@ -99,7 +112,7 @@ fn changes(run: &Run, summary: &Summary) -> Vec<String> {
     let (tally, name, mode) = (&summary.changes, &summary.name, run.config.mode());
     if tally.is_empty() {
         return Vec::from_iter(
-            (mode >= WorkspaceMode::Review && !summary.kept).then(|| "no changes".to_owned()),
+            (mode >= WorkspaceMode::Review && !summary.kept).then(|| "no changes to the project".to_owned()),
         );
     }
     let held = some_of(&summary.held_back, tally.held_back);

@@ -42,7 +42,9 @@ pub fn why(arguments: arguments::Why) -> Result<()> {
 fn destination(written: &str) -> std::result::Result<(Host, u16), &'static str> {
     let (scheme, rest) = written.split_once("://").unwrap_or(("https", written));
     let authority = rest.split(['/', '?', '#']).next().unwrap_or(rest);
-    let (host, port) = split_port(authority.rsplit('@').next().unwrap_or(authority));
+    let (host, port) = split_port(
+        authority.rsplit_once('@').filter(|(user, _)| !user.is_empty()).map_or(authority, |(_, host)| host),
+    );
     let usual = match scheme {
         "http" | "ws" => 80,
         "ssh" => 22,

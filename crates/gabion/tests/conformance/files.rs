@@ -73,7 +73,7 @@ fn each_mount_mode_does_what_it_says() {
         assert_eq!(world.run(flags, write).ok(), "oldnew");
         assert_eq!(world.read("~/data/file"), "old");
     }
-    world.run("--mount ~/data:/data:rw", write).ok();
+    world.run("--mount ~/data:/data:rw", write).exits(0).says("1 change on the host");
     assert_eq!(world.read("~/data/file"), "new");
     assert_eq!(world.log("file")[0]["path"], world.path("~/data/file").to_str().unwrap());
 }

@@ -48,7 +48,7 @@ fn a_tracked_secret_is_never_committed_as_deleted() {
                 "{set_up}"
             );
         }
-        world.run("--workspace-mode live", "git add -A || true").ok();
+        world.run("--workspace-mode live", "git add -A || true").exits(0).says("git's history still has");
         assert_eq!(world.host("git status --short").ok(), "");
     }
 }

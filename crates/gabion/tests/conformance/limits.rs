@@ -96,6 +96,8 @@ fn a_runaway_write_stops_and_the_sandbox_can_still_be_reviewed() {
     assert!(world.read("small") == "kept\n" && world.path("large").metadata().unwrap().len() <= 8 << 20);
     world.run("--disk 100m --rm", "head -c 64M /dev/zero > large").exits(0).never_says("limit reached");
 
+    world.run("--disk 8m --rm", "truncate -s 1G sparse").says("--disk 8MiB");
+
     let many = "for i in $(seq 16); do head -c 1M /dev/zero > $i; done";
     let escapes = [
         format!("{many}; probe wait"),

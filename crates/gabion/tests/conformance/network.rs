@@ -222,6 +222,9 @@ fn the_hosts_loopback_is_reached_only_by_port() {
         assert_eq!(world.run(&format!("--host-port {port}"), &probe).ok(), "from the host\n");
     }
     world.run(&format!("--host-port {other}"), &format!("probe greeting localhost:{other}")).ok();
+    let probe = format!("probe greeting localhost:{port}");
+    world.run(&format!("--allow localhost:{port}"), &probe).fails().says("--host-port");
+    world.run(&format!("--allow 127.0.0.1:{port}"), &probe).exits(0).never_says("blocked");
 }
 
 #[test]

@@ -58,6 +58,21 @@ fn ctrl_c_ctrl_z_and_fg_work() {
 }
 
 #[test]
+fn ctrl_c_also_stops_the_script_around_a_run() {
+    let world = World::new();
+    let mut session = Session::open(&world);
+    for input in ["", "< /dev/null"] {
+        session.enter(&format!(
+            "bash -c 'gabion run -q -- sh -c \"echo up; exec probe wait\" {input}; touch went-on'"
+        ));
+        session.expect("up");
+        session.press("\x03");
+        session.expect_prompt();
+        assert!(!world.has("went-on"));
+    }
+}
+
+#[test]
 fn the_terminal_is_restored_after_a_crash() {
     for victim in ["command", "supervisor"] {
         let world = World::new();

@@ -128,8 +128,9 @@ fn refusing<const N: usize>(cases: [Vec<Test>; N]) -> Rule {
 /// Other families ignore the network namespace, as vsock does, or load rarely tested kernel code.
 fn sockets() -> Rule {
     let is = |argument: u32, value: c_int| Is(argument, value as u32);
-    let mut cases: Vec<(Vec<Test>, Action)> =
-        vec![(vec![is(0, AF_UNIX)], Allow), (vec![is(0, AF_NETLINK), is(2, NETLINK_ROUTE)], Allow)];
+    let mut cases: Vec<(Vec<Test>, Action)> = vec![(vec![is(0, AF_UNIX)], Allow)];
+    cases
+        .extend([NETLINK_ROUTE, NETLINK_SOCK_DIAG].map(|kind| (vec![is(0, AF_NETLINK), is(2, kind)], Allow)));
     // With protocol 0, the types from 4 up would choose SCTP or DCCP.
     cases.push((vec![HasAny(1, 0b1100)], Fail(ESOCKTNOSUPPORT)));
     for family in [AF_INET, AF_INET6] {

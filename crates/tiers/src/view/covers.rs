@@ -53,6 +53,7 @@ pub(super) fn add(view: &mut View, request: &Request<'_>) -> Result<()> {
                 Found::Unsearched => hidden.push((path(), finding.kind, Reason::Unsearched)),
                 Found::Settings => settings.push(path()),
                 Found::Repository if share.access == Access::ReadWrite => {
+                    repositories.push((share.source.clone(), path()));
                     let pinned = if finding.kind == Kind::Directory {
                         &mut view.repositories
                     } else {

@@ -6,7 +6,7 @@ use std::ffi::OsString;
 use gabion_policy::{NetworkRule, Preset};
 use gabion_survey::scrub::scrub_urls;
 
-use super::{Request, dotfiles, system, tools};
+use super::{Request, dotfiles, tools};
 
 #[rustfmt::skip]
 const PASSED: &[&str] = &[
@@ -29,7 +29,7 @@ const NO_RETRIES: [(Preset, &str); 4] = [
 ];
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
-pub(super) fn build(request: &Request<'_>) -> Vec<OsString> {
+pub(super) fn build(request: &Request<'_>, user: &str) -> Vec<OsString> {
     let mut variables: BTreeMap<String, OsString> = BTreeMap::new();
     let mut set = |name: &str, value: OsString| variables.insert(name.to_owned(), value);
     set("PATH", DEFAULT_PATH.into());
@@ -47,8 +47,8 @@ pub(super) fn build(request: &Request<'_>) -> Vec<OsString> {
         std::env::var(name).ok().and_then(|value| set(name, scrub_urls(&value).into()));
     }
     set("HOME", request.home.into());
-    set("USER", system::user_name().into());
-    set("LOGNAME", system::user_name().into());
+    set("USER", user.into());
+    set("LOGNAME", user.into());
     set("GABION_SANDBOX", request.name.into());
 
     let allow = &request.settings.allow;

@@ -58,6 +58,13 @@ impl View {
             _ if self.files.contains_key(path) || self.files.contains_key(&real) => {
                 return say(true, "the sandbox has a copy of its own, with no credentials", None);
             }
+            (_, None) if real == self.home || real == Path::new("/tmp") => {
+                return say(
+                    false,
+                    "the sandbox has a writable one of its own, with only what is shared in it",
+                    None,
+                );
+            }
             (_, None) => {
                 let fix = Some(format!("--mount {}", word(path)));
                 return say(false, "it is not in the project, the system, a toolchain or a cache", fix);

@@ -99,6 +99,7 @@ pub struct View {
     pub symlinks: BTreeMap<PathBuf, PathBuf>,
     /// With no link in it.
     pub home: PathBuf,
+    user: String,
     /// `NAME=VALUE`
     pub environment: Vec<OsString>,
 }
@@ -143,7 +144,7 @@ impl View {
             }
         }
         covers::add(&mut view, request)?;
-        view.environment = environment::build(request);
+        view.environment = environment::build(request, &view.user);
         Ok(view)
     }
 

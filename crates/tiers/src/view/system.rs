@@ -80,15 +80,25 @@ fn add_configuration(view: &mut View, path: PathBuf, file_type: FileType) {
 }
 
 /// The caller's name, unless that is root's or could break a line of `/etc/passwd`.
-pub(super) fn user_name() -> String {
+fn user_name() -> String {
     let is_plain =
         |name: &String| name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.@".contains(&byte));
-    let name = std::env::var("USER").ok().filter(|name| !name.is_empty() && name != "root").filter(is_plain);
+    let listed = || {
+        let (users, uid) =
+            (std::fs::read_to_string("/etc/passwd").ok()?, rustix::process::geteuid().as_raw().to_string());
+        users.lines().find(|line| line.split(':').nth(2) == Some(&uid))?.split(':').next().map(str::to_owned)
+    };
+    let name = std::env::var("USER")
+        .ok()
+        .or_else(listed)
+        .filter(|name| !name.is_empty() && name != "root")
+        .filter(is_plain);
     name.unwrap_or_else(|| "user".to_owned())
 }
 
 fn add_generated(view: &mut View, request: &Request<'_>) {
-    let (user, name, ids) = (user_name(), request.name, request.identity.inside);
+    view.user = user_name();
+    let (user, name, ids) = (&view.user, request.name, request.identity.inside);
     let home = request.home.to_string_lossy().replace([':', '\n'], "_");
     let files = [
         ("group", format!("root:x:0:\n{user}:x:{}:\nnogroup:x:65534:\n", ids.gid)),
