@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 /// Changes with the rules below, so that verdicts remembered under other rules are not reused.
-pub const RULES_VERSION: u32 = 1;
+pub const RULES_VERSION: u32 = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Secrecy {
@@ -124,15 +124,6 @@ pub fn classify(parent: &[u8], name: &[u8], is_directory: bool) -> Option<Secrec
         return (!name.split(|byte| b".-_".contains(byte)).any(is_example)).then_some(Secrecy::Secret);
     }
     ends(&".pem").then_some(Secrecy::Pem)
-}
-
-/// Judges a file inside `.git`, where a branch may be called anything.
-pub fn classify_in_git(parent: &[u8], name: &[u8], is_repository: bool) -> Option<Secrecy> {
-    match name {
-        b"config" | b"config.worktree" if is_repository => Some(Secrecy::Settings),
-        _ if is_repository => classify(parent, name, false).filter(|secrecy| *secrecy == Secrecy::Secret),
-        _ => None,
-    }
 }
 
 #[cfg(test)]

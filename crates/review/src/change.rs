@@ -49,13 +49,25 @@ pub struct Change {
     pub(crate) implied: bool,
     /// What the host had there when the change was listed.
     pub(crate) host: Option<Fingerprint>,
+    /// The sandbox's own file.
+    pub(crate) own: Option<Fingerprint>,
 }
 
 impl Change {
     pub(crate) fn new(path: PathBuf, kind: Kind, file_kind: FileKind) -> Self {
         let hold = gabion_policy::trusted_later::reason(&path).map(Hold::UntilNamed);
         let is_directory = file_kind == FileKind::Directory;
-        Self { path, kind, is_directory, hold, ignored: None, conflict: false, implied: false, host: None }
+        Self {
+            path,
+            kind,
+            is_directory,
+            hold,
+            ignored: None,
+            conflict: false,
+            implied: false,
+            host: None,
+            own: None,
+        }
     }
 }
 

@@ -7,6 +7,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
 
 use gabion_base::{Context, Result, Time, tree};
+use gabion_policy::trusted_later::GIT_CONTROLS;
 use gabion_store::{Record, Sandbox};
 use gabion_survey::{Kind as FileKind, Listing, Survey};
 use rustix::fs::{self, FileType, Stat};
@@ -33,6 +34,7 @@ pub fn changes(sandbox: &Sandbox, record: &Record) -> Result<Changes> {
         base: survey.listing().cannot_on("read", sandbox.survey_path())?,
         created: record.created,
         withheld: record.withheld.iter().map(PathBuf::as_path).collect(),
+        trusted: &record.trusted,
         changes: Changes::default(),
     };
     for layer in written {
@@ -65,6 +67,7 @@ struct Walk<'a> {
     base: Listing<'a>,
     created: Time,
     withheld: HashSet<&'a Path>,
+    trusted: &'a [PathBuf],
     changes: Changes,
 }
 
@@ -82,6 +85,9 @@ impl Walk<'_> {
     }
 
     fn add(&mut self, mut change: Change, host: Option<&Stat>, conflict: bool) {
+        if self.trusted.iter().any(|trusted| change.path.starts_with(trusted)) {
+            change.hold = Some(Hold::UntilNamed("git's settings or a start-up file lead to it"));
+        }
         if self.is_withheld(&change.path) {
             change.hold = Some(Hold::Always("the host's file there holds a secret"));
         }
@@ -98,6 +104,8 @@ impl Walk<'_> {
     ) -> Result<()> {
         let mut entries = tree::entries(upper).cannot_on("read the sandbox's", path)?;
         entries.sort_by(|left, right| left.0.cmp(&right.0));
+        let (listed, head) = (self.changes.all.len(), OsStr::new("HEAD"));
+        let has_head = entries.iter().any(|(name, _)| name == head) || host.stat(head).is_some();
         let mut base: BTreeMap<_, _> =
             self.base.entries(path).map(|(name, kind)| (name.to_owned(), kind)).collect();
         for (name, file_type) in entries {
@@ -118,6 +126,13 @@ impl Walk<'_> {
         }
         for (name, was) in base.into_iter().filter(|_| opaque) {
             self.deleted(&path.join(name), was, host);
+        }
+        // Git takes a directory with a `HEAD` for a repository, whatever it is called.
+        for change in self.changes.all[listed..].iter_mut().filter(|_| has_head) {
+            let is_in = |entry: &&str| change.path.starts_with(path.join(entry));
+            if GIT_CONTROLS.iter().chain(&["HEAD"]).any(is_in) {
+                change.hold.get_or_insert(Hold::UntilNamed("git runs or obeys it"));
+            }
         }
         Ok(())
     }
@@ -200,7 +215,8 @@ impl Walk<'_> {
         let conflict = host.replaced
             || there.as_ref().map_or(existed, |there| !existed || Time::changed(there) >= self.created);
         let kind = if existed { Kind::Modified } else { Kind::Added };
-        self.add(Change::new(path, kind, FileKind::File), there.as_ref(), conflict);
+        let change = Change { own: Some(Fingerprint::of(&ours)), ..Change::new(path, kind, FileKind::File) };
+        self.add(change, there.as_ref(), conflict);
     }
 
     /// Covers only what was there at the start, and visible.

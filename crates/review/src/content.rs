@@ -21,6 +21,11 @@ impl Fingerprint {
     pub fn of(stat: &Stat) -> Self {
         Self(stat.st_ino, Time::modified(stat), stat.st_size, stat.st_mode)
     }
+
+    /// The time and the size, which a file keeps when a sandbox moves it.
+    pub fn portable(self) -> (i64, i64) {
+        (self.1.0, self.2)
+    }
 }
 
 /// The bits that review carries over. Set-id bits stay behind.

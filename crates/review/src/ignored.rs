@@ -11,6 +11,7 @@ use gabion_survey::git_index::{self, Index};
 use ignore::gitignore::{Gitignore, GitignoreBuilder};
 
 use crate::change::{Change, Hold, Kind};
+use crate::content::Fingerprint;
 
 const MAX_RULES_SIZE: u64 = 1 << 20;
 
@@ -28,19 +29,34 @@ pub(crate) fn mark(project: BorrowedFd<'_>, changes: &mut [Change]) {
     for change in changes.iter_mut().filter(|change| !matches!(change.hold, Some(Hold::Always(_)))) {
         change.ignored = rules.outermost_match(&change.path, change.is_directory);
     }
-    // Ignore rules do not apply to a file that is tracked.
-    let is_doubtful = |change: &Change| change.ignored.is_some() && change.kind != Kind::Added;
-    let doubtful: HashSet<&[u8]> =
-        changes.iter().filter(|c| is_doubtful(c)).map(|c| c.path.as_os_str().as_bytes()).collect();
-    if !doubtful.is_empty() {
-        let read = |name: &str| tree::read(project, name, git_index::MAX_SIZE).unwrap_or_default();
-        let tracked = Index::parse(&read(".git/index"), &read(".git/config"))
-            .map(|index| index.paths(|path| doubtful.contains(path)));
-        let tracked: HashSet<Vec<u8>> = tracked.into_iter().flatten().collect();
-        changes
-            .iter_mut()
-            .filter(|c| tracked.contains(c.path.as_os_str().as_bytes()))
-            .for_each(|c| c.ignored = None);
+    unmark_tracked(project, changes);
+    // Applying only the deletion half of a move would lose the file.
+    let deleted = changes.iter().filter(|change| change.kind == Kind::Deleted && change.ignored.is_none());
+    let deleted: HashSet<_> = deleted.filter_map(|change| change.host).map(Fingerprint::portable).collect();
+    let is_moved = |change: &&mut Change| change.own.is_some_and(|own| deleted.contains(&own.portable()));
+    changes.iter_mut().filter(is_moved).for_each(|change| change.ignored = None);
+}
+
+/// Ignore rules do not apply to a tracked file. One that the project's own index has no say on may be tracked.
+fn unmark_tracked(project: BorrowedFd<'_>, changes: &mut [Change]) {
+    let mut doubtful: Vec<&mut Change> =
+        changes.iter_mut().filter(|change| change.ignored.is_some() && change.kind != Kind::Added).collect();
+    if doubtful.is_empty() {
+        return;
+    }
+    let paths: HashSet<&[u8]> = doubtful.iter().map(|change| change.path.as_os_str().as_bytes()).collect();
+    let read = |name: &str| tree::read(project, name, git_index::MAX_SIZE).unwrap_or_default();
+    let tracked = Index::parse(&read(".git/index"), &read(".git/config"))
+        .map(|index| index.paths(|path| paths.contains(path)));
+    let tracked: Option<HashSet<Vec<u8>>> = tracked.map(HashSet::from_iter);
+    let is_in_submodule = |ignored: &PathBuf| {
+        let mut above = ignored.ancestors().skip(1).filter(|above| !above.as_os_str().is_empty());
+        above.any(|above| tree::stat(project, above.join(".git")).is_ok())
+    };
+    for change in &mut doubtful {
+        let may_be_tracked =
+            tracked.as_ref().is_none_or(|tracked| tracked.contains(change.path.as_os_str().as_bytes()));
+        change.ignored.take_if(|ignored| may_be_tracked || is_in_submodule(ignored));
     }
 }
 

@@ -29,6 +29,9 @@ pub struct Record {
     /// Paths of the project that the sandbox did not see as they are, so `apply` leaves them alone.
     #[serde(with = "raw::list")]
     pub withheld: Vec<PathBuf>,
+    /// Paths of the project that the host trusts later, though their names do not say so.
+    #[serde(with = "raw::list")]
+    pub trusted: Vec<PathBuf>,
     pub ending: Option<Ending>,
     #[serde(with = "raw::list")]
     pub applied: Vec<PathBuf>,

@@ -37,6 +37,7 @@ const PACKAGE_DIRECTORIES: &[&str] = &[
     "plugins",
     "registry",
     "share",
+    "site-packages",
     "src",
     "test",
     "tests",
@@ -155,12 +156,7 @@ impl Scope<'_> {
         let stat = rustix::fs::fstat(&handle)?;
         let entries: Vec<(OsString, Kind)> =
             tree::entries(&handle)?.into_iter().map(|(name, file_type)| (name, file_type.into())).collect();
-        let place = Place {
-            name: absolute.file_name().unwrap_or_default(),
-            in_git: path.iter().any(|part| part == ".git"),
-            is_repository: entries.iter().any(|(name, _)| name == "HEAD")
-                && !path.iter().any(|part| part == "refs"),
-        };
+        let place = Place::of(handle.as_fd(), &absolute, path);
         let mut findings = Vec::new();
         let mut settled = is_settled(Time::changed(&stat), now);
         for (name, kind) in &entries {
@@ -184,7 +180,7 @@ impl Scope<'_> {
             }
             if name == ".git" {
                 note(Found::Repository);
-            } else if place.is_trusted_later(name) {
+            } else if place.is_trusted_later(name, *kind) {
                 note(Found::TrustedLater);
             }
         }
@@ -198,27 +194,49 @@ impl Scope<'_> {
 
 /// What it is about a directory that bears on its entries.
 struct Place<'a> {
+    handle: BorrowedFd<'a>,
     name: &'a OsStr,
     in_git: bool,
-    is_repository: bool,
+    /// It holds branches or their logs, which may be called anything.
+    in_refs: bool,
+    is_trusted_later: bool,
 }
 
-impl Place<'_> {
-    fn secrecy(&self, name: &OsStr, kind: Kind) -> Option<Secrecy> {
-        match (self.in_git, kind == Kind::Directory) {
-            (true, true) => None,
-            (true, false) => {
-                secrets::classify_in_git(self.name.as_bytes(), name.as_bytes(), self.is_repository)
-            }
-            (false, is_directory) => secrets::classify(self.name.as_bytes(), name.as_bytes(), is_directory),
+impl<'a> Place<'a> {
+    fn of(handle: BorrowedFd<'a>, absolute: &'a Path, relative: &Path) -> Self {
+        let mut in_git = relative.iter().skip_while(|part| *part != ".git").peekable();
+        Self {
+            handle,
+            name: absolute.file_name().unwrap_or_default(),
+            in_git: in_git.peek().is_some(),
+            in_refs: in_git.any(|part| part == "refs"),
+            is_trusted_later: trusted_later::reason(relative).is_some() && !relative.ends_with(".git"),
         }
     }
 
-    fn is_trusted_later(&self, name: &OsStr) -> bool {
-        if self.in_git {
-            return self.is_repository && trusted_later::GIT_CONTROLS.iter().any(|control| name == *control);
-        }
-        trusted_later::by_name(name).is_some()
+    fn secrecy(&self, name: &OsStr, kind: Kind) -> Option<Secrecy> {
+        let is_gits_settings =
+            self.in_git && kind != Kind::Directory && (name == "config" || name == "config.worktree");
+        let secrecy = is_gits_settings.then_some(Secrecy::Settings);
+        let secrecy = secrecy
+            .or_else(|| secrets::classify(self.name.as_bytes(), name.as_bytes(), kind == Kind::Directory));
+        secrecy.filter(|_| !(self.in_refs && self.starts_with_object_id(name)))
+    }
+
+    fn starts_with_object_id(&self, name: &OsStr) -> bool {
+        let mut start = [0; 40];
+        let file = tree::open_file(self.handle, name);
+        file.is_ok_and(|mut file| io::Read::read_exact(&mut file, &mut start).is_ok())
+            && start.iter().all(u8::is_ascii_hexdigit)
+    }
+
+    fn is_trusted_later(&self, name: &OsStr, kind: Kind) -> bool {
+        let is_control = self.in_git
+            && !self.in_refs
+            && trusted_later::GIT_CONTROLS.iter().any(|control| name == *control);
+        is_control
+            || trusted_later::by_name(name).is_some()
+            || (self.is_trusted_later && kind == Kind::Symlink)
     }
 }
 

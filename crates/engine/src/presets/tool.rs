@@ -7,9 +7,10 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use gabion_policy::paths::is_within;
+use gabion_policy::{Access, WorkspaceMode};
 use gabion_store::Store;
 
-use crate::config::Config;
+use crate::config::{Config, PROJECT_FILE};
 
 const PATIENCE: Duration = Duration::from_secs(30);
 
@@ -21,21 +22,37 @@ pub(super) struct Tools<'a> {
 }
 
 impl Tools<'_> {
-    /// The project's own programs may have been written by a sandbox, so they never run out here.
+    /// Whether a sandbox, or whoever wrote the project, may have put this there.
+    fn is_untrusted(&self, path: &Path) -> bool {
+        let Config { workspace, home, settings, .. } = self.config;
+        let is_project = |above: &&Path| {
+            above == workspace || [".git", PROJECT_FILE].iter().any(|mark| above.join(mark).exists())
+        };
+        let projects = workspace.ancestors().take_while(|above| !is_within(home, above)).filter(is_project);
+        let live = Some(workspace.as_path()).filter(|_| self.config.mode() == WorkspaceMode::Live);
+        let mounts = settings
+            .mounts
+            .iter()
+            .filter(|mount| mount.access == Access::ReadWrite)
+            .map(|mount| mount.source.as_path());
+        let real = |path: &Path| path.canonicalize().unwrap_or_else(|_| path.to_owned());
+        projects
+            .chain(live)
+            .chain(mounts)
+            .any(|root| is_within(path, root) || is_within(&real(path), &real(root)))
+    }
+
+    /// Nothing untrusted ever runs out here.
     fn search_path(&self) -> Vec<PathBuf> {
-        let is_projects = |path: &Path| {
-            is_within(path, &self.config.workspace) && !is_within(&self.config.home, &self.config.workspace)
-        };
-        let is_safe = |path: &PathBuf| {
-            path.is_absolute()
-                && !is_projects(path)
-                && path.canonicalize().is_ok_and(|real| !is_projects(&real))
-        };
-        std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default()).filter(is_safe).collect()
+        let directories = std::env::var_os("PATH").unwrap_or_default();
+        std::env::split_paths(&directories)
+            .filter(|path| path.is_absolute() && !self.is_untrusted(path))
+            .collect()
     }
 
     fn find(&self, name: &str) -> Option<PathBuf> {
-        self.search_path().into_iter().map(|directory| directory.join(name)).find(|path| path.is_file())
+        let mut candidates = self.search_path().into_iter().map(|directory| directory.join(name));
+        candidates.find(|path| path.is_file() && !self.is_untrusted(path))
     }
 
     /// Away from the project, whose settings must have no say.

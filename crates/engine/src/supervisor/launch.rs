@@ -1,11 +1,13 @@
 //! From nothing to a command that is about to run. The order keeps both cores busy: the guest makes its
 //! namespaces while this plans, and mounts while this makes the cgroups and the records.
 
+use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use gabion_audit::{Event, Writer};
-use gabion_base::{Context, Result, Time, text};
+use gabion_base::channel::{Channel, wait};
+use gabion_base::{Context, Error, Result, Time, text};
 use gabion_guest::protocol::{Command, ToGuest};
 use gabion_jail::cgroup::{self, Cgroup, Controller};
 use gabion_jail::mount_table::MountTable;
@@ -16,6 +18,7 @@ use gabion_policy::{Access, Settings, WorkspaceMode};
 use gabion_store::{Record, Sandbox, Store};
 use gabion_tiers::process::{self, Layout, Sizes};
 use gabion_tiers::view::{Cover, Reason, View};
+use rustix::event::PollFlags;
 use rustix::process::{Resource, Rlimit};
 
 use super::observed::{Observed, first_few};
@@ -29,7 +32,7 @@ use crate::watch::Watch;
 /// What the guest runs at when no cgroup limits its CPU.
 const LOW_PRIORITY: i32 = 10;
 
-pub(super) fn launch<'a>(store: &'a Store, run: &'a Run) -> Result<Running<'a>> {
+pub(super) fn launch<'a>(store: &'a Store, run: &'a Run, client: &Channel) -> Result<Running<'a>> {
     // Out of reach of the terminal's signals, and of a kill of the caller's whole job.
     rustix::process::setpgid(None, None).cannot("start a process group")?;
     sys::restore_default_action(nix::libc::SIGCHLD);
@@ -40,7 +43,7 @@ pub(super) fn launch<'a>(store: &'a Store, run: &'a Run) -> Result<Running<'a>> 
     let (sandbox, id) = store.create_sandbox(run.name.as_deref())?;
     let (name, mut cgroup) = (sandbox.name.clone(), Cgroup::default());
     let launcher = Launcher { store, run, identity, id };
-    launcher.launch(jail, sandbox, &mut cgroup).inspect_err(|_| {
+    launcher.launch(jail, sandbox, &mut cgroup, client).inspect_err(|_| {
         cgroup.remove();
         let _ = store.sandbox(&name).and_then(|sandbox| store.discard_sandbox(&sandbox)?.delete());
     })
@@ -54,7 +57,13 @@ struct Launcher<'a> {
 }
 
 impl<'a> Launcher<'a> {
-    fn launch(self, mut jail: Jail, sandbox: Sandbox, cgroup: &mut Cgroup) -> Result<Running<'a>> {
+    fn launch(
+        self,
+        mut jail: Jail,
+        sandbox: Sandbox,
+        cgroup: &mut Cgroup,
+        client: &Channel,
+    ) -> Result<Running<'a>> {
         let Self { store, run, identity, .. } = self;
         let (config, settings) = (&run.config, &run.config.settings);
         sys::set_title(&super::title(&sandbox.name)).cannot("set the process title")?;
@@ -89,6 +98,11 @@ impl<'a> Launcher<'a> {
         let policy = presets::network_policy(store, config)?;
         let ports =
             settings.publish.iter().map(|port| Published::listen(*port)).collect::<Result<Vec<_>>>()?;
+        if wait([Some((client.as_fd(), PollFlags::empty()))], Some(Duration::ZERO))
+            .is_ok_and(|[gone]| !gone.is_empty())
+        {
+            return Err(Error::new("the run was interrupted"));
+        }
         let record = self.record(&view, created, cgroup, change_layers);
         if let Some(survey) =
             view.surveys.get(&config.workspace).filter(|_| config.mode() == WorkspaceMode::Review)
@@ -177,6 +191,12 @@ impl<'a> Launcher<'a> {
             remove_afterwards: self.run.remove,
             layers,
             withheld: withheld.map(PathBuf::from).collect(),
+            trusted: view
+                .trusted_indirectly
+                .iter()
+                .filter_map(|path| self.in_project(path))
+                .map(PathBuf::from)
+                .collect(),
             ending: None,
             applied: Vec::new(),
         }

@@ -46,7 +46,7 @@ pub fn start(store: &Store, run: &Run) -> Result<Channel> {
         return Ok(Channel::new(ours, MAX_FRAME));
     }
     sys::detached(Channel::new(theirs, MAX_FRAME), |mut client| {
-        match launch::launch(store, run) {
+        match launch::launch(store, run, &client) {
             Ok(running) => running.supervise(client),
             Err(error) => drop(client.send(&News::Failed(error))),
         }

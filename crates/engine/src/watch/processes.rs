@@ -1,8 +1,9 @@
 //! What the sandbox's processes use, as its own `/proc` shows it.
 
+use std::ffi::OsString;
 use std::io::Read;
 use std::os::fd::OwnedFd;
-use std::path::PathBuf;
+use std::path::Path;
 
 use gabion_base::tree;
 use rustix::fs::{AtFlags, FileType, Stat};
@@ -17,51 +18,58 @@ pub(super) struct Usage {
 
 impl Processes {
     /// Their directories, without the guest's own.
-    fn all(&self) -> Vec<OwnedFd> {
-        let Some(proc) = &self.0 else { return Vec::new() };
-        let entries = tree::open_dir(proc, "").and_then(tree::entries).unwrap_or_default();
-        let is_workload =
-            |name: &std::ffi::OsString| name != "1" && name.as_encoded_bytes().iter().all(u8::is_ascii_digit);
-        entries
-            .into_iter()
-            .filter(|(name, _)| is_workload(name))
-            .filter_map(|(name, _)| tree::open_dir(proc, name).ok())
-            .collect()
+    fn all(&self) -> impl Iterator<Item = OwnedFd> {
+        self.0.iter().flat_map(|proc| numbered(proc, ""))
     }
 
     /// Pages that processes share count for each of them, unless that would pass `limit`.
     pub fn usage(&self, limit: u64) -> Usage {
-        let (processes, mut usage) = (self.all(), Usage::default());
-        for status in processes.iter().map(|process| read(process, "status")) {
+        // A process goes on after its first thread has exited, which then shows no memory.
+        let living = |file: &'static str, sign: &'static str| {
+            self.all().filter_map(move |process| {
+                numbered(&process, "task").map(|task| read(&task, file)).find(|text| text.contains(sign))
+            })
+        };
+        let mut usage = Usage::default();
+        for status in living("status", "RssAnon:") {
             usage.memory += 1024 * sum(&status, &["RssAnon:", "RssShmem:", "VmSwap:"]);
             usage.tasks += sum(&status, &["Threads:"]);
         }
         if usage.memory > limit {
-            let share = |process| {
-                1024 * sum(&read(process, "smaps_rollup"), &["Pss_Anon:", "Pss_Shmem:", "SwapPss:"])
-            };
-            usage.memory = processes.iter().map(share).sum();
+            usage.memory = living("smaps_rollup", "Pss:")
+                .map(|rollup| 1024 * sum(&rollup, &["Pss_Anon:", "Pss_Shmem:", "SwapPss:"]))
+                .sum();
         }
         usage
     }
 
     /// Files that are open but have no name, which no walk of a directory finds.
     pub fn unlinked_files(&self) -> Vec<Stat> {
-        let open_files = |process: OwnedFd| {
-            let names = tree::open_dir(&process, "fd").and_then(tree::entries).unwrap_or_default();
-            let stat = move |(name, _)| {
-                rustix::fs::statat(
-                    &process,
-                    PathBuf::from("fd").join::<std::ffi::OsString>(name),
-                    AtFlags::empty(),
-                )
-                .ok()
-            };
-            names.into_iter().filter_map(stat)
-        };
         let is_unlinked = |stat: &Stat| stat.st_nlink == 0 && tree::kind(stat) == FileType::RegularFile;
-        self.all().into_iter().flat_map(open_files).filter(is_unlinked).collect()
+        let mut unlinked = Vec::new();
+        for process in self.all() {
+            // A thread can have descriptors of its own.
+            for open in numbered(&process, "task").filter_map(|task| tree::open_dir(task, "fd").ok()) {
+                let names = tree::entries(&open).unwrap_or_default();
+                let files = names
+                    .iter()
+                    .filter_map(|(name, _)| rustix::fs::statat(&open, name, AtFlags::empty()).ok());
+                unlinked.extend(files.filter(is_unlinked));
+            }
+        }
+        unlinked
     }
+}
+
+/// The directories of the workload's processes or threads in `path`.
+fn numbered(root: &OwnedFd, path: &'static str) -> impl Iterator<Item = OwnedFd> {
+    let names = tree::open_dir(root, path)
+        .and_then(tree::entries)
+        .unwrap_or_default()
+        .into_iter()
+        .map(|(name, _)| name);
+    let is_workload = |name: &OsString| name != "1" && name.as_encoded_bytes().iter().all(u8::is_ascii_digit);
+    names.filter(is_workload).filter_map(move |name| tree::open_dir(root, Path::new(path).join(name)).ok())
 }
 
 fn read(process: &OwnedFd, file: &str) -> String {

@@ -218,6 +218,12 @@ impl Relay {
             if signal == Signal::SIGINT && received.ssi_code == nix::libc::SI_KERNEL {
                 self.interrupt = Some(Interrupt { reached_job: true });
             }
+            // There is no command to pass it to yet. The supervisor starts none once this process has gone.
+            if !self.has_started
+                && [Signal::SIGHUP, Signal::SIGINT, Signal::SIGQUIT, Signal::SIGTERM].contains(&signal)
+            {
+                std::process::exit(128 + signal as i32);
+            }
             self.forward(signal);
         }
         let _ = self.news.flush();

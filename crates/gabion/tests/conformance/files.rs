@@ -100,7 +100,10 @@ fn a_link_in_the_project_grants_nothing() {
     world.host("ln -s ~/private/bin tools; ln -s ~/private data; echo \"gitdir: $HOME/private\" > .git").ok();
     world.set("PATH", format!("{}/tools:/usr/bin:/bin", world.project.display()));
     world.run("", "cat tools/file || cat ~/private/bin/file").fails();
-    world.run("--mount data", "true").exits(125).says("leads out");
+    world.run("--workspace-mode none", "cat ~/private/bin/file").fails();
+    for mode in ["review", "none"] {
+        world.run(&format!("--workspace-mode {mode} --mount data"), "true").exits(125).says("leads out");
+    }
     assert_eq!(world.run("--mount ~/private", "cat data/bin/file").ok(), SECRET);
 }
 

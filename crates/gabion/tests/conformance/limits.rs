@@ -104,6 +104,7 @@ fn a_runaway_write_stops_and_the_sandbox_can_still_be_reviewed() {
         format!("cd /tmp; {many}; probe wait"),
         format!("mkdir ~/dark; cd ~/dark; chmod 300 .; {many}; chmod 0 .; probe wait"),
         "probe unlinked 16 1".to_owned(),
+        "probe apart unlinked 16 1".to_owned(),
     ];
     for script in escapes {
         world.run("--disk 8m", &script).exits(137).says("--disk 8MiB");

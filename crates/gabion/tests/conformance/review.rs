@@ -155,3 +155,28 @@ fn apply_does_not_guess_between_sandboxes() {
     assert_eq!(world.gabion("apply second --json -- c").json()["remaining"][0]["path"], "b");
     assert_eq!(["a", "b", "c"].map(|file| world.has(file)), [false, false, true]);
 }
+
+#[test]
+fn what_the_host_trusts_under_another_name_is_held_back_too() {
+    let world = World::new();
+    world.commit_all();
+    world.host("mkdir checks agent; touch hook; ln -s ../../hook .git/hooks/pre-commit; ln -s agent .claude; git config core.hooksPath checks").ok();
+    for file in ["hook", "checks/pre-push", "agent/settings.json"] {
+        world.run("--workspace-mode live", &format!("echo planted > {file}")).fails();
+    }
+    let script = "mkdir bare; for file in hook checks/pre-push agent/settings.json bare/HEAD bare/config ordinary; do echo planted > $file; done";
+    world.run("", script).exits(0).says("5 held back");
+    world.gabion("apply").ok();
+    assert_eq!(world.host("grep -rl planted .").ok(), "./ordinary\n");
+}
+
+#[test]
+fn ignore_rules_never_cost_the_only_copy() {
+    let world = World::new();
+    world.write(".gitignore", "*.bak\n");
+    world.write("notes", "only copy");
+    world.write("tracked.bak", "");
+    world.host("git init -q; git add -f .; git commit -qm start; git worktree add -q ../linked").ok();
+    world.host("cd ../linked; $GABION run -- sh -c 'mv notes notes.bak; echo edited > tracked.bak'; $GABION apply").ok();
+    assert_eq!(world.read("~/linked/notes.bak") + &world.read("~/linked/tracked.bak"), "only copyedited\n");
+}

@@ -130,3 +130,34 @@ fn a_bundle_that_gains_a_key_is_hidden() {
     world.host("echo '-----BEGIN PRIVATE KEY-----' >> bundle.pem").ok();
     world.run("", "cat bundle.pem").fails();
 }
+
+#[test]
+fn showing_a_link_of_the_project_reveals_no_other_secret() {
+    let world = World::new();
+    world.write(".env", SECRET);
+    world.host("ln -s / .env.test").ok();
+    world.run("--show .env.test", "cat .env").fails();
+    assert_eq!(world.run("--show .env.test --show .env", "cat .env").ok(), SECRET);
+}
+
+#[test]
+fn a_live_run_cannot_move_a_secret_to_where_the_next_one_sees_it() {
+    let world = World::new();
+    world.commit_all();
+    for file in [".docker/config.json", "api/.env", "values/linked", "refs/clone/.git/config"] {
+        world.write(file, format!("token = {SECRET}\n"));
+    }
+    world.host(&format!("ln -s values/linked .env; git remote add origin https://me:{SECRET}@git.test/; git branch fix.key")).ok();
+    let moves = "mv .git/HEAD .git/H; mkdir -p x/.git/refs; mv api x/.git/refs; probe rename .docker d || rm .env || probe rename values v";
+    world.run("--workspace-mode live", moves).fails();
+    world.run("", "grep -r made-up .").fails();
+    world.run("", "test -e .git/refs/heads/fix.key").ok();
+    assert_eq!(world.run("--show .", "grep -rl made-up . | wc -l").ok(), "5\n");
+}
+
+#[test]
+fn a_pattern_cannot_be_led_in_circles() {
+    let world = World::new();
+    world.host("mkdir ~/loop; cd ~/loop; for name in a b c d; do ln -s . $name; done").ok();
+    world.run(&format!("--hide ~/loop/{}x", "*/".repeat(24)), "true").ok();
+}

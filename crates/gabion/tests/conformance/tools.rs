@@ -24,6 +24,7 @@ fn toolchains_on_the_path_work_and_their_secrets_do_not() {
         "~/.local/bin/nested/id_ed25519",
         "~/.local/share/uv/credentials/store",
         "~/apps/b/notes",
+        "~/apps/b/lib/inner/.env",
         "~/installs/d/other",
     ];
     secrets.iter().for_each(|file| world.write(file, SECRET));
@@ -110,4 +111,18 @@ fn presets_take_their_hosts_from_the_users_settings_and_not_the_projects() {
     assert_eq!(allowed("@cargo"), serde_json::json!(["cargo.test", "files.test"]));
     assert!(!world.has("~/ran-outside"));
     world.gabion("why npm.test").says("blocked").says("--allow @npm");
+}
+
+#[test]
+fn a_preset_never_runs_what_a_project_or_a_sandbox_wrote() {
+    let mut world = World::new();
+    world.commit_all();
+    for directory in ["tools", "~/written"] {
+        world.write_script(&format!("{directory}/npm"), "touch ~/ran-outside; echo https://npm.test/");
+    }
+    world.set("PATH", format!("{0}/project/tools:{0}/written:/usr/bin:/bin", world.home.display()));
+    world.host("mkdir sub; cd sub; $GABION run --mount ~/written:rw --deny @npm -- true");
+    assert!(!world.has("~/ran-outside"));
+    world.run("--deny @npm", "true").ok();
+    assert!(world.has("~/ran-outside"));
 }

@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 unsafe extern "C" {
     fn syscall(number: c_long, ...) -> c_long;
     fn prctl(option: i32, ...) -> i32;
+    fn unshare(flags: i32) -> i32;
     fn clock() -> c_long;
 }
 
@@ -37,6 +38,7 @@ fn attempt(arguments: &[&str]) -> io::Result<()> {
         ["without", call, program, ref rest @ ..] => {
             forbid(number(call)).and_then(|()| Err(Command::new(program).args(rest).exec()))
         }
+        ["apart", ref rest @ ..] => std::thread::scope(|scope| scope.spawn(|| apart(rest)).join().unwrap()),
         ["rename", from, to] => std::fs::rename(from, to),
         ["talk", address, ref words @ ..] => talk(address, words),
         ["greeting", address] => {
@@ -93,6 +95,13 @@ fn attempt(arguments: &[&str]) -> io::Result<()> {
         }
         _ => panic!("unknown probe {arguments:?}"),
     }
+}
+
+/// Gives this thread descriptors of its own first.
+fn apart(arguments: &[&str]) -> io::Result<()> {
+    const CLONE_FILES: i32 = 0x400;
+    // SAFETY: the other thread only waits for this one.
+    if unsafe { unshare(CLONE_FILES) } == 0 { attempt(arguments) } else { Err(io::Error::last_os_error()) }
 }
 
 /// Arguments are numbers, or else strings.

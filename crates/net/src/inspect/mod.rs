@@ -101,7 +101,6 @@ fn recognize(
     passed: &mut Vec<u8>,
     strict: bool,
 ) -> Result<Option<State>, Violation> {
-    const LONGEST_METHOD: usize = 32;
     let lenient = |what| if strict { Err(Violation::Malformed(what)) } else { Ok(Some(State::Opaque)) };
     match (seen.is_empty(), held.as_slice()) {
         (true, [0x16]) => return Ok(None),
@@ -109,30 +108,27 @@ fn recognize(
         (true, [0x14..=0x18, ..]) => return lenient("it starts with a TLS record that is not a hello"),
         _ => {}
     }
-    let all = [seen.as_slice(), held].concat();
     // Servers skip blank lines before a request.
-    let text = all.trim_ascii_start();
-    let line = text.iter().position(|byte| *byte == b'\n').map(|end| &text[..end]);
-    let method = text.split(u8::is_ascii_whitespace).next().unwrap_or_default();
-    if method.len() > LONGEST_METHOD || !method.iter().all(u8::is_ascii_graphic) {
+    let is_blank = seen.trim_ascii().is_empty();
+    let blanks = if is_blank { held.len() - held.trim_ascii_start().len() } else { 0 };
+    let Some(end) = held[blanks..].iter().position(|byte| *byte == b'\n') else {
+        if seen.len() + held.len() > MAX_HELD {
+            return lenient("its first line is over 64 KiB");
+        }
+        seen.extend(held.iter());
+        passed.append(held);
+        return Ok(None);
+    };
+    let line = [seen.as_slice(), &held[..blanks + end]].concat();
+    if line.trim_ascii_start().starts_with(b"PRI * HTTP/2") {
+        return lenient("the host of unencrypted HTTP/2 cannot be checked");
+    }
+    let is_binary = !line.iter().take(8).all(|byte| byte.is_ascii_graphic() || byte.is_ascii_whitespace());
+    if (is_binary && !strict) || !line.windows(5).any(|word| word.eq_ignore_ascii_case(b"HTTP/")) {
         return Ok(Some(State::Opaque));
     }
-    match line {
-        None if all.len() > MAX_HELD => lenient("its first line is over 64 KiB"),
-        None => {
-            passed.append(held);
-            *seen = all;
-            Ok(None)
-        }
-        Some(line) if line.starts_with(b"PRI * HTTP/2") => {
-            lenient("the host of unencrypted HTTP/2 cannot be checked")
-        }
-        Some(line) if line.windows(5).any(|word| word.eq_ignore_ascii_case(b"HTTP/")) => {
-            *held = all;
-            Ok(Some(State::Http(http::Requests::new(seen.len(), None))))
-        }
-        Some(_) => Ok(Some(State::Opaque)),
-    }
+    held.splice(..0, seen.iter().copied());
+    Ok(Some(State::Http(http::Requests::new(seen.len(), None))))
 }
 
 #[cfg(test)]

@@ -42,7 +42,9 @@ const GOOD: [&str; 5] = [
     "POST / HTTP/1.1\r\nHost: good.test\r\nTransfer-Encoding: chunked\r\n\r\n2;a\r\n\r\n\r\n0\r\nA: b\r\n\r\n",
     "\r\nGET / HTTP/1.0\r\n\r\n",
 ];
-const BAD: [&str; 10] = [
+const BAD: [&str; 12] = [
+    "METHODMETHODMETHODMETHODMETHODMETHOD / HTTP/1.1\r\nHost: evil.test\r\n\r\n",
+    "\0GET / HTTP/1.1\r\nHost: evil.test\r\n\r\n",
     "GET / HTTP/1.1\r\nHost: evil.test\r\n\r\n",
     "\r\n get / http/1.1\nHost: evil.test\n\n",
     "GET / HTTP/1.1\r\nHost: good.test\r\nHost: evil.test\r\n\r\n",

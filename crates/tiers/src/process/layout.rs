@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 
 use gabion_base::{Context, Error, Result, Time, text};
 use gabion_jail::{Content, Entry, Ids, Layer, MaskKind, Overlay, Place, Plan, Source, Upper};
-use gabion_policy::Access;
 use gabion_policy::paths::{self, below, is_within};
+use gabion_policy::{Access, secrets};
 use gabion_store::{CachedDirectory, ChangeLayer, Sandbox};
 use rustix::fs::{self, AtFlags, Mode, Timestamps};
 
@@ -257,19 +257,9 @@ impl<'a> Builder<'a> {
 
         let inside = |path: &Path| Some(paths::join(&share.target, below(path, &share.source)?));
         let covers = self.covers_in(share);
-        let view = self.view;
-        let pins = view
-            .repositories
-            .iter()
-            .map(|path| (path, false))
-            .chain(view.trusted_later.iter().map(|path| (path, true)));
-        for (path, read_only) in pins.filter(|_| writable) {
-            let is_covered = path
-                .ancestors()
-                .any(|above| is_within(above, &share.source) && view.covers.contains_key(above));
-            if let Some(target) = inside(path)
-                .filter(|target| *target != share.target && !is_covered && path.symlink_metadata().is_ok())
-            {
+        let pins = if writable { self.pins(share, &covers) } else { BTreeMap::new() };
+        for (path, read_only) in pins {
+            if let Some(target) = inside(path) {
                 self.entry(target, Content::Pin { read_only });
             }
         }
@@ -288,6 +278,33 @@ impl<'a> Builder<'a> {
             }
         }
         Ok(())
+    }
+
+    /// What must stay in its place in a share that is written through, and whether it is read-only too.
+    fn pins(&self, share: &Share, covers: &[(&'a Path, &Cover)]) -> BTreeMap<&'a Path, bool> {
+        let view = self.view;
+        let mut pins: BTreeMap<&Path, bool> =
+            view.repositories.iter().map(|path| (path.as_path(), false)).collect();
+        // Where a secret is known by its path or through a link, moving that would show it to the next run.
+        for (path, _) in covers.iter().filter(|(_, cover)| !matches!(cover, Cover::GitIndex(_))) {
+            let name = path.file_name().unwrap_or_default().as_encoded_bytes();
+            let is_known_by_path = secrets::classify(b"", name, path.is_dir()).is_none();
+            let above = path.ancestors().skip(1).filter(|_| is_known_by_path);
+            pins.extend(above.chain(path.is_symlink().then_some(*path)).map(|path| (path, false)));
+        }
+        pins.extend(view.trusted_later.iter().map(|path| (path.as_path(), true)));
+        let is_covered = |path: &Path| {
+            covers
+                .iter()
+                .any(|(covered, _)| is_within(path, covered) && !(*covered == path && path.is_symlink()))
+        };
+        pins.retain(|path, _| {
+            is_within(path, &share.source)
+                && *path != share.source
+                && !is_covered(path)
+                && path.symlink_metadata().is_ok()
+        });
+        pins
     }
 
     /// One overlay of `base`, of which only `shares` are mounted.

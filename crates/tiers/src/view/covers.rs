@@ -4,13 +4,17 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use gabion_base::{Result, tree};
-use gabion_policy::hide::{HidePattern, MATCHING};
+use gabion_policy::hide::HidePattern;
 use gabion_policy::paths::is_within;
 use gabion_policy::{Access, secrets};
 use gabion_survey::{Found, Kind, Scope};
 
+use super::expand::{expand, in_real_parent};
 use super::git::{self, IndexPatch};
 use super::{KERNEL_DIRECTORIES, Request, Role, View, dotfiles, links};
+
+/// Not searched in a workspace of `/`, of which they are no part.
+const SKIPPED: [&str; 2] = ["/run", "/usr"];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reason {
@@ -34,7 +38,7 @@ pub(super) fn add(view: &mut View, request: &Request<'_>) -> Result<()> {
     let mut private = request.private.to_vec();
     private.extend(request.private.iter().flat_map(|path| request.mounts.aliases(path)));
     let mut skip = private.clone();
-    skip.extend(KERNEL_DIRECTORIES.iter().chain(&["/run", "/usr"]).map(PathBuf::from));
+    skip.extend(KERNEL_DIRECTORIES.iter().chain(&SKIPPED).map(PathBuf::from));
 
     let mut hidden: Vec<(PathBuf, Kind, Reason)> = Vec::new();
     let mut settings = Vec::new();
@@ -62,9 +66,11 @@ pub(super) fn add(view: &mut View, request: &Request<'_>) -> Result<()> {
                     pinned.push(path());
                 }
                 Found::Repository if is_chosen => repositories.push((share.source.clone(), path())),
-                Found::TrustedLater if share.access == Access::ReadWrite => {
-                    view.trusted_later.push(path());
-                    view.trusted_later.extend(links::trace(&path()).map(|target| target.path));
+                Found::TrustedLater if is_chosen => {
+                    view.trusted_later.extend((share.access == Access::ReadWrite).then(path));
+                    let target =
+                        (finding.kind == Kind::Symlink).then(|| links::trace(&path()).ok()).flatten();
+                    view.trusted_indirectly.extend(target.map(|target| target.path));
                 }
                 Found::Certificates(_) | Found::Repository | Found::TrustedLater => {}
             }
@@ -73,9 +79,11 @@ pub(super) fn add(view: &mut View, request: &Request<'_>) -> Result<()> {
             view.surveys.insert(share.source.clone(), survey);
         }
     }
-    hidden.extend(asked_outside_surveys(view, request).map(|path| (path, Kind::Symlink, Reason::Asked)));
+    hidden.extend(
+        asked_outside_surveys(view, request)?.into_iter().map(|path| (path, Kind::Symlink, Reason::Asked)),
+    );
 
-    let shown = Shown::new(&request.settings.show);
+    let shown = Shown::new(request);
     for file in settings.into_iter().filter(|file| !shown.reveals(file, Reason::Secret)) {
         let Ok(real) = file.canonicalize() else { continue };
         match dotfiles::read_scrubbed(&file) {
@@ -99,31 +107,48 @@ pub(super) fn add(view: &mut View, request: &Request<'_>) -> Result<()> {
     view.covers = std::mem::take(&mut view.covers).into_iter().chain(covers).collect();
     drop_covered(view);
     git::protect_tracked(view, request.store, &repositories);
+    for (_, dot_git) in &repositories {
+        view.trusted_indirectly.extend(git::named_by_settings(view, dot_git));
+    }
+    // A link to the whole project would hold back every change.
+    view.trusted_indirectly.retain(|path| !is_within(request.workspace, path));
+    view.trusted_later.extend(view.trusted_indirectly.clone());
     Ok(())
 }
 
 /// What the patterns with a path match beyond the workspace and the mounts, or through a link.
-fn asked_outside_surveys(view: &View, request: &Request<'_>) -> impl Iterator<Item = PathBuf> {
+fn asked_outside_surveys(view: &View, request: &Request<'_>) -> Result<Vec<PathBuf>> {
     let is_searched = |pattern: &str| {
-        pattern.contains("**") && view.surveys.keys().any(|root| is_within(Path::new(pattern), root))
+        let literal = pattern.split(['*', '?', '[']).next().unwrap_or_default();
+        let start = Path::new(literal.rsplit_once('/').map_or(literal, |(directory, _)| directory));
+        view.surveys.keys().any(|root| {
+            is_within(start, root) && !SKIPPED.iter().any(|skipped| is_within(Path::new(skipped), root))
+        }) && start.canonicalize().is_ok_and(|real| real == start)
     };
     let patterns = request.settings.hide.iter().filter(|pattern| matches!(pattern, HidePattern::Path(_)));
-    let matches = patterns.map(ToString::to_string).filter(move |pattern| !is_searched(pattern));
-    let paths =
-        matches.flat_map(|pattern| glob::glob_with(&pattern, MATCHING).into_iter().flatten().flatten());
-    paths.filter_map(|path| Some(path.parent()?.canonicalize().ok()?.join(path.file_name()?)))
+    let matches = patterns
+        .map(ToString::to_string)
+        .filter(|pattern| !is_searched(pattern))
+        .map(|pattern| expand(&pattern));
+    matches.collect::<Result<Vec<_>>>().map(|lists| lists.concat())
 }
 
-/// The paths of `--show`, and where they lead.
+/// The paths of `--show`, and where the user's own links take them.
 struct Shown(Vec<PathBuf>);
 
 impl Shown {
-    fn new(show: &[PathBuf]) -> Self {
-        let in_real_parent =
-            |path: &PathBuf| Some(path.parent()?.canonicalize().ok()?.join(path.file_name()?));
-        Self(
-            show.iter().flat_map(|path| [in_real_parent(path), path.canonicalize().ok()]).flatten().collect(),
-        )
+    fn new(request: &Request<'_>) -> Self {
+        let meanings = |path: &PathBuf| {
+            let is_projects = |(link, _): &(PathBuf, PathBuf)| is_within(link, request.workspace);
+            match links::trace(path) {
+                Ok(resolved) if !resolved.links.iter().any(is_projects) => {
+                    vec![in_real_parent(path), Some(resolved.path)]
+                }
+                // A link in the project could lead to any secret at all.
+                _ => vec![Some(path.clone())],
+            }
+        };
+        Self(request.settings.show.iter().flat_map(meanings).flatten().collect())
     }
 
     /// Showing a directory reveals the secrets in it, but not what the user asked to hide.

@@ -85,12 +85,16 @@ pub(super) fn read_scrubbed(file: &Path) -> Option<(Vec<u8>, bool)> {
     Some((scrubbed, changed))
 }
 
+pub(super) fn is_gits(file: &Path) -> bool {
+    file.ends_with("git/config") || file.as_os_str().as_encoded_bytes().ends_with(b"gitconfig")
+}
+
 fn add_settings(view: &mut View, request: &Request<'_>, links: &Links<'_>, file: &Path, depth: usize) {
     let is_shown = request.settings.show.iter().any(|shown| is_within(file, shown));
     let Some((content, changed)) = read_scrubbed(file).filter(|_| !is_shown) else { return };
     let Some(directory) = file.parent().and_then(|parent| view.follow(links, parent)) else { return };
     let file = directory.join(file.file_name().unwrap_or_default());
-    let is_git = depth > 0 || file.ends_with("git/config") || file.to_string_lossy().ends_with("gitconfig");
+    let is_git = depth > 0 || is_gits(&file);
     for line in String::from_utf8_lossy(&content).lines() {
         let Some((key, value)) = line.split_once('=').or_else(|| line.split_once(": ")) else { continue };
         let key = key.trim().rsplit('.').next().unwrap_or_default().to_ascii_lowercase();

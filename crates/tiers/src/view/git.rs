@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use gabion_base::{Time, tree};
-use gabion_policy::paths::below;
+use gabion_policy::paths::{Anchors, below};
 use gabion_store::Store;
 use gabion_survey::git_index::{self, Index};
 
@@ -47,6 +47,26 @@ pub(super) fn protect_tracked(view: &mut View, store: &Store, repositories: &[(P
         view.tracked_secrets.extend(patch.tracked.iter().map(|path| worktree.join(OsStr::from_bytes(path))));
         view.covers.entry(root.join(&patch.directory).join("index")).or_insert(Cover::GitIndex(patch));
     }
+}
+
+/// The hooks, programs and further settings that a repository's settings, or the user's, point git to.
+pub(super) fn named_by_settings(view: &View, dot_git: &Path) -> Vec<PathBuf> {
+    let own = super::dotfiles::read_scrubbed(&dot_git.join("config")).map(|(content, _)| content);
+    let global =
+        view.files.iter().filter(|(path, _)| super::dotfiles::is_gits(path)).map(|(_, content)| content);
+    let mut named = Vec::new();
+    for line in own.iter().chain(global).flat_map(|content| content.split(|byte| *byte == b'\n')) {
+        let line = String::from_utf8_lossy(line);
+        let Some((key, value)) = line.split_once('=') else { continue };
+        let base = match key.trim().to_ascii_lowercase().as_str() {
+            "hookspath" | "fsmonitor" => dot_git.parent().unwrap_or(dot_git),
+            "path" => dot_git,
+            _ => continue,
+        };
+        let path = Anchors { base, home: &view.home }.resolve(value.trim().trim_matches('"'));
+        named.extend(super::links::trace(&path).map(|resolved| resolved.path));
+    }
+    named
 }
 
 fn patch_for(view: &View, store: &Store, root: &Path, worktree: &Path, dot_git: &Path) -> Option<IndexPatch> {

@@ -3,6 +3,7 @@
 mod covers;
 mod dotfiles;
 mod environment;
+mod expand;
 mod explain;
 mod git;
 mod links;
@@ -89,6 +90,8 @@ pub struct View {
     pub covers: BTreeMap<PathBuf, Cover>,
     /// Paths of the host that stay read-only where the sandbox can otherwise write to it directly.
     pub trusted_later: Vec<PathBuf>,
+    /// Those that have an ordinary name, and that the host trusts through a link or through git's settings.
+    pub trusted_indirectly: Vec<PathBuf>,
     /// Git directories, which must then stay where they are.
     pub repositories: Vec<PathBuf>,
     /// Hidden files that git tracks, so that their history is still visible.
@@ -116,9 +119,13 @@ impl View {
     pub fn complete(self, request: &Request<'_>) -> Result<Self> {
         let mut view = self;
         let access = request.settings.workspace_mode.unwrap_or_default().access();
-        let links = Links { workspace: access.map(|_| request.workspace) };
         view.home =
             view.follow(&Links { workspace: None }, request.home).unwrap_or_else(|| request.home.to_owned());
+        // Also when the project is not shared, which an untrusted file may ask for. The home directory's own
+        // links are the user's.
+        let links = Links {
+            workspace: Some(request.workspace).filter(|workspace| !is_within(&view.home, workspace)),
+        };
 
         if let Some(access) = access {
             view.add_chosen(

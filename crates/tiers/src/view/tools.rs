@@ -157,7 +157,7 @@ impl Tools<'_> {
             return None;
         }
         for beside in prefix.iter().flat_map(|prefix| BESIDE_BIN.map(|name| prefix.join(name))) {
-            self.share(&beside, Depth::TopLevel);
+            self.share(&beside, Depth::OutsidePackages);
         }
         self.share(&directory, Depth::Everything)
     }
