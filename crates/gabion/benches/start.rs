@@ -57,31 +57,37 @@ impl Bench {
 
     fn start(&self) {
         let project = self.project("small");
-        let mut bubblewrap = Command::new("bwrap");
-        bubblewrap.args([
-            "--unshare-all",
-            "--ro-bind",
-            "/",
-            "/",
-            "--dev",
-            "/dev",
-            "--proc",
-            "/proc",
-            "/bin/true",
-        ]);
+        let bubblewrap = |arguments: &str| {
+            let mut bubblewrap = Command::new("bwrap");
+            bubblewrap.arg("--unshare-all").args(arguments.split(' ')).arg("/bin/true").current_dir(&project);
+            bubblewrap
+        };
+        let system =
+            "--ro-bind /usr /usr --symlink usr/bin /bin --symlink usr/lib /lib --symlink usr/lib64 /lib64";
+        let usable = bubblewrap(&format!("{system} --dev /dev --proc /proc --tmpfs /tmp --bind . /project"));
         let mut with_empty_home = self.gabion(&project, &["/bin/true"]);
         with_empty_home.env("HOME", self.project("home")).env("PATH", "/usr/bin:/bin");
         for name in ["CARGO_HOME", "RUSTUP_HOME", "PYENV_ROOT", "NVM_DIR"] {
             with_empty_home.env_remove(name);
         }
         let commands = [
-            bubblewrap,
+            usable,
+            bubblewrap("--ro-bind / / --dev /dev --proc /proc"),
+            bubblewrap("--ro-bind / /"),
             self.gabion(&project, &["/bin/true"]),
             with_empty_home,
             self.runc(),
             Command::new("/bin/true"),
         ];
-        let names = ["bubblewrap", "gabion", "gabion, no toolchains", "runc", "no sandbox"];
+        let names = [
+            "bubblewrap",
+            "bubblewrap, all of /",
+            "bubblewrap, one bind",
+            "gabion",
+            "gabion, no toolchains",
+            "runc",
+            "no sandbox",
+        ];
         table("Start of /bin/true", names, medians(commands, 40));
     }
 

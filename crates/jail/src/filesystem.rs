@@ -48,20 +48,34 @@ impl Root {
         entries.iter().try_for_each(|entry| self.place(entry).cannot_on("set up the sandbox's", &entry.path))
     }
 
-    /// `trees` are the sources as root prepared them. Without them, sources are reached by path.
-    pub fn complete(mut self, plan: &Plan, trees: Vec<OwnedFd>) -> Result<()> {
-        let mut trees = trees.into_iter();
-        for (index, source) in plan.sources.iter().enumerate() {
-            let name = PathBuf::from(format!("s{index}"));
-            match trees.next() {
-                Some(tree) => make(&name, source.is_directory).and_then(|()| attach(&tree, CWD, &name)),
-                None => fs::symlink(&source.path, name),
+    /// `next_tree` gives the sources in order, as root prepares them. Without one, a source is reached by path.
+    pub fn complete(
+        mut self,
+        plan: &Plan,
+        mut next_tree: impl FnMut() -> Result<Option<OwnedFd>>,
+    ) -> Result<()> {
+        // The masks need no source, so they are made while those are still on their way.
+        let stacks = plan.overlays.iter().enumerate().map(|(index, overlay)| stage_layers(index, overlay));
+        let stacks = stacks.collect::<Result<Vec<_>>>()?;
+        let mut sources = plan.sources.iter().enumerate().peekable();
+        let mut stage_sources = |last: Option<usize>| -> Result<()> {
+            while let Some((index, source)) = sources.next_if(|(index, _)| Some(*index) <= last) {
+                let name = PathBuf::from(format!("s{index}"));
+                match next_tree()? {
+                    Some(tree) => make(&name, source.is_directory).and_then(|()| attach(&tree, CWD, &name)),
+                    None => fs::symlink(&source.path, name),
+                }
+                .cannot_on("reach", &source.path)?;
             }
-            .cannot_on("reach", &source.path)?;
+            Ok(())
+        };
+        let mut overlays: Vec<_> = plan.overlays.iter().zip(stacks).enumerate().collect();
+        overlays.sort_by_key(|(_, (overlay, _))| overlay.last_source());
+        for (index, (overlay, lowers)) in overlays {
+            stage_sources(overlay.last_source())?;
+            mount_overlay(index, overlay, &lowers)?;
         }
-        for (index, overlay) in plan.overlays.iter().enumerate() {
-            mount_overlay(index, overlay)?;
-        }
+        stage_sources(Some(usize::MAX))?;
         self.place_all(&plan.entries)?;
         enter().cannot("move into the sandbox's root")
     }
@@ -179,7 +193,8 @@ fn staged(place: &Place) -> PathBuf {
     }
 }
 
-fn mount_overlay(index: usize, overlay: &Overlay) -> Result<()> {
+/// Returns the lower layers, as an overlay's options list them.
+fn stage_layers(index: usize, overlay: &Overlay) -> Result<String> {
     let mut lowers = Vec::new();
     for (position, layer) in overlay.layers.iter().enumerate() {
         let name = format!("l{index}.{position}");
@@ -192,8 +207,12 @@ fn mount_overlay(index: usize, overlay: &Overlay) -> Result<()> {
         }
         lowers.push(name);
     }
+    Ok(lowers.join(":"))
+}
+
+fn mount_overlay(index: usize, overlay: &Overlay, lowers: &str) -> Result<()> {
     // `userxattr` is what lets an ordinary user's overlay record removed directories.
-    let mut options = format!("userxattr,xino=off,lowerdir={}", lowers.join(":"));
+    let mut options = format!("userxattr,xino=off,lowerdir={lowers}");
     if let Some(upper) = &overlay.upper {
         // Without `volatile`, unmounting syncs the whole filesystem that holds the changes.
         options +=

@@ -8,18 +8,18 @@ use landlock::{
     RulesetCreatedAttr, RulesetStatus, Scope,
 };
 
-use crate::plan::{Content, Plan};
+use crate::plan::{Content, Entry};
 
 /// The newest level whose rights are handled. An older kernel enforces those that it knows.
 const KNOWN: ABI = ABI::V9;
 
 /// Restricts this process and its children, and returns the level that the kernel enforces.
-pub(crate) fn restrict(plan: &Plan) -> Result<u8> {
+pub(crate) fn restrict<'a>(entries: impl Iterator<Item = &'a Entry>) -> Result<u8> {
     // `ResolveUnix` is granted nowhere, which leaves only the sockets that the sandbox itself made.
     let everything =
         AccessFs::from_all(KNOWN) & !(AccessFs::ResolveUnix | AccessFs::MakeChar | AccessFs::MakeBlock);
     let files = AccessFs::from_file(KNOWN) & everything;
-    let granted = plan.entries.iter().filter_map(|entry| match entry.content {
+    let granted = entries.filter_map(|entry| match entry.content {
         Content::Bind { writable: true, is_directory: true, .. } | Content::SharedMemory { .. } => {
             Some((entry.path.as_path(), everything))
         }

@@ -25,9 +25,9 @@ const MAX_FRAME_FROM_INSIDE: usize = 2 << 20;
 #[derive(Serialize, Deserialize)]
 enum Step<P> {
     Begin(Vec<Entry>),
+    Build(P),
     /// Comes with the mount of the next source.
     Tree,
-    Build(P),
     /// Comes with this many `tasks` files of cgroups to join.
     Seal {
         cgroups: usize,
@@ -96,6 +96,7 @@ impl Jail {
 
     /// Has the child complete its filesystem. A failure inside is reported by `main`, over the channel.
     pub fn build(&mut self, plan: &Plan) -> Result<()> {
+        let _ = self.channel.send(&Step::Build(plan));
         if self.identity.remapped.is_some() {
             for source in &plan.sources {
                 let tree = filesystem::copy_of(CWD, &source.path, MountAttrFlags::MOUNT_ATTR_NOSUID);
@@ -110,7 +111,6 @@ impl Jail {
                 let _ = self.channel.send_with(&Step::<&Plan>::Tree, vec![tree]);
             }
         }
-        let _ = self.channel.send(&Step::Build(plan));
         self.idmaps.clear();
         // All but the first, which is PID 1.
         self.children.split_off(1).into_iter().for_each(reap);
@@ -178,17 +178,14 @@ fn build(channel: &mut Channel, identity: Identity) -> Result<Walls> {
     let mut root = Root::new().cannot("mount a tmpfs for the sandbox's root")?;
     root.place_all(&entries)?;
 
-    let mut trees = Vec::new();
-    let plan = loop {
-        match next_step(channel)? {
-            Step::Tree => trees.push(channel.descriptor().cannot("receive a mount")?),
-            Step::Build(plan) => break plan,
-            Step::Begin(_) | Step::Seal { .. } => return Err(out_of_order()),
-        }
-    };
+    let Step::Build(plan) = next_step(channel)? else { return Err(out_of_order()) };
     rustix::system::sethostname(plan.hostname.as_bytes()).cannot("set the host name")?;
-    root.complete(&plan, trees)?;
-    let enforced = Enforced { landlock: landlock::restrict(&plan)? };
+    root.complete(&plan, || match identity.remapped.map(|_| next_step(channel)).transpose()? {
+        None => Ok(None),
+        Some(Step::Tree) => channel.descriptor().map(Some).cannot("receive a mount"),
+        Some(_) => Err(out_of_order()),
+    })?;
+    let enforced = Enforced { landlock: landlock::restrict(entries.iter().chain(&plan.entries))? };
 
     let Step::Seal { cgroups, process_limit } = next_step(channel)? else {
         return Err(out_of_order());

@@ -41,6 +41,16 @@ pub struct Overlay {
     pub upper: Option<Upper>,
 }
 
+impl Overlay {
+    /// The highest index of a source that it needs.
+    pub(crate) fn last_source(&self) -> Option<usize> {
+        let of_layer = |layer: &Layer| {
+            if let Layer::Stored(Place::Source(index, _)) = layer { Some(*index) } else { None }
+        };
+        self.layers.iter().filter_map(of_layer).chain(self.upper.as_ref().map(|upper| upper.source)).max()
+    }
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Layer {
     Stored(Place),

@@ -77,10 +77,10 @@ impl<'a> Launcher<'a> {
         let limits = Limits::new(settings, store.path(), run.stdio.terminal.is_some());
         let mounts = MountTable::read()?;
         let request = config.view_request(&sandbox.name, identity, store, &mounts);
-        let system = View::of_system(&request);
-        jail.begin(Layout::beginning(&system));
-        let mut view = system.complete(&request)?;
         let sizes = Sizes { largest_file: limits.disk, shared_memory: limits.memory };
+        let system = View::of_system(&request);
+        jail.begin(Layout::beginning(&system, sizes));
+        let mut view = system.complete(&request)?;
         let Layout { plan, change_layers, stored_masks } = Layout::new(&view, &request, &sandbox, sizes)?;
         jail.build(&plan)?;
 

@@ -42,7 +42,7 @@ pub struct Layout {
 
 impl Layout {
     /// The entries that the rest of the view has no bearing on.
-    pub fn beginning(system: &View) -> Vec<Entry> {
+    pub fn beginning(system: &View, sizes: Sizes) -> Vec<Entry> {
         let configuration =
             system.shares.iter().filter(|share| share.role == Role::Configuration).map(|share| {
                 let from = Place::Public(share.source.clone());
@@ -53,7 +53,17 @@ impl Layout {
             });
         let devices = DEVICES.map(|device| (device.into(), Content::Device));
         let links = DEVICE_LINKS.map(|(link, target)| (link.into(), Content::Symlink(target.into())));
-        let all = configuration.chain(devices).chain(links).chain([("/dev/pts".into(), Content::Terminals)]);
+        let kernels = [
+            ("/dev/pts", Content::Terminals),
+            ("/dev/shm", Content::SharedMemory { size: sizes.shared_memory }),
+            ("/proc", Content::Processes),
+            // It lists the caller's kernel keys, which no namespace hides.
+            ("/proc/keys", Content::Blank { is_directory: false }),
+        ];
+        let all = configuration
+            .chain(devices)
+            .chain(links)
+            .chain(kernels.map(|(path, content)| (path.into(), content)));
         all.map(|(path, content)| Entry { path, content }).collect()
     }
 
@@ -85,7 +95,7 @@ impl Layout {
             shares: parts.iter().map(|part| part.share.clone()).collect(),
         };
         builder.add_own_directories()?;
-        builder.add_fixed(sizes);
+        builder.add_generated();
         builder.add_parts(parts)?;
         // Stable, so that a cover stays after the mount that it covers.
         builder.layout.plan.entries.sort_by_cached_key(|entry| entry.path.iter().count());
@@ -162,12 +172,7 @@ impl<'a> Builder<'a> {
         Ok(())
     }
 
-    fn add_fixed(&mut self, sizes: Sizes) {
-        self.entry("/proc", Content::Processes);
-        // It lists the caller's kernel keys, which no namespace hides.
-        self.entry("/proc/keys", Content::Blank { is_directory: false });
-        self.entry("/dev/shm", Content::SharedMemory { size: sizes.shared_memory });
-
+    fn add_generated(&mut self) {
         let view = self.view;
         let files = view.files.iter().map(|(path, content)| (path, Content::File(content.clone())));
         let symlinks = view.symlinks.iter().filter(|(path, _)| !view.files.contains_key(*path));
