@@ -83,10 +83,14 @@ fn the_terminal_is_restored_after_a_crash() {
         session.expect("size 50 160");
         assert!(session.settings() != before && session.screen.screen().alternate_screen());
         // The command line, the supervisor, the guest, the session's leader and the command.
-        signal(descendants(session.shell.id())[if victim == "command" { 4 } else { 1 }], Signal::KILL);
+        let processes = descendants(session.shell.id());
+        signal(processes[if victim == "command" { 4 } else { 1 }], Signal::KILL);
         session.expect_prompt();
         assert_eq!(session.settings(), before);
         assert!(!session.screen.screen().alternate_screen() && !session.screen.screen().hide_cursor());
+        // This frees the cgroups that a killed supervisor leaves.
+        wait_until_gone(&processes[1..]);
+        world.gabion("prune").ok();
     }
 }
 
