@@ -161,3 +161,13 @@ fn a_pattern_cannot_be_led_in_circles() {
     world.host("mkdir ~/loop; cd ~/loop; for name in a b c d; do ln -s . $name; done").ok();
     world.run(&format!("--hide ~/loop/{}x", "*/".repeat(24)), "true").ok();
 }
+
+#[test]
+fn hide_holds_inside_a_secret_directory_that_is_shown() {
+    let world = World::new();
+    world.write(".aws/credentials", SECRET);
+    for pattern in [".aws/credentials", ".aws/cred*"] {
+        world.run(&format!("--show .aws --hide {pattern}"), "cat .aws/credentials").fails();
+    }
+    assert_eq!(world.run("--show .aws", "cat .aws/credentials").ok(), SECRET);
+}

@@ -128,7 +128,8 @@ fn asked_outside_surveys(view: &View, request: &Request<'_>) -> Result<Vec<PathB
     let patterns = request.settings.hide.iter().filter(|pattern| matches!(pattern, HidePattern::Path(_)));
     let matches = patterns
         .map(ToString::to_string)
-        .filter(|pattern| !is_searched(pattern))
+        // A survey does not enter a secret directory, so only what is costly to expand is left to it.
+        .filter(|pattern| !(pattern.contains("**") && is_searched(pattern)))
         .map(|pattern| expand(&pattern));
     matches.collect::<Result<Vec<_>>>().map(|lists| lists.concat())
 }
