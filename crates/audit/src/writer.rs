@@ -17,18 +17,23 @@ pub struct Writer {
     file: File,
     unwritten: Vec<u8>,
     size: u64,
-    /// `None` once output is no longer kept.
-    output_room: Option<usize>,
+    /// By the command's process id.
+    outputs: BTreeMap<u32, Output>,
+}
+
+struct Output {
+    /// `None` once it is no longer kept.
+    room: Option<usize>,
     /// For each stream, the start of a character that a chunk ended in the middle of.
     partial: BTreeMap<&'static str, Vec<u8>>,
 }
 
 impl Writer {
     pub fn new(file: File) -> Self {
-        Self { file, unwritten: Vec::new(), size: 0, output_room: Some(MAX_OUTPUT), partial: BTreeMap::new() }
+        Self { file, unwritten: Vec::new(), size: 0, outputs: BTreeMap::new() }
     }
 
-    /// Adds to the log of a sandbox that has ended.
+    /// Adds to a log from outside its sandbox's supervisor.
     pub fn append_to(path: &Path, event: Event) -> io::Result<()> {
         let mut writer = Self::new(File::options().append(true).open(path)?);
         writer.record(event);
@@ -41,26 +46,33 @@ impl Writer {
     }
 
     pub fn output(&mut self, pid: u32, stream: &'static str, data: &[u8]) {
-        let Some(room) = self.output_room else { return };
-        self.output_room = room.checked_sub(data.len());
-        let mut bytes = self.partial.remove(stream).unwrap_or_default();
+        let output =
+            self.outputs.entry(pid).or_insert(Output { room: Some(MAX_OUTPUT), partial: BTreeMap::new() });
+        let Some(room) = output.room else { return };
+        output.room = room.checked_sub(data.len());
+        let mut bytes = output.partial.remove(stream).unwrap_or_default();
         bytes.extend(&data[..data.len().min(room)]);
         if let Err(error) = std::str::from_utf8(&bytes)
             && error.error_len().is_none()
-            && self.output_room.is_some()
+            && output.room.is_some()
         {
-            self.partial.insert(stream, bytes.split_off(error.valid_up_to()));
+            output.partial.insert(stream, bytes.split_off(error.valid_up_to()));
         }
-        self.record_output(pid, stream, bytes);
+        let truncated = output.room.is_none();
+        self.record_output(pid, stream, bytes, truncated);
     }
 
-    pub fn end_output(&mut self, pid: u32) {
-        for (stream, bytes) in std::mem::take(&mut self.partial) {
-            self.record_output(pid, stream, bytes);
-        }
+    /// Unless `is_last`, what the command left running may write more.
+    pub fn end_output(&mut self, pid: u32, is_last: bool) {
+        let partial = self.outputs.get_mut(&pid).map(|output| std::mem::take(&mut output.partial));
+        partial
+            .into_iter()
+            .flatten()
+            .for_each(|(stream, bytes)| self.record_output(pid, stream, bytes, false));
+        self.outputs.retain(|known, _| *known != pid || !is_last);
     }
 
-    fn record_output(&mut self, pid: u32, stream: &str, bytes: Vec<u8>) {
+    fn record_output(&mut self, pid: u32, stream: &str, bytes: Vec<u8>, truncated: bool) {
         let (text, base64) = match String::from_utf8(bytes) {
             Ok(text) => (text, None),
             Err(error) => {
@@ -68,7 +80,6 @@ impl Writer {
                 (String::from_utf8_lossy(error.as_bytes()).into_owned(), Some(exact))
             }
         };
-        let truncated = self.output_room.is_none();
         if truncated || !text.is_empty() {
             self.record(Event::Output { pid, stream: stream.to_owned(), text, base64, truncated });
         }

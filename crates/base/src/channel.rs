@@ -6,6 +6,7 @@ use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::time::Duration;
 
 use rustix::event::PollFlags;
 use rustix::io::Errno;
@@ -73,6 +74,12 @@ impl Channel {
         self.write(SendFlags::DONTWAIT)
     }
 
+    /// Sends the rest, for as long as the peer takes some of it every few seconds.
+    pub fn drain(&mut self) -> io::Result<()> {
+        self.socket.set_write_timeout(Some(Duration::from_secs(5)))?;
+        self.write(SendFlags::empty())
+    }
+
     /// Bytes posted that the peer has had no room for.
     pub fn backlog(&self) -> usize {
         self.queued
@@ -83,7 +90,8 @@ impl Channel {
         if self.outgoing.is_empty() { PollFlags::IN } else { PollFlags::IN | PollFlags::OUT }
     }
 
-    fn queue<T: Serialize>(&mut self, message: &T, descriptors: Vec<OwnedFd>) -> io::Result<()> {
+    /// Sends nothing yet.
+    pub fn queue<T: Serialize>(&mut self, message: &T, descriptors: Vec<OwnedFd>) -> io::Result<()> {
         let mut frame = postcard::to_extend(message, vec![0; HEADER]).map_err(io::Error::other)?;
         let length = u32::try_from(frame.len() - HEADER).map_err(io::Error::other)?;
         frame[..HEADER].copy_from_slice(&length.to_le_bytes());
@@ -201,11 +209,17 @@ impl AsFd for Channel {
     }
 }
 
+pub type Source<'a> = Option<(BorrowedFd<'a>, PollFlags)>;
+
 /// Waits until one of `sources` is ready, and returns what each is ready for. `None` entries are skipped.
 pub fn wait<const N: usize>(
-    sources: [Option<(BorrowedFd<'_>, PollFlags)>; N],
-    timeout: Option<std::time::Duration>,
+    sources: [Source<'_>; N],
+    timeout: Option<Duration>,
 ) -> io::Result<[PollFlags; N]> {
+    wait_for_any(&sources, timeout).map(|ready| std::array::from_fn(|index| ready[index]))
+}
+
+pub fn wait_for_any(sources: &[Source<'_>], timeout: Option<Duration>) -> io::Result<Vec<PollFlags>> {
     use rustix::event::{PollFd, Timespec, poll};
     let mut polled: Vec<PollFd<'_>> =
         sources.iter().flatten().map(|&(fd, flags)| PollFd::from_borrowed_fd(fd, flags)).collect();
@@ -215,7 +229,10 @@ pub fn wait<const N: usize>(
         Err(errno) => return Err(errno.into()),
     }
     let mut results = polled.iter().map(PollFd::revents);
-    Ok(sources.map(|source| source.and_then(|_| results.next()).unwrap_or(PollFlags::empty())))
+    Ok(sources
+        .iter()
+        .map(|source| source.and_then(|_| results.next()).unwrap_or(PollFlags::empty()))
+        .collect())
 }
 
 #[cfg(test)]

@@ -1,10 +1,13 @@
 //! What every other crate needs, and nothing about sandboxes.
 
+pub mod blocks;
 pub mod channel;
+pub mod entry;
 mod error;
 pub mod raw;
 pub mod text;
 mod time;
+pub mod transfer;
 pub mod tree;
 
 pub use error::{Context, Error, Result};
@@ -14,7 +17,11 @@ use sha2::Digest;
 
 /// The SHA-256 of `bytes`, in hexadecimal.
 pub fn digest(bytes: &[u8]) -> String {
-    sha2::Sha256::digest(bytes).iter().map(|byte| format!("{byte:02x}")).collect()
+    hex(&sha2::Sha256::digest(bytes))
+}
+
+pub fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 /// A path from the environment. Empty and relative values count as unset, as in the XDG specification.

@@ -31,6 +31,32 @@ pub fn open_dir(root: impl AsFd, path: impl AsRef<Path>) -> Result<OwnedFd> {
     open(root, path, OFlags::RDONLY | OFlags::DIRECTORY)
 }
 
+/// Opens a directory by an absolute path that has no link in it.
+pub fn open_absolute(path: &Path) -> Result<OwnedFd> {
+    let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
+    fs::openat2(fs::CWD, path, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)
+}
+
+/// The directory that holds `path`, and its name in there.
+pub fn open_parent(root: impl AsFd, path: &Path) -> Result<(OwnedFd, &OsStr)> {
+    let (parent, name) = path.parent().zip(path.file_name()).ok_or(Errno::INVAL)?;
+    Ok((open_dir(root, parent)?, name))
+}
+
+/// The same, making the directories that are missing. They get the owner of the one above.
+pub fn make_parent<'p>(
+    root: BorrowedFd<'_>,
+    path: &'p Path,
+    mode: u32,
+) -> std::io::Result<(OwnedFd, &'p OsStr)> {
+    if let (Err(Errno::NOENT), Some(parent)) = (open_parent(root, path), path.parent()) {
+        let (above, name) = make_parent(root, parent, mode)?;
+        fs::mkdirat(&above, name, Mode::from_raw_mode(mode))?;
+        crate::entry::give_owner((above.as_fd(), name), crate::entry::owner(&fs::fstat(&above)?))?;
+    }
+    Ok(open_parent(root, path)?)
+}
+
 /// Opens a regular file for reading. A FIFO in its place is an error, not a hang.
 pub fn open_file(root: impl AsFd, path: impl AsRef<Path>) -> Result<File> {
     let file = open(root, path, OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY)?;

@@ -1,16 +1,19 @@
 //! Gathers the settings of a run: flags over the project's file over the user's.
 
+use std::ffi::{OsStr, OsString};
 use std::io::Read;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use gabion_base::{Context, Error, Result, path_from_env, text};
-use gabion_jail::Identity;
 use gabion_jail::mount_table::MountTable;
+use gabion_jail::{Identity, sys};
 use gabion_policy::paths::{Anchors, is_within, normalize};
 use gabion_policy::{Key, Settings, WorkspaceMode, file};
-use gabion_store::Store;
-use gabion_tiers::view::Request;
+use gabion_store::{Launch, Record, Store};
+use gabion_tiers::view::{Past, Request, kept_names, kept_variables};
 
 use crate::limits;
 
@@ -32,7 +35,13 @@ pub struct Config {
     pub private: Vec<PathBuf>,
     /// The project's file, if part of it waits for `gabion trust`.
     pub untrusted: Option<ProjectFile>,
+    /// What a later start needs in order to come to the same.
+    pub(crate) launch: Launch,
     is_named: bool,
+    /// The settings files' own, which is for each command of a lasting sandbox.
+    timeout_of_files: Option<Duration>,
+    /// The flag's, which is for the whole sandbox.
+    pub(crate) timeout_of_flag: Option<Duration>,
 }
 
 pub struct ProjectFile {
@@ -58,9 +67,63 @@ impl Config {
                 .map_err(|error| error.fix("give --workspace a directory that exists"))?,
             None => current.clone(),
         };
-        let mut flags = Settings::default();
-        for (key, value) in &selection.flags {
-            flags.set(*key, value, anchors).map_err(|error| error.at(format!("--{}", key.name())))?;
+        let config = Self::load_for(store, selection, workspace)?;
+        Ok(Self { is_named: selection.workspace.is_some(), ..config })
+    }
+
+    /// For a workspace that is known already, and that need not exist.
+    pub(crate) fn load_for(store: &Store, selection: &Selection, workspace: PathBuf) -> Result<Self> {
+        let launch = Launch {
+            flags: selection
+                .flags
+                .iter()
+                .map(|(key, value)| (key.name().to_owned(), value.clone()))
+                .collect(),
+            directory: std::env::current_dir().cannot("find the current directory")?,
+            environment: kept_variables().map(|(name, value)| assignment(name, &value)).collect(),
+            ..Launch::default()
+        };
+        Self::of_launch(store, launch, workspace)
+    }
+
+    /// Gives this process the variables that the sandbox was created with, and then the `carried` ones.
+    pub(crate) fn revive(
+        store: &Store,
+        launch: &Launch,
+        record: &Record,
+        carried: &[OsString],
+    ) -> Result<Self> {
+        let assigned = launch.environment.iter().chain(carried).filter_map(|entry| {
+            let (name, value) =
+                entry.as_bytes().split_at(entry.as_bytes().iter().position(|byte| *byte == b'=')?);
+            Some((OsStr::from_bytes(name), Some(OsStr::from_bytes(&value[1..]))))
+        });
+        let mut changes = kept_names().map(|name| (OsStr::new(name), None)).chain(assigned);
+        changes
+            .try_for_each(|(name, value)| sys::set_variable(name, value))
+            .cannot("restore the environment")?;
+        let mut config = Self::of_launch(store, launch.clone(), record.workspace.clone())?;
+        if config.mode() < record.workspace_mode {
+            return Err(Error::new(format!(
+                "the sandbox's workspace mode is {}, and the settings now allow only {}",
+                record.workspace_mode,
+                config.mode()
+            ))
+            .fix("change gabion.toml or config.toml back, or run `gabion trust` if the file has changed"));
+        }
+        config.settings.workspace_mode = Some(record.workspace_mode);
+        config.settings.publish.retain(|_| !launch.is_fork);
+        Ok(config)
+    }
+
+    fn of_launch(store: &Store, launch: Launch, workspace: PathBuf) -> Result<Self> {
+        let (home, mut flags) = (home(), Settings::default());
+        for (name, value) in &launch.flags {
+            let key = Key::ALL.iter().find(|(known, _)| known == name).map(|(_, key)| *key);
+            let key =
+                key.ok_or_else(|| Error::new(format!("this version has no --{name}")).fix("upgrade Gabion"))?;
+            let anchors = Anchors { base: &launch.directory, home: &home };
+            flags.set(key, value, anchors).map_err(|error| error.at(format!("--{name}")))?;
         }
         let user = user_settings(&workspace, &home)?;
         let (project, untrusted) = match ProjectFile::find_over(store, &workspace, &user)? {
@@ -71,15 +134,43 @@ impl Config {
             Some(file) => (file.narrowing.clone(), Some(file)),
         };
         let private = private_directories(store, &home);
-        let settings = user.overlaid_with(project).overlaid_with(flags);
-        Ok(Self { settings, workspace, home, private, untrusted, is_named: selection.workspace.is_some() })
+        let files = user.overlaid_with(project);
+        let (timeout_of_files, timeout_of_flag) = (files.timeout, flags.timeout);
+        let settings = files.overlaid_with(flags);
+        Ok(Self {
+            settings,
+            workspace,
+            home,
+            private,
+            untrusted,
+            launch,
+            is_named: true,
+            timeout_of_files,
+            timeout_of_flag,
+        })
+    }
+
+    /// For a command that has no `--timeout` of its own.
+    pub(crate) fn command_timeout(&self, is_attended: bool) -> Option<Duration> {
+        self.timeout_of_files.or((!is_attended).then_some(limits::UNATTENDED_TIMEOUT))
     }
 
     /// The defaults, whatever any file says.
     pub(crate) fn plain(store: &Store, workspace: &Path) -> Result<Self> {
         let (workspace, home) = (workspace.canonicalize().cannot_on("use", workspace)?, home());
         let private = private_directories(store, &home);
-        Ok(Self { settings: Settings::default(), workspace, home, private, untrusted: None, is_named: true })
+        let (settings, launch) = (Settings::default(), Launch::default());
+        Ok(Self {
+            settings,
+            workspace,
+            home,
+            private,
+            untrusted: None,
+            launch,
+            is_named: true,
+            timeout_of_files: None,
+            timeout_of_flag: None,
+        })
     }
 
     pub fn mode(&self) -> WorkspaceMode {
@@ -94,7 +185,7 @@ impl Config {
         mounts: &'a MountTable,
     ) -> Request<'a> {
         let Self { settings, workspace, home, private, .. } = self;
-        Request { name, settings, workspace, home, private, identity, store, mounts }
+        Request { name, settings, workspace, home, private, identity, store, mounts, past: Past::default() }
     }
 
     /// A workspace that holds the whole home directory is more likely an accident than a choice.
@@ -108,6 +199,23 @@ impl Config {
             "change to a project first, or use --workspace-mode none; if you mean it, say --workspace {path}"
         )))
     }
+}
+
+fn assignment(name: &str, value: &OsStr) -> OsString {
+    [name.as_ref(), "=".as_ref(), value].into_iter().collect()
+}
+
+/// The variables that `-e NAME` passes on, and the proxies. They may hold credentials, so they are handed
+/// from one supervisor to the next, and never stored.
+pub(crate) fn carried_variables(settings: &Settings) -> Vec<OsString> {
+    let is_passed =
+        |name: &str| settings.env.iter().any(|variable| variable.name == name && variable.value.is_none());
+    let carried = |(name, value): (OsString, OsString)| {
+        let name =
+            name.to_str().filter(|name| is_passed(name) || name.to_ascii_lowercase().ends_with("_proxy"))?;
+        Some(assignment(name, &value))
+    };
+    std::env::vars_os().filter_map(carried).collect()
 }
 
 fn home() -> PathBuf {

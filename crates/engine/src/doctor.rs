@@ -10,7 +10,7 @@ use serde::Serialize;
 use crate::config::{Config, Selection};
 use crate::limits::{self, Resource};
 use crate::news::{News, Started};
-use crate::supervisor::{Run, start};
+use crate::supervisor::{Past, Run, start};
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -96,7 +96,15 @@ fn trial(store: &Store) -> Result<Started> {
         let command = ["sh", "-c", "mkdir a && mv a b && rmdir b"].map(Into::into).into();
         let mut news = start(
             store,
-            &Run { config, name: None, command, directory: None, stdio: Stdio::default(), remove: true },
+            &Run {
+                config,
+                name: None,
+                command,
+                directory: None,
+                stdio: Stdio::default(),
+                remove: true,
+                past: Past::None,
+            },
         )?;
         let mut started = None;
         loop {

@@ -1,13 +1,18 @@
 //! The life of a sandbox. There is no daemon: each sandbox has a supervisor process of its own, which
 //! holds its gateway, limits and log.
 
+mod client;
 mod config;
 pub mod doctor;
 mod limits;
 mod news;
 mod presets;
+pub mod prune;
+mod restart;
 pub mod sandboxes;
+mod saving;
 mod supervisor;
+mod usage;
 mod watch;
 pub mod why;
 
@@ -15,5 +20,7 @@ pub use config::{Config, PROJECT_FILE, ProjectFile, Selection};
 pub use gabion_jail::sys::is_ignored as signal_is_ignored;
 pub use gabion_jail::{Settling, reach_own_files};
 pub use limits::{Enforcement, Limit, Resource};
-pub use news::{Blocked, News, Started, Summary};
-pub use supervisor::{Run, start};
+pub use news::{Blocked, CommandStatus, News, Started, Status, Summary, Task, Usage};
+pub use saving::prepare;
+pub use supervisor::{Past, Run, start, start_lasting};
+pub use usage::snapshot_size;

@@ -9,7 +9,7 @@ use gabion_policy::Settings;
 use gabion_policy::units::{MIB, show_cpus, show_duration, show_size};
 use serde::{Deserialize, Serialize};
 
-const UNATTENDED_TIMEOUT: Duration = Duration::from_secs(3600);
+pub(crate) const UNATTENDED_TIMEOUT: Duration = Duration::from_secs(3600);
 const MOST_PIDS: u64 = 8192;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -94,17 +94,14 @@ impl Limits {
         }
     }
 
-    pub fn new(settings: &Settings, state: &Path, has_terminal: bool) -> Self {
+    pub fn new(settings: &Settings, state: &Path, timeout: Option<Duration>) -> Self {
         let default = Self::of_host(state);
         Self {
             memory: settings.memory.unwrap_or(default.memory),
             cpus: settings.cpus.unwrap_or(default.cpus),
             pids: settings.pids.unwrap_or(default.pids),
             disk: settings.disk.unwrap_or(default.disk),
-            timeout: settings
-                .timeout
-                .or(default.timeout.filter(|_| !has_terminal))
-                .filter(|limit| !limit.is_zero()),
+            timeout,
         }
     }
 

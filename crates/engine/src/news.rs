@@ -1,14 +1,56 @@
-//! What a supervisor tells the process that started it. That one answers with the guest's `Control`.
+//! What a supervisor and its clients say to each other. One that is attached to a command sends the guest's
+//! `Control`.
 
+use std::ffi::OsString;
 use std::time::Duration;
 
-use gabion_base::Error;
-use gabion_guest::protocol::Report;
+use gabion_base::{Error, Time, raw};
+use gabion_guest::protocol::{Report, Stdio, Work};
 use gabion_jail::cgroup::Backend;
 use gabion_review::Tally;
+use gabion_store::Place;
 use serde::{Deserialize, Serialize};
 
 use crate::limits::{Limit, Resource};
+
+/// A supervisor outlives an upgrade of the binary, so a client's first frame is this number.
+pub(crate) const VERSION: u32 = 1;
+
+/// A client's second frame.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) enum Ask {
+    /// With `may_be_stale`, an idle sandbox that a restart would bring up to date says so instead.
+    Run {
+        task: Task,
+        may_be_stale: bool,
+    },
+    Attach(u32),
+    Status,
+    Pause,
+    Resume,
+    /// Pauses for as long as the client stays.
+    Hold,
+    Stop {
+        grace: Duration,
+    },
+    StopIfIdle,
+}
+
+/// Something to run in a sandbox that is up.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Task {
+    pub work: Work,
+    /// `NAME=VALUE`, on top of the sandbox's own.
+    #[serde(with = "raw::list")]
+    pub environment: Vec<OsString>,
+    pub directory: Option<Place>,
+    pub stdio: Stdio,
+    /// Zero for none.
+    pub timeout: Option<Duration>,
+    /// By name or number. It must be the sandbox's one user.
+    pub user: Option<String>,
+    pub is_detached: bool,
+}
 
 #[derive(Serialize, Deserialize)]
 pub enum News {
@@ -16,21 +58,32 @@ pub enum News {
     Started(Started),
     Report(Report),
     Finished(Summary),
-    /// The command was never started.
+    /// Nothing was started, or done.
     Failed(Error),
+    /// Another client has attached to the command.
+    Detached,
+    Stale,
+    Status(Box<Status>),
+    Done,
 }
 
 /// Paths are relative to the project, and escaped.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Started {
     pub name: String,
     pub id: String,
+    /// The command's number in its sandbox.
+    pub command: u32,
     pub landlock: u8,
     pub limits: Vec<Limit>,
     pub cgroup_obstacle: Option<(Backend, String)>,
     /// The first few, and how many there are.
     pub hidden: (Vec<String>, usize),
     pub tracked_secrets: (Vec<String>, usize),
+    /// Secrets that appeared after the start, and that the sandbox can read.
+    pub exposed: (Vec<String>, usize),
+    /// The git directory that is shared from outside the project.
+    pub outer_git: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -43,7 +96,7 @@ pub struct Blocked {
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Summary {
     pub name: String,
-    /// The exit status of the run.
+    /// The exit status of the command.
     pub code: u8,
     pub signal: Option<u8>,
     pub duration: Duration,
@@ -61,4 +114,41 @@ pub struct Summary {
     pub kept: bool,
     /// How much of its standard input the command read, unless the sandbox was killed.
     pub input_read: Option<usize>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Status {
+    pub started: Time,
+    pub paused: bool,
+    pub commands: Vec<CommandStatus>,
+    pub limits: Vec<Limit>,
+    pub usage: Usage,
+    pub allow: Vec<String>,
+    pub deny: Vec<String>,
+    pub publish: Vec<String>,
+    pub mounts: Vec<String>,
+    /// What of the supervisor's environment a restart needs, and that is never stored: `NAME=VALUE`.
+    #[serde(with = "raw::list")]
+    pub(crate) environment: Vec<OsString>,
+}
+
+/// One that is running, or that ended with nobody attached.
+#[derive(Serialize, Deserialize)]
+pub struct CommandStatus {
+    pub id: u32,
+    pub pid: u32,
+    pub argv: Vec<String>,
+    pub started: Time,
+    pub has_terminal: bool,
+    pub is_attached: bool,
+    pub code: Option<u8>,
+}
+
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Usage {
+    pub memory: u64,
+    pub processes: u64,
+    /// Processes and threads.
+    pub tasks: u64,
+    pub cpu: Duration,
 }

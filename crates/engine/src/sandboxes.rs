@@ -1,68 +1,165 @@
-//! Sandboxes after their start: finding, applying, removing and pruning them.
+//! Sandboxes after their start: finding them, keeping others off them, and removing them.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use gabion_audit::{Event, Writer};
-use gabion_base::{Error, Result, Time, text};
+use gabion_base::channel::Channel;
+use gabion_base::{Context, Error, Result};
 use gabion_policy::paths::is_within;
-use gabion_review::{Changes, Tally};
-use gabion_store::{Record, Sandbox, Store};
+use gabion_review::{Changes, Subject, Tally, Undoable};
+use gabion_store::{Busy, Ending, Record, Sandbox, Store};
 use rustix::process::{Pid, PidfdFlags, Signal};
 
-const DAY: Duration = Duration::from_secs(86_400);
-pub(crate) const HOUSEKEEPING_INTERVAL: Duration = Duration::from_secs(3600);
-/// For a sandbox that has only ignored files.
-pub const EXPIRY: Duration = DAY.saturating_mul(7);
-/// For the log of a sandbox that is gone, and for caches.
-const LOG_EXPIRY: Duration = DAY.saturating_mul(30);
-/// A directory with no record and no lock may be one that is being made this instant.
-const UNFINISHED_EXPIRY: Duration = Duration::from_secs(60);
+use crate::news::Ask;
 
 pub struct Stored {
+    pub store: Store,
     pub sandbox: Sandbox,
     pub record: Record,
+    pub(crate) busy: Option<Busy>,
+    /// This process has the lock that a supervisor would have.
+    pub(crate) is_locked_here: bool,
+    /// The sandbox is paused for as long as this is open.
+    pub(crate) hold: Option<Channel>,
+    /// Whether it was lasting and how it had ended, before it was woken for a moment.
+    pub(crate) asleep: Option<(bool, Option<Ending>)>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum State {
+    Running,
+    Paused,
+    Stopped,
+}
+
+impl State {
+    pub fn name(self) -> &'static str {
+        ["running", "paused", "stopped"][self as usize]
+    }
 }
 
 impl Stored {
     pub fn open(store: &Store, name: &str) -> Result<Self> {
-        let sandbox = store.sandbox(name)?;
-        let record = sandbox
-            .record()?
-            .ok_or_else(|| Error::new(format!("{name} has not started")).fix("try again in a moment"))?;
-        Ok(Self { sandbox, record })
+        let not_started = || Error::new(format!("{name} has not started")).fix("try again in a moment");
+        Self::of(store, store.sandbox(name)?)?.ok_or_else(not_started)
+    }
+
+    pub(crate) fn of(store: &Store, sandbox: Sandbox) -> Result<Option<Self>> {
+        let Some(mut record) = sandbox.record()? else { return Ok(None) };
+        store.finish_freezing(&sandbox, &mut record)?;
+        Ok(Some(Self {
+            store: store.clone(),
+            sandbox,
+            record,
+            busy: None,
+            is_locked_here: false,
+            hold: None,
+            asleep: None,
+        }))
     }
 
     pub fn belongs_to(&self, directory: &Path) -> bool {
         is_within(directory, &self.record.workspace)
     }
 
-    pub fn changes(&self) -> Result<Changes> {
-        gabion_review::changes(&self.sandbox, &self.record)
-    }
-
-    /// Whether the machine has restarted since the sandbox wrote its changes, which were not synced.
-    pub fn predates_boot(&self) -> bool {
-        self.record.boot != boot_id()
-    }
-
-    /// Keeps every other command off the sandbox, until this value is dropped.
-    pub fn lock(&mut self) -> Result<()> {
-        let name = &self.sandbox.name;
-        // `ls` holds a lock for an instant, to see whether anyone else does.
-        if !lock_within(&self.sandbox, Duration::from_millis(200)) {
-            return Err(Error::new(format!("{name} is still running")).fix("wait for its command to end"));
+    pub fn state(&self) -> State {
+        match self.record.ending.is_none() && !self.is_locked_here && self.sandbox.is_locked() {
+            true if self.record.paused => State::Paused,
+            true => State::Running,
+            false => State::Stopped,
         }
+    }
+
+    pub fn subject(&self) -> Subject<'_> {
+        Subject { store: &self.store, sandbox: &self.sandbox, record: &self.record }
+    }
+
+    pub fn changes(&self) -> Result<Changes> {
+        gabion_review::changes(self.subject())
+    }
+
+    /// Whether a crash of the machine may have cut its last writes short.
+    pub fn may_be_incomplete(&self) -> bool {
+        self.record.boot != boot_id() && !(self.record.lasting && self.record.ending.is_some())
+    }
+
+    /// Keeps other commands from applying, saving or restarting it, until this value is dropped.
+    pub fn occupy(&mut self) -> Result<()> {
+        if self.busy.is_none() {
+            self.busy = Some(self.sandbox.occupy()?);
+        }
+        self.reload()
+    }
+
+    pub(crate) fn reload(&mut self) -> Result<()> {
         self.record = self.sandbox.record()?.unwrap_or_else(|| self.record.clone());
+        self.store.finish_freezing(&self.sandbox, &mut self.record)
+    }
+
+    /// False if it is still running after `patience`. `ls` too holds the lock, for an instant.
+    pub(crate) fn lock(&mut self, patience: Duration) -> Result<bool> {
+        self.is_locked_here = self.is_locked_here || lock_within(&self.sandbox, patience);
+        self.reload().map(|()| self.is_locked_here)
+    }
+
+    /// Occupies it, and pauses it if it is running, so that its files stay as they are.
+    pub fn hold_still(&mut self) -> Result<()> {
+        self.occupy()?;
+        self.hold = self.ask(&Ask::Hold)?.map(|(channel, _)| channel);
+        if self.hold.is_none() && !self.lock(Duration::from_secs(5))? {
+            return Err(
+                Error::new(format!("{} is in use, or was removed", self.sandbox.name)).fix("try again")
+            );
+        }
         Ok(())
     }
 
-    /// Notes what has reached the host. The caller holds the lock.
-    pub fn mark_applied(&mut self, store: &Store, paths: Vec<PathBuf>) -> Result<()> {
-        let event = Event::lifecycle("applied", &self.sandbox.name, Some(text::count(paths.len(), "change")));
-        let _ = Writer::append_to(&store.log_path(&self.record.id, &self.sandbox.name), event);
-        self.record.applied.extend(paths);
-        self.sandbox.save(&self.record)
+    /// The same, but a sandbox that runs one command must have ended.
+    pub fn hold_for_apply(&mut self) -> Result<()> {
+        self.occupy()?;
+        if !self.record.lasting && !self.lock(Duration::from_millis(200))? {
+            return Err(Error::new(format!("{} is still running", self.sandbox.name))
+                .fix("wait for its command to end"));
+        }
+        self.hold_still()
+    }
+
+    /// Gives its processes `grace` to end. Returns whether it was running, and leaves it occupied and locked.
+    pub fn stop(&mut self, grace: Duration) -> Result<bool> {
+        self.occupy()?;
+        let was_running = self.state() != State::Stopped;
+        if was_running && self.ask(&Ask::Stop { grace }).is_err() {
+            signal_supervisor(&self.record, &self.sandbox.name);
+        }
+        // A supervisor removes a sandbox that ran one command and changed nothing.
+        if !self.lock(Duration::from_secs(60))? && self.sandbox.is_in_place() {
+            return Err(Error::new(format!("{} did not stop", self.sandbox.name)).fix("try again"));
+        }
+        Ok(was_running)
+    }
+
+    pub fn log(&self, event: &str, message: Option<String>) {
+        let event = Event::lifecycle(event, &self.sandbox.name, message);
+        let _ = Writer::append_to(&self.store.log_path(&self.record.id, &self.sandbox.name), event);
+    }
+
+    /// Removes a sandbox that has nothing left. Undoing `apply` brings it back.
+    pub fn retire(self, apply: Option<&Undoable>) -> Result<()> {
+        let Some(apply) = apply else { return delete(&self.store, &self.sandbox) };
+        std::fs::rename(self.sandbox.path(), apply.spent_sandbox())
+            .cannot_on("remove", self.sandbox.path())?;
+        release_cgroups(&self.record);
+        self.log("removed", None);
+        Ok(())
+    }
+
+    /// What removing it would throw away.
+    pub fn unapplied(&self) -> Result<Tally> {
+        let advise =
+            |error: Error| error.fix(format!("to remove it unseen: gabion rm --force {}", self.sandbox.name));
+        let changes = (!self.record.remove_afterwards).then(|| self.changes()).transpose().map_err(advise)?;
+        Ok(changes.map(|changes| changes.tally()).unwrap_or_default())
     }
 }
 
@@ -74,9 +171,10 @@ pub(crate) fn boot_id() -> String {
 pub fn all(store: &Store) -> (Vec<Stored>, Vec<String>) {
     let (mut found, mut damaged) = (Vec::new(), Vec::new());
     for sandbox in store.sandboxes() {
-        match sandbox.record() {
-            Ok(record) => found.extend(record.map(|record| Stored { sandbox, record })),
-            Err(_) => damaged.push(sandbox.name),
+        let name = sandbox.name.clone();
+        match Stored::of(store, sandbox) {
+            Ok(stored) => found.extend(stored),
+            Err(_) => damaged.push(name),
         }
     }
     found.sort_by_key(|stored| stored.record.created);
@@ -86,49 +184,66 @@ pub fn all(store: &Store) -> (Vec<Stored>, Vec<String>) {
 /// The sandboxes of the innermost project that holds `directory`, oldest first.
 pub fn of_project(store: &Store, directory: &Path) -> Vec<Stored> {
     let mut found = all(store).0;
-    found.retain(|stored| stored.belongs_to(directory) && !stored.record.layers.is_empty());
+    found.retain(|stored| stored.belongs_to(directory) && stored.record.is_reviewed());
     let innermost = found.iter().map(|stored| stored.record.workspace.clone()).max();
     found.retain(|stored| Some(&stored.record.workspace) == innermost.as_ref());
     found
 }
 
-fn lock_within(sandbox: &Sandbox, patience: Duration) -> bool {
+pub(crate) fn lock_within(sandbox: &Sandbox, patience: Duration) -> bool {
     let began = Instant::now();
     while !sandbox.try_lock() {
-        if began.elapsed() > patience || !sandbox.path().exists() {
+        if began.elapsed() > patience || !sandbox.is_in_place() {
             return false;
         }
-        std::thread::sleep(Duration::from_millis(5));
+        std::thread::sleep(Duration::from_millis(1));
     }
     true
 }
 
-/// Without `force`, refuses a sandbox that runs or has unapplied work.
-pub fn remove(store: &Store, name: &str, force: bool) -> Result<()> {
-    let sandbox = store.sandbox(name)?;
+/// Without `force`, refuses a sandbox that runs a command, and one whose unapplied work `may_lose` refuses.
+pub fn remove(store: &Store, name: &str, force: bool, may_lose: impl Fn(&Tally) -> bool) -> Result<()> {
     let anyway = format!("gabion rm --force {name}");
-    if force && sandbox.is_locked() {
-        sandbox
-            .record()
-            .iter()
-            .flatten()
-            .filter(|record| record.ending.is_none())
-            .for_each(|record| stop(record, name));
+    let running = || {
+        Error::new(format!("{name} is running a command")).fix(format!("end it and remove it with: {anyway}"))
+    };
+    let mut stored = match Stored::of(store, store.sandbox(name)?) {
+        Ok(Some(stored)) => stored,
+        Err(error) if !force => return Err(error),
+        _ => {
+            let sandbox = store.sandbox(name)?;
+            let is_locked = lock_within(&sandbox, Duration::from_millis(200));
+            return if is_locked { delete(store, &sandbox) } else { Err(running()) };
+        }
+    };
+    if !force {
+        let has_command = |stored: &Stored| -> Result<bool> {
+            Ok(stored
+                .status()?
+                .is_some_and(|status| status.commands.iter().any(|command| command.code.is_none())))
+        };
+        if stored.record.lasting && has_command(&stored)?
+            || !stored.record.lasting && !stored.lock(Duration::from_millis(200))?
+        {
+            return if stored.sandbox.is_in_place() { Err(running()) } else { Ok(()) };
+        }
+        let refusal = || {
+            Error::new(format!("{name} has changes that were not applied"))
+                .fix(format!("see them with `gabion diff {name}`, or throw them away with: {anyway}"))
+        };
+        let seen = stored.unapplied()?;
+        (!seen.has_work() || may_lose(&seen)).then_some(()).ok_or_else(refusal)?;
+        // A process in the background may have written since.
+        if stored.stop(Duration::ZERO)? && !seen.has_work() && stored.unapplied()?.has_work() {
+            return Err(refusal());
+        }
     }
-    if !lock_within(&sandbox, Duration::from_millis(if force { 30_000 } else { 200 })) {
-        // A supervisor removes a sandbox that changed nothing.
-        let running =
-            Error::new(format!("{name} is running")).fix(format!("end it and remove it with: {anyway}"));
-        return if sandbox.path().exists() { Err(running) } else { Ok(()) };
-    }
-    if !force && unapplied(&sandbox)?.has_work() {
-        return Err(Error::new(format!("{name} has changes that were not applied"))
-            .fix(format!("see them with `gabion diff {name}`, or throw them away with: {anyway}")));
-    }
-    delete(store, &sandbox)
+    stored.stop(Duration::ZERO)?;
+    if stored.sandbox.is_in_place() { delete(store, &stored.sandbox) } else { Ok(()) }
 }
 
-fn stop(record: &Record, name: &str) {
+/// For a supervisor of another version.
+fn signal_supervisor(record: &Record, name: &str) {
     let Some(supervisor) = Pid::from_raw(record.supervisor)
         .and_then(|pid| rustix::process::pidfd_open(pid, PidfdFlags::empty()).ok())
     else {
@@ -142,15 +257,8 @@ fn stop(record: &Record, name: &str) {
     }
 }
 
-fn unapplied(sandbox: &Sandbox) -> Result<Tally> {
-    let wanted = sandbox.record()?.filter(|record| !record.remove_afterwards);
-    let changes = wanted.map(|record| gabion_review::changes(sandbox, &record)).transpose();
-    let advise = |error: Error| error.fix(format!("to remove it unseen: gabion rm --force {}", sandbox.name));
-    Ok(changes.map_err(advise)?.map(|changes| changes.tally()).unwrap_or_default())
-}
-
 /// The caller holds the lock.
-pub fn delete(store: &Store, sandbox: &Sandbox) -> Result<()> {
+pub(crate) fn delete(store: &Store, sandbox: &Sandbox) -> Result<()> {
     let record = sandbox.record().ok().flatten();
     let discarded = store.discard_sandbox(sandbox)?;
     if let Some(record) = record {
@@ -164,57 +272,8 @@ pub fn delete(store: &Store, sandbox: &Sandbox) -> Result<()> {
 }
 
 /// A supervisor that was killed leaves them behind, empty.
-fn release_cgroups(record: &Record) {
+pub(crate) fn release_cgroups(record: &Record) {
     for cgroup in &record.cgroups {
         let _ = std::fs::remove_dir(cgroup);
     }
-}
-
-#[derive(Default, serde::Serialize)]
-pub struct Pruned {
-    pub removed: Vec<String>,
-    /// Not running, but with unapplied work.
-    pub kept: Vec<String>,
-    pub logs_removed: usize,
-}
-
-/// Removes the stopped sandboxes that have no unapplied work, or with `force` all of them, and the caches.
-pub fn prune(store: &Store, force: bool) -> Pruned {
-    sweep(store, force, Duration::ZERO, Duration::ZERO)
-}
-
-pub(crate) fn keep_house(store: &Store) {
-    sweep(store, false, EXPIRY, LOG_EXPIRY);
-}
-
-fn sweep(store: &Store, force: bool, sandbox_age: Duration, cache_age: Duration) -> Pruned {
-    let mut pruned = Pruned::default();
-    for sandbox in store.sandboxes().filter(|sandbox| !sandbox.is_locked()) {
-        let is_due = match sandbox.record() {
-            Ok(Some(record)) => {
-                release_cgroups(&record);
-                let ended = record.ending.map_or(record.created, |ending| ending.time);
-                record.remove_afterwards || Time::now().since(ended) >= sandbox_age
-            }
-            Ok(None) => sandbox.age() > UNFINISHED_EXPIRY,
-            Err(_) => true,
-        };
-        if !is_due || !sandbox.try_lock() {
-            continue;
-        }
-        let is_spent = force || unapplied(&sandbox).is_ok_and(|tally| !tally.has_work());
-        let list =
-            if is_spent && delete(store, &sandbox).is_ok() { &mut pruned.removed } else { &mut pruned.kept };
-        list.push(sandbox.name);
-    }
-    let existing: Vec<String> = all(store).0.into_iter().map(|stored| stored.record.id).collect();
-    let expired =
-        store.logs().into_iter().filter(|log| log.age() > LOG_EXPIRY && !existing.contains(&log.id));
-    pruned.logs_removed = expired.filter(|log| std::fs::remove_file(&log.path).is_ok()).count();
-    // A draft may be another process's work in progress.
-    store.clean_cache(|name, age| {
-        name != "housekept" && age >= if name.contains("draft") { DAY } else { cache_age }
-    });
-    store.empty_trash();
-    pruned
 }

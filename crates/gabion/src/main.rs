@@ -1,8 +1,10 @@
 //! The command line: it parses, calls the engine and prints.
 
 mod arguments;
+mod ask;
 mod attach;
 mod commands;
+mod pager;
 mod say;
 
 use std::process::ExitCode;

@@ -1,11 +1,15 @@
-//! PID 1 of a sandbox. It runs the command, owns its terminal, and sees its `exec`, `connect`, `rename`
+//! PID 1 of a sandbox. It runs commands, owns their terminals, and sees their `exec`, `connect`, `rename`
 //! and `fallocate` calls before the kernel does. The host treats all that it says as untrusted.
 
 mod caller;
 mod connect;
 mod exec;
+mod files;
+mod pause;
+mod processes;
 pub mod protocol;
 mod rename;
+mod running;
 mod serve;
 mod spawn;
 mod streams;

@@ -9,7 +9,9 @@ use gabion_jail::Enforced;
 use serde::{Deserialize, Serialize};
 
 pub const END_OF_FILE_KEY: u8 = 4;
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
+/// The job that a sandbox was started for, if any. The sandbox ends with it.
+pub const FIRST_JOB: u32 = 0;
 /// How much of one stream the guest sends before the reader must have written some of it out.
 pub const OUTPUT_WINDOW: usize = 256 * 1024;
 /// Standard input goes a page at a time at first, so that a command takes no more of it than it reads.
@@ -50,10 +52,18 @@ pub struct Stdio {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Command {
-    #[serde(with = "raw::list")]
-    pub argv: Vec<OsString>,
-    /// `NAME=VALUE`
+pub enum Work {
+    Program(#[serde(with = "raw::list")] Vec<OsString>),
+    /// Writes a file or a tree to its output, as a [`gabion_base::transfer`].
+    Send(#[serde(with = "raw")] PathBuf),
+    /// Reads one from its input. In a directory it gets the name, unless that is empty.
+    Receive(#[serde(with = "raw")] PathBuf, #[serde(with = "raw")] OsString),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Job {
+    pub work: Work,
+    /// `NAME=VALUE`. Of two for a name, the later counts.
     #[serde(with = "raw::list")]
     pub environment: Vec<OsString>,
     #[serde(with = "raw")]
@@ -93,11 +103,19 @@ pub enum Report {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum ToGuest {
-    Run {
-        command: Command,
+    /// Always first.
+    Begin {
+        first: Option<Job>,
         host_ports: Vec<HostPort>,
     },
-    Control(Control),
+    Run(u32, Job),
+    Control(u32, Control),
+    /// Ends every process that a job started.
+    Kill(u32),
+    Pause,
+    Resume,
+    /// Asks every process to end.
+    Terminate,
     /// Answers `Connect` or `Allocate`, with an errno if it is refused.
     Verdict {
         id: u64,
@@ -131,21 +149,34 @@ pub struct Exec {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum FromGuest {
-    /// Always first, and comes with the DNS socket and the sandbox's `/proc`.
+    /// Always first. Comes with the DNS socket, `/proc`, `/dev/shm` and a handle on each overlay that follows the
+    /// host. `overlays` says which of those are writable.
     Ready {
         version: u32,
         enforced: Enforced,
+        overlays: Vec<bool>,
     },
-    /// The walls could not be built, or the command could not be started. `code` is the exit status.
+    /// The walls could not be built, or the guest cannot go on.
+    Broken(Error),
+    /// Nothing was started, so nothing more is said of the job.
+    Refused {
+        job: u32,
+        error: Error,
+    },
+    /// The job's program could not be run. `code` is the exit status for that.
     Failed {
+        job: u32,
         code: u8,
         error: Error,
     },
     Started {
+        job: u32,
         pid: u32,
     },
     Exec(Exec),
-    Report(Report),
+    Report(u32, Report),
+    /// Whether everything is held still.
+    Paused(bool),
     Connect {
         id: u64,
         pid: u32,
@@ -166,10 +197,16 @@ pub enum FromGuest {
         id: u64,
         count: u8,
     },
-    /// Nothing runs any more. The command read `input_read` bytes of its input, and left `orphans` processes.
+    /// The command read `input_read` bytes of its input. What it left running may still write, except after
+    /// the first job, whose `orphans` have been killed.
     Exited {
+        job: u32,
         status: Status,
         input_read: usize,
         orphans: u64,
+    },
+    /// Nothing that the job started is left.
+    Spent {
+        job: u32,
     },
 }

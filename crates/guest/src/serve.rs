@@ -4,32 +4,33 @@ use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::AsFd;
 use std::path::Path;
+use std::time::Instant;
 
-use gabion_base::channel::{Channel, wait};
+use gabion_base::channel::{Channel, wait_for_any};
 use gabion_base::{Context, Error, Result, tree};
-use gabion_jail::seccomp::{Answer, Call, Listener, Notification};
+use gabion_jail::seccomp::{Answer, Call, Notification};
 use gabion_jail::{Settling, Walls};
 use nix::sys::signal::{self, SigSet};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use rustix::event::PollFlags;
 use rustix::io::Errno;
-use rustix::process::{self, Pid, Resource, Rlimit, Signal, WaitOptions};
+use rustix::process::{self, Resource, Rlimit, WaitOptions};
 
 use crate::caller::Caller;
 use crate::connect::{self, Attempt};
-use crate::protocol::{Control, FromGuest, HostPort, Report, Status, Stream, ToGuest, VERSION};
-use crate::spawn::{self, Progress};
-use crate::streams::Streams;
+use crate::pause::Pause;
+use crate::protocol::{FIRST_JOB, FromGuest, HostPort, ToGuest, VERSION};
+use crate::running::{Running, SOURCES};
+use crate::spawn::Inheritance;
 use crate::{exec, rename};
 
 /// Smaller allocations are no faster than writing, so the disk limit need not be asked.
 const SMALL_ALLOCATION: u64 = 64 * 1024;
-const STREAMS: [Stream; 3] = [Stream::Stdout, Stream::Stderr, Stream::Terminal];
 
-/// Runs one command, and then waits for the host to go.
+/// Runs jobs until the host goes, or until the first job ends if the sandbox was started for one.
 pub fn main(mut host: Channel, walls: Result<Walls>) -> i32 {
     if let Err(error) = walls.and_then(|walls| serve(&mut host, walls)) {
-        let _ = host.send(&FromGuest::Failed { code: 125, error });
+        let _ = host.send(&FromGuest::Broken(error));
     }
     // The host reads the limits' counters now, and systemd removes a scope as soon as it is empty.
     while let Ok(Some(_)) = host.receive::<ToGuest>() {}
@@ -38,167 +39,131 @@ pub fn main(mut host: Channel, walls: Result<Walls>) -> i32 {
 
 fn serve(host: &mut Channel, walls: Walls) -> Result<()> {
     let _ = rustix::thread::set_name(c"gabion-guest");
-    let processes = tree::open_root(Path::new("/proc")).cannot("open /proc")?;
-    let Some(ToGuest::Run { command, host_ports }) = host.receive().cannot("receive the command")? else {
-        return Err(Error::new("the guest was given no command"));
+    let open = |path: &str| tree::open_root(Path::new(path)).cannot_on("open", path);
+    let (processes, shared_memory) = (open("/proc")?, open("/dev/shm")?);
+    let Some(ToGuest::Begin { first, host_ports }) = host.receive().cannot("receive the command")? else {
+        return Err(Error::new("the guest was not told to begin"));
     };
 
     let child_signal = SigSet::from(signal::SIGCHLD);
     child_signal.thread_set_mask().cannot("block SIGCHLD")?;
     let children = SignalFd::with_flags(&child_signal, SfdFlags::SFD_CLOEXEC).cannot("watch for exits")?;
-    let (streams, ends) = Streams::open(&command.stdio).cannot("make the command's streams")?;
-    let (child, progress) = spawn::spawn(&command, ends, walls.forbid_set_id)?;
+    let inheritance =
+        Inheritance { forbid_set_id: walls.forbid_set_id, descriptors: process::getrlimit(Resource::Nofile) };
+    let first = first.map(|job| Running::start(FIRST_JOB, &job, inheritance)).transpose()?;
     // The kernel takes a while to compile a filter, so this overlaps with the child installing its own.
     // The command cannot start before the loop below answers its `exec`.
     gabion_jail::seccomp::restrict().cannot("install the seccomp filter")?;
-    let ready = FromGuest::Ready { version: VERSION, enforced: walls.enforced };
-    host.send_with(&ready, vec![walls.resolver, processes]).cannot("reach the supervisor")?;
-    // Each waiting connection holds a descriptor. The command keeps the caller's own limit.
-    let maximum = process::getrlimit(Resource::Nofile).maximum;
+    let (handles, overlays): (Vec<_>, _) = walls.overlays.into_iter().unzip();
+    let ready = FromGuest::Ready { version: VERSION, enforced: walls.enforced, overlays };
+    let handles = [walls.resolver, processes, shared_memory].into_iter().chain(handles);
+    host.send_with(&ready, handles.collect()).cannot("reach the supervisor")?;
+    // Each waiting connection holds a descriptor. The commands keep the caller's own limit.
+    let maximum = inheritance.descriptors.maximum;
     let _ = process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
 
-    let mut guest = Guest {
-        host,
-        host_ports,
-        streams,
-        child,
-        command: child,
-        progress: Some(progress),
-        listener: None,
-        attempts: BTreeMap::new(),
-        status: None,
-    };
+    let jobs = first.into_iter().map(|first| (FIRST_JOB, first)).collect();
+    let mut guest =
+        Guest { host, host_ports, inheritance, jobs, waiting: BTreeMap::new(), asked: 0, pause: None };
     guest.run(&children).cannot("serve the command")
+}
+
+/// A call that waits for the host's verdict.
+struct Waiting {
+    job: u32,
+    call: u64,
+    attempt: Option<Attempt>,
 }
 
 struct Guest<'a> {
     host: &'a mut Channel,
     host_ports: Vec<HostPort>,
-    streams: Streams,
-    /// The command, or the leader of its session when it has a terminal.
-    child: Pid,
-    command: Pid,
-    progress: Option<Channel>,
-    listener: Option<Listener>,
-    attempts: BTreeMap<u64, Attempt>,
-    status: Option<Status>,
+    inheritance: Inheritance,
+    jobs: BTreeMap<u32, Running>,
+    waiting: BTreeMap<u64, Waiting>,
+    asked: u64,
+    pause: Option<Pause>,
 }
 
 impl Guest<'_> {
     fn run(&mut self, children: &SignalFd) -> io::Result<()> {
         let mut settling = Settling::begin();
-        let status = loop {
+        loop {
             while let Some(message) = self.host.take()? {
                 self.obey(message)?;
             }
-            if let Some(status) = self.status {
-                break status;
+            if !self.conclude_jobs()? {
+                return Ok(());
             }
-            let readable = |fd| (fd, PollFlags::IN);
-            let [host, progress, call, exited, input, keys, outputs @ ..] = wait(
-                [
-                    Some(readable(self.host.as_fd())),
-                    self.progress.as_ref().map(AsFd::as_fd).map(readable),
-                    self.listener.as_ref().map(AsFd::as_fd).map(readable),
-                    Some(readable(children.as_fd())),
-                    self.streams.input_interest(),
-                    self.streams.keys_interest(),
-                    self.streams.output_interest(Stream::Stdout),
-                    self.streams.output_interest(Stream::Stderr),
-                    self.streams.output_interest(Stream::Terminal),
-                ],
-                settling.turn(None),
+            let readable = |fd| Some((fd, PollFlags::IN));
+            let mut sources = vec![readable(self.host.as_fd()), readable(children.as_fd())];
+            sources.push(self.pause.as_ref().and_then(|pause| readable(pause.as_fd())));
+            sources.extend(self.jobs.values().flat_map(Running::sources));
+            let due = self.jobs.values().filter_map(|job| job.must_be_gone_by).min();
+            let ready = wait_for_any(
+                &sources,
+                settling.turn(due.map(|due| due.saturating_duration_since(Instant::now()))),
             )?;
+            let Some(([host, exited, pause], of_jobs)) = ready.split_first_chunk() else { continue };
             if !host.is_empty() && !self.host.fill()? {
                 return Ok(());
             }
-            for (stream, _) in STREAMS.into_iter().zip(outputs).filter(|(_, ready)| !ready.is_empty()) {
-                let output = self.streams.read(stream);
-                self.report(output)?;
+            let ids: Vec<u32> = self.jobs.keys().copied().collect();
+            for (id, ready) in ids.into_iter().zip(of_jobs.as_chunks::<SOURCES>().0) {
+                if let Some(call) =
+                    self.jobs.get_mut(&id).map(|job| job.serve(*ready, self.host)).transpose()?.flatten()
+                {
+                    self.audit(id, call)?;
+                }
             }
-            if !input.is_empty() {
-                let taken = self.streams.write_input();
-                self.report(taken)?;
-            }
-            if !keys.is_empty() {
-                let taken = self.streams.write_keys();
-                self.report(taken)?;
-            }
-            if call.contains(PollFlags::IN) {
-                self.listener.as_ref().and_then(Listener::receive).map_or(Ok(()), |call| self.audit(call))?;
-            } else if !call.is_empty() {
-                self.listener = None;
-            }
-            if !progress.is_empty() {
-                self.follow_progress()?;
+            if !pause.is_empty() {
+                let holds = self.pause.as_mut().is_some_and(Pause::holds);
+                self.pause.take_if(|_| !holds);
+                self.host.send(&FromGuest::Paused(holds))?;
             }
             if !exited.is_empty() {
                 children.read_signal()?;
-                self.reap()?;
-            }
-        };
-        self.finish(status)
-    }
-
-    fn report(&mut self, report: Option<Report>) -> io::Result<()> {
-        report.map_or(Ok(()), |report| self.host.send(&FromGuest::Report(report)))
-    }
-
-    fn follow_progress(&mut self) -> io::Result<()> {
-        let Some(mut progress) = self.progress.take() else { return Ok(()) };
-        let open = progress.fill()?;
-        while let Some(news) = progress.take()? {
-            match news {
-                Progress::Filtered { pid } => {
-                    self.listener = Some(Listener(progress.descriptor()?));
-                    self.command = Pid::from_raw(pid as i32).unwrap_or(self.child);
-                    self.host.send(&FromGuest::Started { pid })?;
+                while let Ok(Some((pid, status))) = process::wait(WaitOptions::NOHANG) {
+                    self.jobs.values_mut().try_for_each(|job| job.reaped(pid, status, self.host))?;
                 }
-                Progress::Failed { code, error } => self.host.send(&FromGuest::Failed { code, error })?,
-                Progress::Stopped => {
-                    let last_words = self.streams.read(Stream::Terminal);
-                    self.report(last_words)?;
-                    self.report(Some(Report::Stopped))?;
-                }
-                Progress::Ended(status) => self.status = Some(status),
             }
         }
-        self.progress = open.then_some(progress);
-        Ok(())
     }
 
-    fn reap(&mut self) -> io::Result<()> {
-        while let Ok(Some((pid, status))) = process::wait(WaitOptions::NOHANG) {
-            if pid == self.child {
-                self.follow_progress()?;
-                self.status = self.status.or(spawn::status_of(status));
+    /// Reports the jobs that have ended, and forgets those that have left nothing behind. False at the end of
+    /// the first job, which is that of the sandbox.
+    fn conclude_jobs(&mut self) -> io::Result<bool> {
+        if let Some(first) = self.jobs.get_mut(&FIRST_JOB).filter(|first| first.has_ended()) {
+            let mut orphans = 0;
+            while signal_everyone(signal::SIGKILL) && process::wait(WaitOptions::empty()).is_ok() {
+                orphans += 1 + std::iter::from_fn(|| process::wait(WaitOptions::NOHANG).ok()?).count() as u64;
             }
+            return first.report_end(orphans, self.host).map(|()| false);
         }
-        Ok(())
-    }
-
-    /// Ends what the command left running, and sends what is still in the pipes.
-    fn finish(&mut self, status: Status) -> io::Result<()> {
-        let everyone = nix::unistd::Pid::from_raw(-1);
-        let mut orphans = 0;
-        while signal::kill(everyone, signal::SIGKILL).is_ok() && process::wait(WaitOptions::empty()).is_ok() {
-            orphans += 1 + std::iter::from_fn(|| process::wait(WaitOptions::NOHANG).ok()?).count() as u64;
-        }
-        for stream in STREAMS {
-            while let Some(output) = self.streams.read(stream) {
-                self.report(Some(output))?;
+        for job in self.jobs.values_mut() {
+            // Some process of a killed job has shed its mark, so it cannot be told from the others.
+            if job.must_be_gone_by.take_if(|due| *due <= Instant::now()).is_some() {
+                signal_everyone(signal::SIGKILL);
             }
+            job.report_end(0, self.host)?;
         }
-        self.host.send(&FromGuest::Exited { status, input_read: self.streams.input_read(), orphans })
+        for (id, _) in self.jobs.extract_if(.., |_, job| job.is_spent()) {
+            self.host.send(&FromGuest::Spent { job: id })?;
+        }
+        Ok(true)
     }
 
-    fn answer(&self, id: u64, answer: Answer) {
-        if let Some(listener) = &self.listener {
-            listener.answer(id, answer);
-        }
+    fn answer(&self, job: u32, call: u64, answer: Answer) {
+        self.jobs.get(&job).inspect(|job| job.answer(call, answer));
     }
 
-    fn audit(&mut self, Notification { id, thread, call }: Notification) -> io::Result<()> {
+    fn ask(&mut self, job: u32, call: u64, attempt: Option<Attempt>) -> u64 {
+        self.asked += 1;
+        self.waiting.insert(self.asked, Waiting { job, call, attempt });
+        self.asked
+    }
+
+    fn audit(&mut self, job: u32, Notification { id, thread, call }: Notification) -> io::Result<()> {
         let caller = Caller::new(thread);
         let answer = match call {
             Call::Exec { program, argv } => match exec::inspect(caller, program, argv) {
@@ -210,7 +175,7 @@ impl Guest<'_> {
                 match connect::inspect(caller, fd, address, length, &self.host_ports) {
                     Some(attempt) => {
                         let Attempt { pid, address, blocking, .. } = attempt;
-                        self.attempts.insert(id, attempt);
+                        let id = self.ask(job, id, Some(attempt));
                         return self.host.send(&FromGuest::Connect { id, pid, address, blocking });
                     }
                     None => Answer::Continue,
@@ -219,24 +184,38 @@ impl Guest<'_> {
             Call::Allocate { mode, length } => {
                 let frees = mode & (libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_COLLAPSE_RANGE) != 0;
                 if !frees && length > SMALL_ALLOCATION {
+                    let id = self.ask(job, id, None);
                     return self.host.send(&FromGuest::Allocate { id, bytes: length });
                 }
                 Answer::Continue
             }
         };
-        self.answer(id, answer);
+        self.answer(job, id, answer);
         Ok(())
     }
 
     fn obey(&mut self, message: ToGuest) -> io::Result<()> {
         match message {
-            ToGuest::Run { .. } => return Err(io::Error::other("a command is already running")),
-            ToGuest::Control(Control::Input(chunk)) => self.streams.accept_input(chunk),
-            ToGuest::Control(Control::Keys(keys)) => self.streams.accept_keys(&keys),
-            ToGuest::Control(Control::Written(stream, count)) => self.streams.written(stream, count),
-            ToGuest::Control(Control::Close(stream)) => self.streams.close(stream),
-            ToGuest::Control(Control::Resize(size)) => self.streams.resize(size),
-            ToGuest::Control(Control::Signal { number, whole_group }) => self.signal(number, whole_group),
+            ToGuest::Begin { .. } => return Err(io::Error::other("the guest has begun already")),
+            ToGuest::Run(id, job) => match Running::start(id, &job, self.inheritance) {
+                Ok(running) => drop(self.jobs.insert(id, running)),
+                Err(error) => return self.host.send(&FromGuest::Refused { job: id, error }),
+            },
+            ToGuest::Control(id, control) => {
+                self.jobs.get_mut(&id).into_iter().for_each(|job| job.control(&control))
+            }
+            ToGuest::Kill(id) => self.jobs.get_mut(&id).into_iter().for_each(Running::kill),
+            ToGuest::Pause => {
+                self.pause = Pause::begin().ok();
+                return if self.pause.is_none() { self.host.send(&FromGuest::Paused(false)) } else { Ok(()) };
+            }
+            ToGuest::Resume => self.pause = None,
+            ToGuest::Terminate => {
+                self.pause.take().into_iter().for_each(Pause::end);
+                self.jobs.values().for_each(Running::hang_up);
+                signal_everyone(signal::SIGTERM);
+                signal_everyone(signal::SIGCONT);
+            }
             ToGuest::Verdict { id, refusal } => return self.conclude(id, refusal),
             ToGuest::OpenSockets { id } => {
                 let sockets = connect::open_sockets();
@@ -246,15 +225,9 @@ impl Guest<'_> {
         Ok(())
     }
 
-    fn signal(&self, number: i32, whole_group: bool) {
-        let Some(signal) = Signal::from_named_raw(number) else { return };
-        if !whole_group || process::kill_process_group(self.command, signal).is_err() {
-            let _ = process::kill_process(self.command, signal);
-        }
-    }
-
     fn conclude(&mut self, id: u64, refusal: Option<i32>) -> io::Result<()> {
-        let answer = match (refusal, self.attempts.remove(&id)) {
+        let Some(Waiting { job, call, attempt }) = self.waiting.remove(&id) else { return Ok(()) };
+        let answer = match (refusal, attempt) {
             (Some(errno), _) => Answer::Return(Err(Errno::from_raw_os_error(errno))),
             (None, None) => Answer::Continue,
             (None, Some(attempt)) => match attempt.complete() {
@@ -269,7 +242,12 @@ impl Guest<'_> {
                 }
             },
         };
-        self.answer(id, answer);
+        self.answer(job, call, answer);
         Ok(())
     }
+}
+
+/// False if there is nobody.
+fn signal_everyone(signal: signal::Signal) -> bool {
+    signal::kill(nix::unistd::Pid::from_raw(-1), signal).is_ok()
 }

@@ -1,5 +1,6 @@
-//! Starts the command.
+//! Starts a job's first process.
 
+use std::ffi::OsString;
 use std::io::{self, ErrorKind};
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
@@ -11,12 +12,20 @@ use gabion_base::{Context, Error, Result, text};
 use gabion_jail::seccomp::Listener;
 use gabion_jail::sys;
 use nix::sys::signal::{SigSet, Signal};
-use rustix::process::{self, Pid, WaitOptions, WaitStatus};
+use rustix::process::{self, Pid, Resource, Rlimit, WaitOptions, WaitStatus};
 use rustix::thread::UnshareFlags;
 use serde::{Deserialize, Serialize};
 
-use crate::protocol::{Command, Status};
+use crate::protocol::{FIRST_JOB, Job, Status, Work};
 use crate::streams::Ends;
+use crate::{files, processes};
+
+/// What every job starts with.
+#[derive(Clone, Copy)]
+pub struct Inheritance {
+    pub forbid_set_id: bool,
+    pub descriptors: Rlimit,
+}
 
 /// What the guest's children tell it.
 #[derive(Serialize, Deserialize)]
@@ -39,23 +48,50 @@ pub fn status_of(status: WaitStatus) -> Option<Status> {
 }
 
 /// Returns the guest's own child, and the channel of [`Progress`].
-pub fn spawn(command: &Command, ends: Ends, forbid_set_id: bool) -> Result<(Pid, Channel)> {
+pub fn spawn(id: u32, job: &Job, ends: Ends, inheritance: Inheritance) -> Result<(Pid, Channel)> {
     const MAX_FRAME: usize = 1 << 20;
     let (ours, theirs) = UnixStream::pair().cannot("make a socket pair")?;
     if let Some(child) = sys::fork(UnshareFlags::empty()).cannot("start the command")? {
         return Ok((child, Channel::new(ours, MAX_FRAME)));
     }
     let mut progress = Channel::new(theirs, MAX_FRAME);
-    let (code, error) = match prepare(command, ends, forbid_set_id, &mut progress) {
-        Ok(()) => exec(command),
-        Err(error) => (125, error),
+    let (code, error) = match (prepare(id, job, ends, inheritance, &mut progress), &job.work) {
+        (Err(error), _) => (125, error),
+        (Ok(()), Work::Program(argv)) => match be_audited(inheritance, &mut progress) {
+            Ok(()) => exec(argv, &job.environment),
+            Err(error) => (125, error),
+        },
+        (Ok(()), Work::Send(path)) => copy(progress, || files::send(path)),
+        (Ok(()), Work::Receive(path, name)) => {
+            copy(progress, || files::receive(path, Some(name.as_os_str()).filter(|name| !name.is_empty())))
+        }
     };
     let _ = progress.send(&Progress::Failed { code, error });
     sys::exit(code.into())
 }
 
-fn prepare(command: &Command, ends: Ends, forbid_set_id: bool, progress: &mut Channel) -> Result<()> {
+/// The workload chooses where its links lead, so this keeps nothing of the guest's for them to lead to.
+fn copy(progress: Channel, work: impl FnOnce() -> Result<()>) -> ! {
+    sys::stripped(progress, |mut progress| {
+        let none = rustix::thread::CapabilitySet::empty();
+        let sets = rustix::thread::CapabilitySets { effective: none, permitted: none, inheritable: none };
+        let Err(error) =
+            rustix::thread::set_capabilities(None, sets).cannot("drop capabilities").and_then(|()| work())
+        else {
+            return 0;
+        };
+        let _ = progress.send(&Progress::Failed { code: 125, error });
+        125
+    })
+}
+
+fn prepare(id: u32, job: &Job, ends: Ends, inheritance: Inheritance, progress: &mut Channel) -> Result<()> {
     process::setsid().cannot("start a session")?;
+    if id != FIRST_JOB {
+        processes::mark_self(id)
+            .and_then(|()| process::setrlimit(Resource::Nofile, inheritance.descriptors))
+            .cannot("set resource limits")?;
+    }
     if let Some(terminal) = &ends.terminal {
         lead_session(terminal, progress).cannot("give the command its terminal")?;
     }
@@ -64,15 +100,18 @@ fn prepare(command: &Command, ends: Ends, forbid_set_id: bool, progress: &mut Ch
         .and_then(|()| rustix::stdio::dup2_stdout(stdout))
         .and_then(|()| rustix::stdio::dup2_stderr(stderr))
         .cannot("connect the command's streams")?;
-    process::chdir(&command.directory)
-        .cannot_on("enter", &command.directory)
+    process::chdir(&job.directory)
+        .cannot_on("enter", &job.directory)
         .map_err(|error| error.fix("give -w a directory that the sandbox has"))?;
-    SigSet::empty().thread_set_mask().cannot("unblock signals")?;
+    SigSet::empty().thread_set_mask().cannot("unblock signals")
+}
+
+fn be_audited(inheritance: Inheritance, progress: &mut Channel) -> Result<()> {
     // The guest audits this `exec` like any other, so it must be able to read its arguments.
     process::set_dumpable_behavior(process::DumpableBehavior::Dumpable).cannot("be audited")?;
     // When memory runs out, the kernel should pick the workload, and not the guest or the user's programs.
     std::fs::write("/proc/self/oom_score_adj", "1000").cannot("set the out-of-memory score")?;
-    let listener = Listener::install(forbid_set_id).cannot("install the audit filter")?;
+    let listener = Listener::install(inheritance.forbid_set_id).cannot("install the audit filter")?;
     let pid = process::getpid().as_raw_nonzero().get() as u32;
     progress.send_with(&Progress::Filtered { pid }, vec![listener.0]).cannot("reach the guest")
 }
@@ -88,6 +127,10 @@ fn lead_session(terminal: &OwnedFd, progress: &mut Channel) -> io::Result<()> {
     };
     sys::detached(progress, |progress| {
         while let Ok(Some((_, status))) = process::waitpid(Some(command), WaitOptions::UNTRACED) {
+            // The exit of a session's leader hangs up on the foreground, where background jobs of a script are.
+            if let Some(Ok(terminal)) = status_of(status).map(|_| std::fs::File::open("/dev/tty")) {
+                let _ = rustix::termios::tcsetpgrp(terminal, process::getpid());
+            }
             let _ = progress.send(&status_of(status).map_or(Progress::Stopped, Progress::Ended));
         }
         0
@@ -95,11 +138,11 @@ fn lead_session(terminal: &OwnedFd, progress: &mut Channel) -> io::Result<()> {
 }
 
 /// Returns only on failure, with the status that a shell would give.
-fn exec(command: &Command) -> (u8, Error) {
-    let Some((program, arguments)) = command.argv.split_first() else {
+fn exec(argv: &[OsString], environment: &[OsString]) -> (u8, Error) {
+    let Some((program, arguments)) = argv.split_first() else {
         return (125, Error::new("there is no command to run"));
     };
-    let variables = command.environment.iter().filter_map(|entry| {
+    let variables = environment.iter().filter_map(|entry| {
         let (name, value) =
             entry.as_bytes().split_at(entry.as_bytes().iter().position(|byte| *byte == b'=')?);
         Some((std::ffi::OsStr::from_bytes(name), std::ffi::OsStr::from_bytes(&value[1..])))

@@ -39,6 +39,7 @@ pub struct Streams {
     /// The rest of the chunk in hand, until it has been taken.
     chunk: Option<Vec<u8>>,
     input_received: usize,
+    input_has_ended: bool,
 }
 
 impl Streams {
@@ -164,6 +165,16 @@ impl Streams {
         self.outputs[stream as usize] = None;
     }
 
+    pub fn is_open(&self, stream: Stream) -> bool {
+        self.outputs[stream as usize].is_some()
+    }
+
+    /// What the command left running gets no more input, and can go on writing.
+    pub fn leave_to_background(&mut self) {
+        (self.input, self.input_reader, self.chunk, self.terminal_holder) = (None, None, None, None);
+        (self.unwritten, self.keys) = ([0; 3], Vec::new());
+    }
+
     pub fn accept_keys(&mut self, keys: &[u8]) {
         // Under EXTPROC this key would be plain data, unless all before it had been read.
         if keys == [END_OF_FILE_KEY] {
@@ -181,9 +192,10 @@ impl Streams {
         self.keys.is_empty().then_some(Report::KeysTaken)
     }
 
-    pub fn accept_input(&mut self, chunk: Vec<u8>) {
+    pub fn accept_input(&mut self, chunk: &[u8]) {
         if chunk.is_empty() {
-            self.input = None;
+            self.input_has_ended = true;
+            self.input.take_if(|_| self.chunk.is_none());
             return;
         }
         let was_careful = self.input_received < BULK_INPUT_CHUNK;
@@ -191,7 +203,8 @@ impl Streams {
         if was_careful && self.input_received >= BULK_INPUT_CHUNK {
             let _ = self.input.as_ref().map(|input| fcntl_setpipe_size(input, 2 * BULK_INPUT_CHUNK));
         }
-        self.chunk = Some(chunk);
+        // One who attached earlier may have left a chunk.
+        self.chunk.get_or_insert_default().extend(chunk);
     }
 
     /// Called when the pipe has room.
@@ -199,6 +212,7 @@ impl Streams {
         let chunk = self.chunk.as_mut()?;
         if chunk.is_empty() {
             self.chunk = None;
+            self.input.take_if(|_| self.input_has_ended);
             return Some(Report::InputTaken);
         }
         chunk.drain(..rustix::io::write(self.input.as_ref()?, chunk).unwrap_or(0));

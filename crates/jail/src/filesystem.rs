@@ -25,6 +25,18 @@ const INERT: MountAttrFlags = MountAttrFlags::MOUNT_ATTR_NOSUID.union(MountAttrF
 const READ_ONLY: MountAttrFlags = INERT.union(MountAttrFlags::MOUNT_ATTR_RDONLY);
 const DIRECTORY_MODE: Mode = Mode::from_raw_mode(0o755);
 
+/// What fits in one message.
+const MOST_HANDLES: usize = 240;
+
+/// Makes an overlay look at its layers anew. It would otherwise go on showing a file that the host has
+/// replaced, and missing one that the host has added. Remounting drops every name that nothing has open.
+pub fn forget_lookups(overlay: BorrowedFd<'_>, is_writable: bool) -> io::Result<()> {
+    if !is_writable {
+        mount::fsconfig_set_flag(overlay, "ro")?;
+    }
+    Ok(mount::fsconfig_reconfigure(overlay)?)
+}
+
 pub(crate) fn detach_from_host() -> io::Result<()> {
     Ok(mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?)
 }
@@ -49,11 +61,12 @@ impl Root {
     }
 
     /// `next_tree` gives the sources in order, as root prepares them. Without one, a source is reached by path.
+    /// Returns a handle on each overlay that follows the host, and whether it is writable.
     pub fn complete(
         mut self,
         plan: &Plan,
         mut next_tree: impl FnMut() -> Result<Option<OwnedFd>>,
-    ) -> Result<()> {
+    ) -> Result<Vec<(OwnedFd, bool)>> {
         // The masks need no source, so they are made while those are still on their way.
         let stacks = plan.overlays.iter().enumerate().map(|(index, overlay)| stage_layers(index, overlay));
         let stacks = stacks.collect::<Result<Vec<_>>>()?;
@@ -71,22 +84,32 @@ impl Root {
         };
         let mut overlays: Vec<_> = plan.overlays.iter().zip(stacks).enumerate().collect();
         overlays.sort_by_key(|(_, (overlay, _))| overlay.last_source());
+        let mut handles = Vec::new();
         for (index, (overlay, lowers)) in overlays {
             stage_sources(overlay.last_source())?;
             mount_overlay(index, overlay, &lowers)?;
+            if overlay.follows_host && handles.len() < MOST_HANDLES {
+                let handle = mount::fspick(CWD, format!("o{index}"), mount::FsPickFlags::FSPICK_CLOEXEC);
+                handles.push((
+                    handle.cannot_on("open the overlay of", &overlay.label)?,
+                    overlay.upper.is_some(),
+                ));
+            }
         }
         stage_sources(Some(usize::MAX))?;
         self.place_all(&plan.entries)?;
-        enter().cannot("move into the sandbox's root")
+        enter().cannot("move into the sandbox's root").map(|()| handles)
     }
 
     fn place(&mut self, entry: &Entry) -> io::Result<()> {
         let path = &Path::new(ROOT).join(entry.path.strip_prefix("/").map_err(io::Error::other)?);
         match &entry.content {
             Content::File(content) => {
-                self.make_parent(path).and_then(|()| write_new(CWD, path, 0o644, content))
+                unless_taken(self.make_parent(path).and_then(|()| write_new(CWD, path, 0o644, content)))
             }
-            Content::Symlink(target) => self.make_parent(path).and_then(|()| Ok(fs::symlink(target, path)?)),
+            Content::Symlink(target) => {
+                unless_taken(self.make_parent(path).and_then(|()| Ok(fs::symlink(target, path)?)))
+            }
             Content::Bind { from, is_directory, writable } => {
                 self.make_mount_point(path, *is_directory)?;
                 bind(&staged(from), path, if *writable { INERT } else { READ_ONLY })
@@ -168,6 +191,14 @@ impl Root {
     }
 }
 
+/// What the sandbox has there from an earlier life stays.
+fn unless_taken(made: io::Result<()>) -> io::Result<()> {
+    let is_taken = |error: &io::Error| {
+        matches!(Errno::from_io_error(error), Some(Errno::EXIST | Errno::LOOP | Errno::NOTDIR))
+    };
+    made.or_else(|error| if is_taken(&error) { Ok(()) } else { Err(error) })
+}
+
 fn exists(path: &Path) -> io::Result<bool> {
     match tree::open(CWD, path, OFlags::PATH) {
         Err(Errno::NOENT) => Ok(false),
@@ -212,11 +243,13 @@ fn stage_layers(index: usize, overlay: &Overlay) -> Result<String> {
 
 fn mount_overlay(index: usize, overlay: &Overlay, lowers: &str) -> Result<()> {
     // `userxattr` is what lets an ordinary user's overlay record removed directories.
-    let mut options = format!("userxattr,xino=off,lowerdir={lowers}");
+    let mut options = format!("userxattr,xino=off,index=off,lowerdir={lowers}");
     if let Some(upper) = &overlay.upper {
-        // Without `volatile`, unmounting syncs the whole filesystem that holds the changes.
-        options +=
-            &format!(",volatile,upperdir=s{0}/{1},workdir=s{0}/{2}", upper.source, upper.changes, upper.work);
+        let changes = format!("u{index}");
+        fs::symlink(staged(&Place::Source(upper.source, upper.changes.clone())), &changes)
+            .cannot("stage a layer")?;
+        options += &format!(",upperdir={changes},workdir=s{}/{}", upper.source, upper.work);
+        options += if upper.is_volatile { ",volatile" } else { "" };
     }
     let (name, options) = (format!("o{index}"), CString::new(options).cannot("name a layer")?);
     fs::mkdir(&name, DIRECTORY_MODE)

@@ -112,12 +112,13 @@ fn swapping(owner: u32, workload: u32) -> String {
 /// directories, and that must not hide them from the disk limit or from review.
 pub fn reach_own_files() -> Result<()> {
     let caller = Ids::of_caller();
+    static HAS_ENTERED: std::sync::OnceLock<Result<()>> = std::sync::OnceLock::new();
+    let enter = || sys::unshare(UnshareFlags::NEWUSER).and_then(|()| map_one("self", caller, caller));
     if caller.uid == 0 {
-        return Ok(());
+        Ok(())
+    } else {
+        HAS_ENTERED.get_or_init(|| enter().map_err(no_user_namespace)).clone()
     }
-    sys::unshare(UnshareFlags::NEWUSER)
-        .and_then(|()| map_one("self", caller, caller))
-        .map_err(no_user_namespace)
 }
 
 /// Says which of the usual obstacles kept a user namespace from working.

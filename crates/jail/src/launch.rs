@@ -46,6 +46,8 @@ pub struct Walls {
     pub enforced: Enforced,
     pub resolver: OwnedFd,
     pub forbid_set_id: bool,
+    /// For the host, and [`crate::forget_lookups`].
+    pub overlays: Vec<(OwnedFd, bool)>,
 }
 
 /// The host's handle on a jail. Dropping it ends every process inside.
@@ -180,11 +182,12 @@ fn build(channel: &mut Channel, identity: Identity) -> Result<Walls> {
 
     let Step::Build(plan) = next_step(channel)? else { return Err(out_of_order()) };
     rustix::system::sethostname(plan.hostname.as_bytes()).cannot("set the host name")?;
-    root.complete(&plan, || match identity.remapped.map(|_| next_step(channel)).transpose()? {
-        None => Ok(None),
-        Some(Step::Tree) => channel.descriptor().map(Some).cannot("receive a mount"),
-        Some(_) => Err(out_of_order()),
-    })?;
+    let overlays =
+        root.complete(&plan, || match identity.remapped.map(|_| next_step(channel)).transpose()? {
+            None => Ok(None),
+            Some(Step::Tree) => channel.descriptor().map(Some).cannot("receive a mount"),
+            Some(_) => Err(out_of_order()),
+        })?;
     let enforced = Enforced { landlock: landlock::restrict(entries.iter().chain(&plan.entries))? };
 
     let Step::Seal { cgroups, process_limit } = next_step(channel)? else {
@@ -201,7 +204,7 @@ fn build(channel: &mut Channel, identity: Identity) -> Result<Walls> {
         .and_then(|()| process_limit.map_or(Ok(()), |limit| lower(Resource::Nproc, limit)))
         .cannot("set resource limits")?;
     drop_privileges().cannot("drop capabilities")?;
-    Ok(Walls { enforced, resolver, forbid_set_id: plan.forbid_set_id })
+    Ok(Walls { enforced, resolver, forbid_set_id: plan.forbid_set_id, overlays })
 }
 
 fn next_step(channel: &mut Channel) -> Result<Step<Plan>> {

@@ -15,6 +15,7 @@ mod settle;
 #[allow(unsafe_code)]
 pub mod sys;
 
+pub use filesystem::forget_lookups;
 pub use identity::{Identity, Ids, reach_own_files};
 pub use launch::{Enforced, Jail, Walls};
 pub use mask::write_mask;

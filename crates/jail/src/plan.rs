@@ -39,6 +39,8 @@ pub struct Overlay {
     /// Topmost first.
     pub layers: Vec<Layer>,
     pub upper: Option<Upper>,
+    /// The host's files in it may change, so the host gets a handle for [`crate::forget_lookups`].
+    pub follows_host: bool,
 }
 
 impl Overlay {
@@ -62,8 +64,11 @@ pub enum Layer {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Upper {
     pub source: usize,
-    pub changes: String,
+    #[serde(with = "raw")]
+    pub changes: PathBuf,
     pub work: String,
+    /// `fsync` does nothing, and unmounting does not wait for the whole filesystem to be synced.
+    pub is_volatile: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -70,18 +70,23 @@ pub fn exit(code: i32) -> ! {
 /// Runs `child`, which never returns, with no descriptor but `keep` and with the standard streams on
 /// `/dev/null`. For the first lines of a forked process.
 pub fn detached<T: AsFd>(keep: T, child: impl FnOnce(T) -> i32) -> ! {
-    let fd = keep.as_fd().as_raw_fd() as c_uint;
     let null = rustix::fs::open(c"/dev/null", rustix::fs::OFlags::RDWR, rustix::fs::Mode::empty());
     let redirected = null.and_then(|null| {
         rustix::stdio::dup2_stdin(&null)?;
         rustix::stdio::dup2_stdout(&null)?;
         rustix::stdio::dup2_stderr(&null)
     });
+    if redirected.is_ok() { stripped(keep, child) } else { exit(125) }
+}
+
+/// The same, with the standard streams as they are.
+pub fn stripped<T: AsFd>(keep: T, child: impl FnOnce(T) -> i32) -> ! {
+    let fd = keep.as_fd().as_raw_fd() as c_uint;
     let close = |first: c_uint, last: c_uint| {
         // SAFETY: the values that own these descriptors are further up a stack that is never returned to.
         first > last || unsafe { libc::syscall(libc::SYS_close_range, first, last, 0) } == 0
     };
-    let clean = redirected.is_ok() && close(3, fd.saturating_sub(1)) && close(fd + 1, c_uint::MAX);
+    let clean = close(3, fd.saturating_sub(1)) && close(fd + 1, c_uint::MAX);
     exit(if clean { child(keep) } else { 125 })
 }
 
@@ -114,6 +119,18 @@ pub(crate) fn wipe_environment() -> io::Result<()> {
             environ = environ.add(1);
         }
     }
+    Ok(())
+}
+
+/// Sets a variable of this process's environment, or with no value removes it.
+pub fn set_variable(name: &std::ffi::OsStr, value: Option<&std::ffi::OsStr>) -> io::Result<()> {
+    require_single_thread()?;
+    let has = |text: &std::ffi::OsStr, byte: u8| text.as_encoded_bytes().contains(&byte);
+    if name.is_empty() || has(name, b'=') || has(name, 0) || value.is_some_and(|value| has(value, 0)) {
+        return Err(io::ErrorKind::InvalidInput.into());
+    }
+    // SAFETY: there is no other thread that could be reading the environment.
+    unsafe { value.map_or_else(|| std::env::remove_var(name), |value| std::env::set_var(name, value)) };
     Ok(())
 }
 

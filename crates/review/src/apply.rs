@@ -1,192 +1,315 @@
-//! Brings changes over. Every step is relative to an open directory and follows no link, and a file is
-//! replaced by a rename, never written in place.
+//! Decides the steps that bring changes over, and what the ledger says afterwards.
 
-use std::ffi::{OsStr, OsString};
-use std::fs::File;
-use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::path::Path;
+use std::collections::{BTreeSet, HashMap};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::{Path, PathBuf};
 
-use gabion_base::{Context, Error, Result, Time, tree};
+use gabion_base::{Context, Error, Result, Time, text, tree};
 use gabion_policy::paths::{below, is_within};
-use gabion_store::{Record, Sandbox};
-use rustix::fs::{self, AtFlags, FileType, Gid, Mode, OFlags, RenameFlags, Stat, Uid};
-use rustix::io::Errno;
+use gabion_store::Place;
+use rustix::fs::{self, FileType};
 
-use crate::change::{Change, Changes, Kind};
-use crate::content::{self, Fingerprint, permissions};
+use crate::Subject;
+use crate::base::Base;
+use crate::change::{Change, Changes, Kind, Sides};
+use crate::content::{self, Fingerprint, Stamp};
+use crate::git::{HistoryPlan, Import};
+use crate::journal::{self, Amendment, Entry, Header, Plan, Source, Turn};
+use crate::ledger::{LARGEST_TEXT, Ledger, Origin, Taken, Texts};
+
+/// Whose version settles a conflict.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Prefer {
+    Host,
+    Sandbox,
+}
+
+pub struct Request<'a> {
+    pub wanted: &'a dyn Fn(&Change) -> bool,
+    pub prefer: &'a dyn Fn(&Change) -> Option<Prefer>,
+    pub dry_run: bool,
+}
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Outcome {
     Applied,
-    /// The host changed it meanwhile, so it was left alone.
-    Conflict,
-    Failed(Error),
+    /// The host's version stays, and the sandbox's needs no applying any more.
+    Declined,
+    /// The host's version stays. The sandbox's is at this path, if it could be put anywhere.
+    Conflict(Option<PathBuf>),
 }
 
-/// Applies the changes that `wanted` picks, and says how each went.
+pub struct Applied<'c> {
+    pub outcomes: Vec<(&'c Change, Outcome)>,
+    /// `None` if there was nothing to do, and after a dry run.
+    pub entry: Option<Entry>,
+}
+
+/// A repository of `history` whose objects fail their check moves to its failures, and the rest goes on.
 pub fn apply<'c>(
-    sandbox: &Sandbox,
-    record: &Record,
+    subject: Subject<'_>,
+    turn: &Turn,
     changes: &'c Changes,
-    wanted: impl Fn(&Change) -> bool,
-) -> Result<Vec<(&'c Change, Outcome)>> {
-    let project = tree::open_root(&record.workspace).cannot_on("open the project", &record.workspace)?;
-    let mut applier = Applier { sandbox, record, project, new_directories: Vec::new() };
-    let mut outcomes: Vec<(&Change, Outcome)> = Vec::new();
+    history: &mut HistoryPlan,
+    request: &Request<'_>,
+) -> Result<Applied<'c>> {
+    let Ok(project) = changes.sides.project() else {
+        return Ok(Applied { outcomes: Vec::new(), entry: None });
+    };
+    if changes.sides.is_project_gone {
+        return Err(Error::new(format!("the project {} is gone", text::path(&subject.record.workspace)))
+            .fix(format!(
+                "put it back there, or take the files out: gabion cp {}:. DIRECTORY",
+                subject.sandbox.name
+            )));
+    }
+    let packs = history.check();
+    let build = |(import, pack): (&Import, &Vec<PathBuf>)| {
+        let place = import.is_new.then(|| import.build_new(subject, pack)).transpose()?;
+        place.map(|place| tree::open_root(&place).cannot_on("read", &place)).transpose()
+    };
+    let built = history.imports.iter().zip(&packs).map(build).collect::<Result<Vec<_>>>()?;
+
+    let mut planner =
+        Planner { subject, sides: &changes.sides, plan: Plan::new(project), configs: Vec::new() };
+    let (mut outcomes, mut settled): (Vec<(&Change, Outcome)>, Vec<&Change>) = (Vec::new(), Vec::new());
     for change in &changes.all {
         if change.implied {
-            // It goes if the deletions just made have emptied it. Hidden and newer files keep it.
-            let emptied = outcomes.last().is_some_and(|(last, _)| is_within(&last.path, &change.path));
-            if !change.conflict && (emptied || wanted(change)) {
-                let _ = applier.one(change);
-            }
-        } else if wanted(change) {
-            let outcome = match if change.conflict { Ok(false) } else { applier.one(change) } {
-                Ok(true) => Outcome::Applied,
-                Ok(false) => Outcome::Conflict,
-                Err(cause) => Outcome::Failed(Error::cannot(
-                    &format!("apply {}", gabion_base::text::path(&change.path)),
-                    &cause,
-                )),
-            };
+            // It goes if the deletions have emptied it. Hidden and newer files keep it.
+            let is_due = outcomes.last().is_some_and(|(last, _)| is_within(&last.path, &change.path))
+                || (request.wanted)(change);
+            settled.extend((is_due && planner.plan.remove_if_emptied(&change.path)).then_some(change));
+        } else if (request.wanted)(change) {
+            let outcome = planner.one(change, (request.prefer)(change).filter(|_| change.conflict));
+            settled.extend((!matches!(outcome, Outcome::Conflict(_))).then_some(change));
             outcomes.push((change, outcome));
         }
     }
-    // Last, because a mode may forbid adding files.
-    for (path, mode) in applier.new_directories.iter().rev() {
-        tree::open_dir(&applier.project, path)
-            .and_then(|made| fs::fchmod(made, *mode))
-            .cannot_on("set the mode of", path)?;
-    }
-    // The sandbox, which has the only other copy, is removed next.
-    fs::syncfs(&applier.project).cannot_on("sync", &record.workspace)?;
-    Ok(outcomes)
-}
-
-struct Applier<'a> {
-    sandbox: &'a Sandbox,
-    record: &'a Record,
-    project: OwnedFd,
-    new_directories: Vec<(std::path::PathBuf, Mode)>,
-}
-
-impl Applier<'_> {
-    /// The sandbox's own copy of a directory.
-    fn ours(&self, path: &Path) -> io::Result<OwnedFd> {
-        let holders =
-            self.record.layers.iter().filter_map(|layer| Some((layer, below(path, &layer.prefix)?)));
-        let (layer, rest) = holders.min_by_key(|(_, rest)| rest.as_os_str().len()).ok_or(Errno::NOENT)?;
-        Ok(tree::open_dir(tree::open_dir(self.sandbox, &layer.directory)?, rest)?)
-    }
-
-    /// The host's directory, made if need be.
-    fn theirs(&mut self, path: &Path) -> io::Result<OwnedFd> {
-        match (tree::open_dir(&self.project, path), path.parent().zip(path.file_name())) {
-            (Err(Errno::NOENT), Some((parent, name))) => {
-                let mode = Mode::from_raw_mode(permissions(&fs::fstat(self.ours(path)?)?));
-                let parent = self.theirs(parent)?;
-                fs::mkdirat(&parent, name, Mode::RWXU)?;
-                give_owner(parent.as_fd(), name, &fs::fstat(&parent)?)?;
-                self.new_directories.push((path.to_owned(), mode));
-                Ok(tree::open_dir(parent, name)?)
+    for ((import, pack), built) in history.imports.iter().zip(packs).zip(&built) {
+        let common = &import.agreed[0].common;
+        match built.as_ref().zip(below(common, &subject.record.workspace)) {
+            Some((built, place)) => planner.add_repository(built.as_fd(), Path::new(""), place)?,
+            None => {
+                planner.plan.pack(common, pack);
+                planner.plan.git(import.steps.iter().cloned());
             }
-            (opened, _) => Ok(opened?),
         }
     }
+    let Planner { plan, configs, .. } = planner;
+    let agreed =
+        history.imports.iter().filter(|import| import.agreed[0] != import.agreed[1] || import.is_new);
+    let repositories: Vec<_> = agreed.map(|import| import.agreed.clone()).collect();
+    if request.dry_run || (plan.is_empty() && settled.is_empty() && repositories.is_empty()) {
+        return Ok(Applied { outcomes, entry: None });
+    }
+    let (sandbox, record) = (subject.sandbox, subject.record);
+    let header = Header {
+        time: Time::now(),
+        project: Place(record.workspace.clone()),
+        sandbox: sandbox.name.clone(),
+        sandbox_id: record.id.clone(),
+        undoes: None,
+        stages: Vec::new(),
+    };
+    let entry = Entry::commit(subject.store, turn, header, plan, || {
+        let (mut ledger, mut texts) = (Ledger::load(subject)?, Ledger::texts(subject)?);
+        let origins = Base::with(subject, &ledger, |base| {
+            Ok(Amender { base, sides: &changes.sides, project, texts: &mut texts }.amend(&settled, &configs))
+        })?;
+        ledger.origins.extend(origins.iter().map(|(path, _, after)| (path.clone(), after.clone())));
+        repositories.iter().for_each(|[_, after]| ledger.set_repository(after.clone()));
+        let ledger =
+            ledger.encode(texts, &origins.iter().map(|(_, before, _)| before).collect::<Vec<_>>())?;
+        let (amendment, target) =
+            (Amendment { origins, repositories }, Place(sandbox.ledger_path(record.epoch)));
+        Ok((journal::Outcome { amendment, ledger: Some(target), restored: Vec::new() }, Some(ledger)))
+    })?;
+    Ok(Applied { outcomes, entry: Some(entry) })
+}
 
-    /// False if the host turns out to have changed the path.
-    fn one(&mut self, change: &Change) -> io::Result<bool> {
-        let (Some(parent), Some(name)) = (change.path.parent(), change.path.file_name()) else {
-            return Ok(false);
-        };
-        let done = match (change.kind, change.is_directory) {
-            (Kind::Deleted, true) => {
-                Ok(fs::unlinkat(tree::open_dir(&self.project, parent)?, name, AtFlags::REMOVEDIR)
-                    .map(|()| true)?)
-            }
-            (Kind::Deleted, false) => {
-                delete(tree::open_dir(&self.project, parent)?.as_fd(), name, change.host)
-            }
-            (Kind::Added, true) => self.theirs(&change.path).map(|_| true),
+struct Planner<'a> {
+    subject: Subject<'a>,
+    sides: &'a Sides,
+    plan: Plan<'a>,
+    /// The settings that new repositories get from us, and that the sandbox's own may replace later.
+    configs: Vec<PathBuf>,
+}
+
+/// The sandbox's mode for a directory.
+fn own_mode(sides: &Sides, path: &Path) -> Option<u32> {
+    let (area, rest) = sides.area(path).ok()?;
+    Some(content::permissions(&fs::fstat(area.descend(rest).ok()?.top()?).ok()?))
+}
+
+impl<'a> Planner<'a> {
+    fn make_directory(&mut self, path: &Path) -> bool {
+        let sides = self.sides;
+        self.plan.make_directory(path, &|path| own_mode(sides, path).unwrap_or(0o755))
+    }
+
+    fn own(&self, change: &'a Change) -> Option<Source<'a>> {
+        self.sides.own(change).ok().map(|(layer, path)| Source::Fresh(layer, path.to_owned()))
+    }
+
+    fn one(&mut self, change: &'a Change, prefer: Option<Prefer>) -> Outcome {
+        if let Some((copy, Some(file))) = prefer.and_then(|_| self.copy_of(change)) {
+            self.plan.file(&copy, Some(file), None);
+        }
+        if change.on_branch || prefer == Some(Prefer::Host) {
+            return Outcome::Declined;
+        }
+        if (!change.conflict || prefer.is_some()) && self.bring(change) {
+            return Outcome::Applied;
+        }
+        Outcome::Conflict(self.keep_beside(change))
+    }
+
+    fn bring(&mut self, change: &'a Change) -> bool {
+        let (path, parent) = (&change.path, change.path.parent().unwrap_or(&change.path));
+        match (change.kind, change.is_directory) {
+            (Kind::Deleted, true) => self.plan.remove_if_emptied(path),
+            (Kind::Deleted, false) => self.plan.file(path, change.host, None),
+            (Kind::Added, true) => self.make_directory(path),
             (Kind::Modified, true) => {
-                let mode = Mode::from_raw_mode(permissions(&fs::fstat(self.ours(&change.path)?)?));
-                Ok(fs::fchmod(self.theirs(&change.path)?, mode).map(|()| true)?)
+                change.own.is_some_and(|own| self.plan.set_mode(path, own.permissions()))
             }
-            (Kind::Added | Kind::Modified, false) => self
-                .theirs(parent)
-                .and_then(|theirs| put(self.ours(parent)?.as_fd(), theirs.as_fd(), name, change.host)),
-        };
-        let is_in_the_way = |error: &io::Error| {
-            matches!(Errno::from_io_error(error), Some(Errno::EXIST | Errno::NOTDIR | Errno::LOOP))
-        };
-        done.or_else(|error| if is_in_the_way(&error) { Ok(false) } else { Err(error) })
-    }
-}
-
-fn is_as_listed(directory: BorrowedFd<'_>, name: &OsStr, listed: Option<Fingerprint>) -> bool {
-    tree::stat_entry(directory, name).ok().as_ref().map(Fingerprint::of) == listed
-}
-
-fn delete(directory: BorrowedFd<'_>, name: &OsStr, listed: Option<Fingerprint>) -> io::Result<bool> {
-    let unchanged = is_as_listed(directory, name, listed);
-    if unchanged {
-        fs::unlinkat(directory, name, AtFlags::empty())?;
-    }
-    Ok(unchanged)
-}
-
-fn put(
-    ours: BorrowedFd<'_>,
-    theirs: BorrowedFd<'_>,
-    name: &OsStr,
-    listed: Option<Fingerprint>,
-) -> io::Result<bool> {
-    let draft = OsString::from(format!(".gabion-apply-{}", Time::now().0));
-    let placed = write_draft(ours, name, theirs, &draft, listed.is_some()).and_then(|()| {
-        give_owner(theirs, &draft, &tree::stat_entry(theirs, name).or_else(|_| fs::fstat(theirs))?)?;
-        // Checked last, as copying may take a while.
-        if !is_as_listed(theirs, name, listed) {
-            return Ok(false);
+            (Kind::Added | Kind::Modified, false) => {
+                let merged = change.merged.as_ref().map(|(bytes, mode)| Source::Bytes(bytes, *mode));
+                let source = merged.or_else(|| self.own(change));
+                source.is_some() && self.make_directory(parent) && self.plan.file(path, change.host, source)
+            }
         }
-        let flags = if listed.is_some() { RenameFlags::empty() } else { RenameFlags::NOREPLACE };
-        match fs::renameat_with(theirs, &draft, theirs, name, flags) {
-            // NFS has no flags for renames.
-            Err(Errno::INVAL) => fs::renameat(theirs, &draft, theirs, name)?,
-            renamed => renamed?,
+    }
+
+    /// The first place beside the path that has the sandbox's version, with that file, or else that is free.
+    fn copy_of(&self, change: &Change) -> Option<(PathBuf, Option<Fingerprint>)> {
+        let own = self.sides.own(change).ok().filter(|_| !change.is_directory && change.own.is_some())?;
+        let digest = content::digest_at(own.0, own.1)?;
+        journal::beside(&change.path, &self.subject.sandbox.name).find_map(|place| {
+            match self.plan.existing(&place) {
+                None => self.plan.is_free(&place).then_some((place, None)),
+                Some(stat) if content::digest_at(self.plan.project, &place)? == digest => {
+                    Some((place, Some(Fingerprint::of(&stat))))
+                }
+                Some(_) => None,
+            }
+        })
+    }
+
+    fn keep_beside(&mut self, change: &'a Change) -> Option<PathBuf> {
+        let (place, known) = self.copy_of(change)?;
+        let has_parent =
+            self.plan.existing(place.parent()?).is_some_and(|stat| tree::kind(&stat) == FileType::Directory);
+        (known.is_some() || (has_parent && self.plan.file(&place, None, self.own(change)))).then_some(place)
+    }
+
+    /// Adds what is below `inner` of a repository that was built for the host.
+    fn add_repository(&mut self, built: BorrowedFd<'a>, inner: &Path, place: &Path) -> Result<()> {
+        let directory = gabion_policy::paths::join(place, inner);
+        if !self.make_directory(&directory) {
+            return Err(Error::new(format!(
+                "cannot make {}: something else is in the way",
+                text::path(&directory)
+            ))
+            .fix("move that aside, or apply only some paths"));
         }
-        Ok(true)
-    });
-    if !matches!(placed, Ok(true)) {
-        let _ = fs::unlinkat(theirs, &draft, AtFlags::empty());
+        for (name, file_type) in
+            tree::open_dir(built, inner).and_then(tree::entries).cannot_on("read", inner)?
+        {
+            let (inner, path) = (inner.join(&name), directory.join(&name));
+            if file_type == FileType::Directory {
+                self.add_repository(built, &inner, place)?;
+            } else if self.plan.file(&path, None, Some(Source::Fresh(built, inner.clone())))
+                && inner == Path::new("config")
+            {
+                self.configs.push(path);
+            }
+        }
+        Ok(())
     }
-    placed
 }
 
-fn write_draft(
-    ours: BorrowedFd<'_>,
-    name: &OsStr,
-    theirs: BorrowedFd<'_>,
-    draft: &OsStr,
-    replaces: bool,
-) -> io::Result<()> {
-    let stat = tree::stat_entry(ours, name)?;
-    if tree::kind(&stat) == FileType::Symlink {
-        return Ok(fs::symlinkat(fs::readlinkat(ours, name, [])?.as_c_str(), theirs, draft)?);
-    }
-    let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-    let file = File::from(fs::openat(theirs, draft, flags, Mode::RUSR | Mode::WUSR)?);
-    content::copy(&tree::open_file(ours, name)?, &file)?;
-    fs::fchmod(&file, Mode::from_raw_mode(permissions(&stat)))?;
-    // A crash must not leave an empty file where the user's was.
-    if replaces { file.sync_data() } else { Ok(()) }
+/// Works out each settled path's new base, once the project has been changed.
+struct Amender<'a> {
+    base: &'a Base<'a>,
+    sides: &'a Sides,
+    project: BorrowedFd<'a>,
+    texts: &'a mut Texts,
 }
 
-/// What root applies to another user's project stays that user's.
-fn give_owner(directory: BorrowedFd<'_>, name: &OsStr, like: &Stat) -> io::Result<()> {
-    if rustix::process::geteuid().is_root() {
-        let (uid, gid) = (Uid::from_raw(like.st_uid), Gid::from_raw(like.st_gid));
-        fs::chownat(directory, name, Some(uid), Some(gid), AtFlags::SYMLINK_NOFOLLOW)?;
+impl Amender<'_> {
+    fn amend(mut self, settled: &[&Change], configs: &[PathBuf]) -> Vec<(Place, Origin, Origin)> {
+        let mut origins = Vec::new();
+        for change in settled {
+            let after = self.after(change);
+            match origins.last_mut() {
+                // A change of type is a deletion, and then an addition.
+                Some((Place(path), _, earlier)) if *path == change.path => *earlier = after,
+                _ => origins.push((Place(change.path.clone()), change.origin.clone(), after)),
+            }
+        }
+        for path in configs {
+            let stamp = tree::stat(self.project, path).ok().as_ref().map(Stamp::of);
+            origins.push((
+                Place(path.clone()),
+                Origin::Absent,
+                Origin::File { stamp, commit: None, taken: None },
+            ));
+        }
+        let added = settled
+            .iter()
+            .filter(|change| change.kind == Kind::Added)
+            .map(|change| &change.path)
+            .chain(configs);
+        let parents: BTreeSet<&Path> = added.flat_map(|path| path.ancestors().skip(1)).collect();
+        let deleted = origins.iter().enumerate().filter(|(_, (.., after))| *after == Origin::Absent);
+        let deleted: HashMap<PathBuf, usize> =
+            deleted.map(|(index, (path, ..))| (path.0.clone(), index)).collect();
+        for parent in parents.into_iter().filter(|parent| parent.parent().is_some()) {
+            let is_retyped = deleted.get(parent).copied();
+            let Some(mode) = own_mode(self.sides, parent)
+                .filter(|_| is_retyped.is_some() || self.base.mode(parent).is_none())
+            else {
+                continue;
+            };
+            let after = Origin::Directory { mode, listed: true };
+            match is_retyped {
+                Some(index) => origins[index].2 = after,
+                None => origins.push((
+                    Place(parent.to_owned()),
+                    self.base.ledger.origin(parent).cloned().unwrap_or(Origin::Absent),
+                    after,
+                )),
+            }
+        }
+        origins
     }
-    Ok(())
+
+    fn after(&mut self, change: &Change) -> Origin {
+        let Some(own) = change.own else { return Origin::Absent };
+        if change.is_directory {
+            let listed = !matches!(change.origin, Origin::Directory { listed: false, .. });
+            return Origin::Directory { mode: own.permissions(), listed };
+        }
+        let digest = self
+            .sides
+            .own(change)
+            .ok()
+            .and_then(|(layer, path)| content::digest_at(layer, path))
+            .unwrap_or_default();
+        let now = tree::stat(self.project, &change.path).ok().as_ref().map(Stamp::of);
+        let is_equal = content::digest_at(self.project, &change.path).as_ref() == Some(&digest);
+        if self.base.subject.record.lasting && change.ignored.is_none() && own.is_file() {
+            let text = self
+                .sides
+                .read_own(change, LARGEST_TEXT)
+                .ok()
+                .and_then(|bytes| String::from_utf8(bytes).ok());
+            self.texts.extend(text.map(|text| (digest.clone(), text)));
+        }
+        let commit = if let Origin::File { commit, .. } = &change.origin { commit.clone() } else { None };
+        let host = now.filter(|_| is_equal || change.merged.is_some());
+        let taken = Taken { digest, executable: own.permissions() & 0o100 != 0, host };
+        Origin::File { stamp: now.filter(|_| is_equal), commit, taken: Some(taken) }
+    }
 }

@@ -1,10 +1,17 @@
-use std::path::PathBuf;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::{Path, PathBuf};
 
+use gabion_base::Time;
+use gabion_policy::paths::below;
+use gabion_store::Stack;
 use gabion_survey::Kind as FileKind;
+use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
-use crate::content::Fingerprint;
-use crate::history::History;
+use crate::content::{self, Fingerprint};
+use crate::git::{Drift, History};
+use crate::ledger::Origin;
 
 /// In the order in which they are listed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -43,44 +50,103 @@ pub struct Change {
     pub hold: Option<Hold>,
     /// The outermost path at or above this one that the host's ignore rules match.
     pub ignored: Option<PathBuf>,
-    /// The host changed the same path after the sandbox started.
+    /// The host changed the same path meanwhile, and the two cannot be merged.
     pub conflict: bool,
+    /// The content and mode that keep both sides' edits.
+    pub merged: Option<(Vec<u8>, u32)>,
+    /// The other half of a rename.
+    pub counterpart: Option<PathBuf>,
+    /// It is committed on a branch that the user has left, and arrives with that.
+    pub on_branch: bool,
+    /// What the host had there when the change was listed.
+    pub host: Option<Fingerprint>,
+    /// The sandbox's own file.
+    pub own: Option<Fingerprint>,
+    /// When that was last written or moved.
+    pub written: Option<Time>,
+    /// Which of the area's layers has it.
+    pub(crate) level: usize,
     /// A deleted directory that the deletions in it already stand for.
     pub(crate) implied: bool,
-    /// What the host had there when the change was listed.
-    pub(crate) host: Option<Fingerprint>,
-    /// The sandbox's own file.
-    pub(crate) own: Option<Fingerprint>,
+    pub(crate) origin: Origin,
 }
 
 impl Change {
     pub(crate) fn new(path: PathBuf, kind: Kind, file_kind: FileKind) -> Self {
-        let hold = gabion_policy::trusted_later::reason(&path).map(Hold::UntilNamed);
-        let is_directory = file_kind == FileKind::Directory;
         Self {
+            hold: gabion_policy::trusted_later::reason(&path).map(Hold::UntilNamed),
             path,
             kind,
-            is_directory,
-            hold,
+            is_directory: file_kind == FileKind::Directory,
             ignored: None,
             conflict: false,
-            implied: false,
+            merged: None,
+            counterpart: None,
+            on_branch: false,
             host: None,
             own: None,
+            written: None,
+            level: 0,
+            implied: false,
+            origin: Origin::Absent,
         }
+    }
+
+    /// The deletion half of a rename, which the other half stands for in a report.
+    pub fn is_renamed_away(&self) -> bool {
+        self.kind == Kind::Deleted && self.counterpart.is_some()
     }
 }
 
-#[derive(Debug, Default)]
+/// The two sides' files.
+#[derive(Default)]
+pub(crate) struct Sides {
+    pub project: Option<OwnedFd>,
+    /// `project` is only the snapshot's copy of it.
+    pub is_project_gone: bool,
+    /// The project's areas, by their paths in it.
+    pub areas: Vec<(PathBuf, Stack)>,
+}
+
+impl Sides {
+    pub fn project(&self) -> io::Result<BorrowedFd<'_>> {
+        Ok(self.project.as_ref().ok_or(Errno::NOENT)?.as_fd())
+    }
+
+    /// The area that holds `path`, and the path in there.
+    pub fn area<'p>(&self, path: &'p Path) -> io::Result<(&Stack, &'p Path)> {
+        let holders = self.areas.iter().filter_map(|(prefix, stack)| Some((stack, below(path, prefix)?)));
+        Ok(holders.min_by_key(|(_, rest)| rest.as_os_str().len()).ok_or(Errno::NOENT)?)
+    }
+
+    /// The layer that has the sandbox's file, and its path in there.
+    pub fn own<'c>(&self, change: &'c Change) -> io::Result<(BorrowedFd<'_>, &'c Path)> {
+        let (stack, rest) = self.area(&change.path)?;
+        Ok((stack.at(change.level)?, rest))
+    }
+
+    pub fn read_own(&self, change: &Change, limit: u64) -> io::Result<Vec<u8>> {
+        self.own(change).and_then(|(layer, path)| content::read(layer, path, limit))
+    }
+
+    pub fn read_host(&self, change: &Change, limit: u64) -> io::Result<Vec<u8>> {
+        content::read(self.project()?, &change.path, limit)
+    }
+}
+
+#[derive(Default)]
 pub struct Changes {
     /// In the order in which they can be applied.
     pub(crate) all: Vec<Change>,
-    pub history: History,
+    pub(crate) sides: Sides,
+    /// The repositories whose refs are not as the host has them.
+    pub(crate) drifts: Vec<Drift>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Tally {
     pub deleted: usize,
+    pub renamed: usize,
     pub modified: usize,
     pub added: usize,
     pub held_back: usize,
@@ -91,7 +157,7 @@ pub struct Tally {
 impl Tally {
     /// Whether there is anything but ignored files.
     pub fn has_work(&self) -> bool {
-        self.deleted + self.modified + self.added + self.held_back > 0 || self.history.changed
+        self.deleted + self.renamed + self.modified + self.added + self.held_back > 0 || self.history.changed
     }
 
     pub fn is_empty(&self) -> bool {
@@ -110,11 +176,15 @@ impl Changes {
     }
 
     pub fn tally(&self) -> Tally {
-        let mut tally = Tally { history: self.history, ..Tally::default() };
-        for change in self.all.iter().filter(|change| !change.implied) {
+        let mut drifts = self.drifts.iter().filter(|drift| !drift.is_ignored).peekable();
+        let history =
+            History { changed: drifts.peek().is_some(), commits: drifts.map(|drift| drift.commits).sum() };
+        let mut tally = Tally { history, ..Tally::default() };
+        for change in self.all.iter().filter(|change| !change.implied && !change.is_renamed_away()) {
             *match change.kind {
                 _ if change.ignored.is_some() => &mut tally.ignored,
                 _ if change.hold.is_some() => &mut tally.held_back,
+                _ if change.counterpart.is_some() => &mut tally.renamed,
                 Kind::Deleted => &mut tally.deleted,
                 Kind::Modified => &mut tally.modified,
                 Kind::Added => &mut tally.added,

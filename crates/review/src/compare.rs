@@ -1,114 +1,111 @@
-//! Compares three things: the sandbox's writable layer, the project as the sandbox found it, which the
-//! survey lists, and the project now.
+//! Compares three things: the sandbox's layers, the project as the sandbox found it, and the project now.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::HashSet;
 use std::ffi::OsStr;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
-use gabion_base::{Context, Result, Time, tree};
+use gabion_base::{Context, Result, Time, text, tree};
+use gabion_policy::paths::below;
 use gabion_policy::trusted_later::GIT_CONTROLS;
-use gabion_store::{Record, Sandbox};
-use gabion_survey::{Kind as FileKind, Listing, Survey};
+use gabion_store::{Part, Stack};
+use gabion_survey::Kind as FileKind;
 use rustix::fs::{self, FileType, Stat};
 
-use crate::change::{Change, Changes, Hold, Kind};
+use crate::base::{Base, HostSide};
+use crate::change::{Change, Changes, Hold, Kind, Sides};
 use crate::content::{self, Fingerprint};
-use crate::{history, ignored};
+use crate::ledger::{Ledger, Origin};
+use crate::{Subject, git, ignored, merge};
 
 /// What is still to be applied.
-pub fn changes(sandbox: &Sandbox, record: &Record) -> Result<Changes> {
-    let open = |name: &str| tree::open_dir(sandbox, name).cannot_on("read", sandbox.path().join(name));
-    let mut written = Vec::new();
-    for layer in &record.layers {
-        if !tree::entries(open(&layer.directory)?).cannot_on("read", sandbox.path())?.is_empty() {
-            written.push(layer);
+pub fn changes(subject: Subject<'_>) -> Result<Changes> {
+    let sides = open_sides(subject)?;
+    let Some(project) = &sides.project else { return Ok(Changes::default()) };
+    let record = subject.record;
+    Base::with(subject, &Ledger::load(subject)?, |base| {
+        let withheld = record.withheld.iter().map(PathBuf::as_path).collect();
+        let mut walk = Walk { base, withheld, found: Vec::new(), dot_gits: Vec::new() };
+        for (prefix, stack) in &sides.areas {
+            walk.directory(stack, prefix, &base.side(prefix, tree::open_dir(project, prefix).ok(), None))?;
         }
-    }
-    if written.is_empty() {
-        return Ok(Changes::default());
-    }
-    let project = tree::open_root(&record.workspace).cannot_on("read the project", &record.workspace)?;
-    let survey = Survey::open(&sandbox.survey_path()).cannot_on("read", sandbox.survey_path())?;
-    let mut walk = Walk {
-        base: survey.listing().cannot_on("read", sandbox.survey_path())?,
-        created: record.created,
-        withheld: record.withheld.iter().map(PathBuf::as_path).collect(),
-        trusted: &record.trusted,
-        changes: Changes::default(),
-    };
-    for layer in written {
-        let host = tree::open_dir(&project, &layer.prefix).ok();
-        let side = walk.host_side(&layer.prefix, host.as_ref().map(AsFd::as_fd), false);
-        walk.directory(open(&layer.directory)?.as_fd(), &layer.prefix, side, false)?;
-    }
-    let mut changes = walk.changes;
-    let applied: HashSet<&PathBuf> = record.applied.iter().collect();
-    changes.all.retain(|change| !applied.contains(&change.path));
-    ignored::mark(project.as_fd(), &mut changes.all);
-    Ok(changes)
+        let Walk { found: mut all, dot_gits, .. } = walk;
+        let applied: HashSet<&PathBuf> = record.applied.iter().collect();
+        all.retain(|change| !applied.contains(&change.path));
+        let mut drifts = git::drifts(base, &sides, &dot_gits)?;
+        all.retain(|change| !git::is_default_config(&sides, change));
+        ignored::mark(project.as_fd(), record, &mut all, &mut drifts);
+        if sides.is_project_gone {
+            all.iter_mut().for_each(|change| change.conflict = false);
+        }
+        merge::reconcile(base, &sides, &mut all)?;
+        Ok((all, drifts))
+    })
+    .map(|(all, drifts)| Changes { all, sides, drifts })
 }
 
-/// A directory as the host has it now.
-#[derive(Clone, Copy)]
-struct HostSide<'a> {
-    directory: Option<BorrowedFd<'a>>,
-    /// It is not the directory that the sandbox started with, so the times of its files prove nothing.
-    replaced: bool,
+/// The project is opened only if the sandbox has written something that bears on it.
+pub(crate) fn open_sides(subject: Subject<'_>) -> Result<Sides> {
+    let Subject { store, sandbox, record } = subject;
+    let (mut sides, mut is_written) = (Sides::default(), false);
+    for area in record.areas.iter().filter(|area| area.part != Part::Other && record.is_reviewed()) {
+        let stack = store.stack(sandbox, area)?;
+        is_written |= !stack.entries().cannot_on("read", sandbox.path())?.is_empty();
+        let prefix = below(&area.target, &record.workspace).filter(|_| area.part == Part::Project);
+        sides.areas.extend(prefix.map(|prefix| (prefix.to_owned(), stack)));
+    }
+    if is_written {
+        let project = tree::open_root(&record.workspace);
+        let copy = project.as_ref().err().and_then(|_| project_copy(subject));
+        sides.is_project_gone = copy.is_some();
+        sides.project = Some(
+            copy.map_or(project, Ok).cannot_on("read the project", &record.workspace).map_err(|error| {
+                error.fix(format!(
+                    "put it back there; the sandbox's files are in {}",
+                    text::path(sandbox.path())
+                ))
+            })?,
+        );
+    }
+    Ok(sides)
 }
 
-impl HostSide<'_> {
-    fn stat(self, name: &OsStr) -> Option<Stat> {
-        tree::stat_entry(self.directory?, name).ok()
-    }
+/// What stands in for the project, in a sandbox from a snapshot that took it in.
+pub(crate) fn project_copy(Subject { store, record, .. }: Subject<'_>) -> Option<OwnedFd> {
+    let (_, layer) =
+        record.project.as_ref()?.directories.iter().find(|(target, _)| target.0 == record.workspace)?;
+    store.open_layer(layer).ok()
 }
 
 struct Walk<'a> {
-    base: Listing<'a>,
-    created: Time,
+    base: &'a Base<'a>,
     withheld: HashSet<&'a Path>,
-    trusted: &'a [PathBuf],
-    changes: Changes,
+    found: Vec<Change>,
+    /// Each `.git` that the sandbox wrote, or wrote in.
+    dot_gits: Vec<PathBuf>,
 }
 
 impl Walk<'_> {
-    fn host_side<'f>(&self, path: &Path, directory: Option<BorrowedFd<'f>>, replaced: bool) -> HostSide<'f> {
-        let inode = directory.and_then(|directory| fs::fstat(directory).ok()).map(|stat| stat.st_ino);
-        HostSide {
-            directory,
-            replaced: replaced || self.base.directory(path).is_some_and(|base| Some(base.inode) != inode),
-        }
-    }
-
     fn is_withheld(&self, path: &Path) -> bool {
         !self.withheld.is_empty() && path.ancestors().any(|above| self.withheld.contains(above))
     }
 
     fn add(&mut self, mut change: Change, host: Option<&Stat>, conflict: bool) {
-        if self.trusted.iter().any(|trusted| change.path.starts_with(trusted)) {
+        if self.base.subject.record.trusted.iter().any(|trusted| change.path.starts_with(trusted)) {
             change.hold = Some(Hold::UntilNamed("git's settings or a start-up file lead to it"));
         }
         if self.is_withheld(&change.path) {
             change.hold = Some(Hold::Always("the host's file there holds a secret"));
         }
-        self.changes.all.push(Change { host: host.map(Fingerprint::of), conflict, ..change });
+        self.found.push(Change { host: host.map(Fingerprint::of), conflict, ..change });
     }
 
-    /// `opaque` says that the sandbox made this directory anew, so nothing of the host's shows through.
-    fn directory(
-        &mut self,
-        upper: BorrowedFd<'_>,
-        path: &Path,
-        host: HostSide<'_>,
-        opaque: bool,
-    ) -> Result<()> {
-        let mut entries = tree::entries(upper).cannot_on("read the sandbox's", path)?;
-        entries.sort_by(|left, right| left.0.cmp(&right.0));
-        let (listed, head) = (self.changes.all.len(), OsStr::new("HEAD"));
-        let has_head = entries.iter().any(|(name, _)| name == head) || host.stat(head).is_some();
-        let mut base: BTreeMap<_, _> =
-            self.base.entries(path).map(|(name, kind)| (name.to_owned(), kind)).collect();
-        for (name, file_type) in entries {
+    fn directory(&mut self, own: &Stack, path: &Path, host: &HostSide) -> Result<()> {
+        let entries = own.entries().cannot_on("read the sandbox's", path)?;
+        let (listed, head) = (self.found.len(), OsStr::new("HEAD"));
+        let has_head = entries.contains_key(head) || host.stat(head).is_some();
+        let mut base = self.base.entries(path, host);
+        for (name, (file_type, level)) in entries {
             let (path, before) = (path.join(&name), base.remove(&name));
             let now = FileKind::from(file_type);
             // Whiteouts are special files. Pipes and sockets are too, and are not carried over.
@@ -117,18 +114,19 @@ impl Walk<'_> {
             if let Some(was) = before.filter(|_| is_gone) {
                 self.deleted(&path, was, host);
             }
-            let existed = before.is_some() && !is_gone;
+            self.dot_gits.extend((name == ".git" && now != FileKind::Special).then(|| path.clone()));
             match now {
                 FileKind::Special => {}
-                FileKind::Directory => self.subdirectory(upper, &path, host, opaque, (before, existed))?,
-                FileKind::File | FileKind::Symlink => self.file(upper, path, host, before),
+                FileKind::Directory if git::holds_only_bookkeeping(&path) => {}
+                FileKind::Directory => self.subdirectory(own, &path, host, before)?,
+                FileKind::File | FileKind::Symlink => self.file((own, level), path, host, before),
             }
         }
-        for (name, was) in base.into_iter().filter(|_| opaque) {
+        for (name, was) in base.into_iter().filter(|_| own.opaque) {
             self.deleted(&path.join(name), was, host);
         }
         // Git takes a directory with a `HEAD` for a repository, whatever it is called.
-        for change in self.changes.all[listed..].iter_mut().filter(|_| has_head) {
+        for change in self.found[listed..].iter_mut().filter(|_| has_head) {
             let is_in = |entry: &&str| change.path.starts_with(path.join(entry));
             if GIT_CONTROLS.iter().chain(&["HEAD"]).any(is_in) {
                 change.hold.get_or_insert(Hold::UntilNamed("git runs or obeys it"));
@@ -139,109 +137,108 @@ impl Walk<'_> {
 
     fn subdirectory(
         &mut self,
-        parent: BorrowedFd<'_>,
+        parent: &Stack,
         path: &Path,
-        host: HostSide<'_>,
-        opaque: bool,
-        (before, existed): (Option<FileKind>, bool),
+        host: &HostSide,
+        before: Option<FileKind>,
     ) -> Result<()> {
         let name = path.file_name().unwrap_or_default();
+        let origin = self.base.origin(path, before, host);
+        let change = |kind| Change { origin, ..Change::new(path.to_owned(), kind, FileKind::Directory) };
         if path.iter().count() > tree::MAX_DEPTH {
-            let hold = Some(Hold::Always("it is nested too deeply"));
-            self.changes
-                .all
-                .push(Change { hold, ..Change::new(path.to_owned(), Kind::Added, FileKind::Directory) });
+            self.found
+                .push(Change { hold: Some(Hold::Always("it is nested too deeply")), ..change(Kind::Added) });
             return Ok(());
         }
+        let own = parent.child(name).cannot_on("read the sandbox's", path)?;
         // A running sandbox may have removed it since it was listed.
-        let upper = match tree::open_dir(parent, name) {
-            Err(rustix::io::Errno::NOENT | rustix::io::Errno::NOTDIR | rustix::io::Errno::LOOP) => {
-                return Ok(());
-            }
-            opened => opened.cannot_on("read the sandbox's", path)?,
-        };
-        let mut mark = [0; 1];
-        let opaque =
-            opaque || (fs::fgetxattr(&upper, "user.overlay.opaque", &mut mark) == Ok(1) && mark == *b"y");
-        let (there, on_host) =
-            (host.stat(name), host.directory.and_then(|host| tree::open_dir(host, name).ok()));
-        // The host has put something else where the sandbox has a directory.
-        let is_blocked = there.is_some() && on_host.is_none() && (existed || before.is_none());
-        let side = self.host_side(path, on_host.as_ref().map(AsFd::as_fd), host.replaced || is_blocked);
+        let Some(ours) = own.top().and_then(|top| fs::fstat(top).ok()) else { return Ok(()) };
+        let (there, mut side) = (host.stat(name), self.base.below(host, path));
+        let (existed, on_host) = (before == Some(FileKind::Directory), side.directory.is_some());
+        side.lost |= !on_host && (existed || (there.is_some() && before.is_none()));
 
-        let listed = self.changes.all.len();
-        self.directory(upper.as_fd(), path, side, opaque)?;
-        if history::is_bookkeeping(&path.join("x")) {
+        let listed = self.found.len();
+        self.directory(&own, path, &side)?;
+        if git::is_in_repository(path) {
             return Ok(());
         }
-        let mode = fs::fstat(&upper)
-            .map(|stat| content::permissions(&stat))
-            .cannot_on("read the sandbox's", path)?;
-        let (base_mode, host_mode) = (
-            self.base.directory(path).map(|base| base.mode & 0o777),
-            there.as_ref().map(content::permissions),
-        );
-        if !existed && on_host.is_none() && self.changes.all.len() == listed {
-            self.add(Change::new(path.to_owned(), Kind::Added, FileKind::Directory), None, side.replaced);
-        } else if base_mode.is_some_and(|base| base != mode) && on_host.is_some() && host_mode != Some(mode) {
-            let conflict = side.replaced || host_mode != base_mode;
-            self.add(
-                Change::new(path.to_owned(), Kind::Modified, FileKind::Directory),
-                there.as_ref(),
-                conflict,
-            );
+        let (mode, own) = (content::permissions(&ours), Some(Fingerprint::of(&ours)));
+        let (base_mode, host_mode) =
+            (self.base.mode(path).filter(|_| existed), there.as_ref().map(content::permissions));
+        if !existed && !on_host && self.found.len() == listed {
+            self.add(Change { own, ..change(Kind::Added) }, None, side.lost);
+        } else if base_mode.is_some_and(|base| base != mode) && on_host && host_mode != Some(mode) {
+            self.add(Change { own, ..change(Kind::Modified) }, there.as_ref(), host_mode != base_mode);
         }
         Ok(())
     }
 
-    fn file(&mut self, upper: BorrowedFd<'_>, path: PathBuf, host: HostSide<'_>, before: Option<FileKind>) {
+    fn file(
+        &mut self,
+        (own, level): (&Stack, usize),
+        path: PathBuf,
+        host: &HostSide,
+        before: Option<FileKind>,
+    ) {
         let name = path.file_name().unwrap_or_default();
-        let Ok(ours) = tree::stat_entry(upper, name) else { return };
+        let Ok(layer) = own.at(level) else { return };
+        let Some(ours) = tree::stat_entry(layer, name).ok().filter(|_| !git::is_bookkeeping(&path)) else {
+            return;
+        };
         let mut there = host.stat(name);
-        if host
-            .directory
-            .zip(there.as_ref())
-            .is_some_and(|theirs| content::are_same(name, (upper, &ours), theirs))
-        {
+        let is_same = |(directory, stat): (&OwnedFd, &Stat)| {
+            content::are_same(((layer, name), &ours), ((directory.as_fd(), name), stat))
+        };
+        if host.directory.as_ref().zip(there.as_ref()).is_some_and(is_same) {
             return;
         }
-        if history::is_bookkeeping(&path) {
-            return self.changes.history.note(&path, Some(upper), host.directory);
+        let origin = self.base.origin(&path, before, host);
+        if origin
+            .taken()
+            .is_some_and(|taken| content::digest((layer, name)).is_ok_and(|own| own == taken.digest))
+        {
+            return;
         }
         // A directory that the file replaces has its own deletion, which comes first.
         there
             .take_if(|there| before == Some(FileKind::Directory) && tree::kind(there) == FileType::Directory);
-        let existed = before.is_some_and(|was| was != FileKind::Directory);
-        let conflict = host.replaced
-            || there.as_ref().map_or(existed, |there| !existed || Time::changed(there) >= self.created);
-        let kind = if existed { Kind::Modified } else { Kind::Added };
-        let change = Change { own: Some(Fingerprint::of(&ours)), ..Change::new(path, kind, FileKind::File) };
-        self.add(change, there.as_ref(), conflict);
+        let existed = matches!(origin, Origin::File { .. });
+        let conflict = match &there {
+            Some(there) => !existed || !self.base.is_unchanged(&path, there, host),
+            None => existed || host.lost,
+        };
+        let change = Change::new(path, if existed { Kind::Modified } else { Kind::Added }, FileKind::File);
+        let (own, written) = (Some(Fingerprint::of(&ours)), Some(Time::changed(&ours)));
+        self.add(Change { own, written, level, origin, ..change }, there.as_ref(), conflict);
     }
 
     /// Covers only what was there at the start, and visible.
-    fn deleted(&mut self, path: &Path, was: FileKind, host: HostSide<'_>) {
-        let name = path.file_name().unwrap_or_default();
-        let Some(there) =
-            host.stat(name).filter(|_| was != FileKind::Special && !self.withheld.contains(path))
-        else {
+    fn deleted(&mut self, path: &Path, was: FileKind, host: &HostSide) {
+        let is_covered =
+            was != FileKind::Special && !self.withheld.contains(path) && !git::holds_only_bookkeeping(path);
+        let Some(there) = host.stat(path.file_name().unwrap_or_default()).filter(|_| is_covered) else {
             return;
         };
-        let change = Change::new(path.to_owned(), Kind::Deleted, was);
+        let origin = self.base.origin(path, Some(was), host);
+        let change = Change { origin, ..Change::new(path.to_owned(), Kind::Deleted, was) };
         if was != FileKind::Directory {
-            if history::is_bookkeeping(path) {
-                return self.changes.history.note(path, None, None);
+            if !git::is_bookkeeping(path) {
+                self.add(change, Some(&there), !self.base.is_unchanged(path, &there, host));
             }
-            return self.add(change, Some(&there), host.replaced || Time::changed(&there) >= self.created);
+            return;
         }
-        let on_host = host.directory.and_then(|host| tree::open_dir(host, name).ok());
-        let side = self.host_side(path, on_host.as_ref().map(AsFd::as_fd), host.replaced);
-        let mut entries: Vec<_> =
-            self.base.entries(path).map(|(name, kind)| (path.join(name), kind)).collect();
-        entries.sort_by(|left, right| left.0.cmp(&right.0));
-        entries.iter().for_each(|(inner, was)| self.deleted(inner, *was, side));
-        if !history::is_bookkeeping(&path.join("x")) {
-            self.add(Change { implied: !entries.is_empty(), ..change }, Some(&there), side.replaced);
+        let side = self.base.below(host, path);
+        let entries = self.base.entries(path, &side);
+        entries.iter().for_each(|(name, was)| self.deleted(&path.join(name), *was, &side));
+        // What is left in it is the user's, or hidden, and keeps it.
+        let is_empty = || {
+            side.directory
+                .as_ref()
+                .and_then(|dir| tree::entries(dir).ok())
+                .is_some_and(|in_it| in_it.is_empty())
+        };
+        if !git::is_in_repository(path) && side.directory.is_some() {
+            self.add(Change { implied: !entries.is_empty() || !is_empty(), ..change }, Some(&there), false);
         }
     }
 }

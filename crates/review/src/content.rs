@@ -1,30 +1,71 @@
-//! Compares and copies files. Holes are skipped, so a sparse file of a terabyte costs no more than its data.
+//! Tells files and links apart, by their attributes and by their content.
 
-use std::ffi::OsStr;
-use std::fs::File;
-use std::io;
-use std::ops::Range;
-use std::os::fd::BorrowedFd;
-use std::os::unix::fs::FileExt;
+use std::io::{self, Read};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::path::Path;
 
-use gabion_base::{Time, tree};
-use rustix::fs::{self, FileType, SeekFrom, Stat};
-use rustix::io::Errno;
+use gabion_base::entry::Slot;
+use gabion_base::{Time, blocks, hex, tree};
+use rustix::fs::{self, FileType, Stat};
+use serde::{Deserialize, Serialize};
+use sha2::Digest;
 
-const BLOCK: u64 = 128 * 1024;
+/// Larger files are neither merged nor shown.
+pub const LARGEST_READ: u64 = 64 << 20;
 
 /// Changes when a file is written or replaced, but not when it is renamed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Fingerprint(u64, Time, i64, u32);
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Fingerprint {
+    pub(crate) inode: u64,
+    modified: Time,
+    pub size: u64,
+    mode: u32,
+}
 
 impl Fingerprint {
-    pub fn of(stat: &Stat) -> Self {
-        Self(stat.st_ino, Time::modified(stat), stat.st_size, stat.st_mode)
+    pub(crate) fn of(stat: &Stat) -> Self {
+        Self {
+            inode: stat.st_ino,
+            modified: Time::modified(stat),
+            size: stat.st_size as u64,
+            mode: stat.st_mode,
+        }
     }
 
-    /// The time and the size, which a file keeps when a sandbox moves it.
-    pub fn portable(self) -> (i64, i64) {
-        (self.1.0, self.2)
+    /// The time and the size, which a file keeps when it is moved or copied up.
+    pub(crate) fn portable(self) -> (Time, u64) {
+        (self.modified, self.size)
+    }
+
+    pub fn permissions(self) -> u32 {
+        self.mode & 0o777
+    }
+
+    pub(crate) fn file_type(self) -> FileType {
+        FileType::from_raw_mode(self.mode)
+    }
+
+    pub(crate) fn is_file(self) -> bool {
+        self.file_type() == FileType::RegularFile
+    }
+
+    pub fn type_name(self) -> &'static str {
+        match self.file_type() {
+            FileType::RegularFile => "file",
+            FileType::Directory => "directory",
+            FileType::Symlink => "symlink",
+            _ => "special",
+        }
+    }
+}
+
+/// Changes with anything that happens to a file. No program can set it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(crate) struct Stamp(pub u64, pub Time);
+
+impl Stamp {
+    pub fn of(stat: &Stat) -> Self {
+        Self(stat.st_ino, Time::changed(stat))
     }
 }
 
@@ -33,24 +74,25 @@ pub(crate) fn permissions(stat: &Stat) -> u32 {
     stat.st_mode & 0o777
 }
 
-pub(crate) fn are_same(name: &OsStr, ours: (BorrowedFd<'_>, &Stat), theirs: (BorrowedFd<'_>, &Stat)) -> bool {
+pub(crate) fn are_same(ours: (Slot<'_>, &Stat), theirs: (Slot<'_>, &Stat)) -> bool {
     let outline = |stat: &Stat| (tree::kind(stat), permissions(stat), stat.st_size);
-    if outline(ours.1) != outline(theirs.1) {
+    let ((left, left_stat), (right, right_stat)) = (ours, theirs);
+    if outline(left_stat) != outline(right_stat) {
         return false;
     }
-    if tree::kind(ours.1) == FileType::Symlink {
-        return fs::readlinkat(ours.0, name, [])
-            .is_ok_and(|target| Ok(target) == fs::readlinkat(theirs.0, name, []));
+    if tree::kind(left_stat) == FileType::Symlink {
+        return fs::readlinkat(left.0, left.1, [])
+            .is_ok_and(|target| Ok(target) == fs::readlinkat(right.0, right.1, []));
     }
     let compare = || -> io::Result<bool> {
-        let (left, right) = (tree::open_file(ours.0, name)?, tree::open_file(theirs.0, name)?);
+        let (left, right) = (tree::open_file(left.0, left.1)?, tree::open_file(right.0, right.1)?);
         let mut from = 0;
         loop {
-            let blocks = [next_block(&left, from)?, next_block(&right, from)?];
-            let Some(block) = blocks.into_iter().flatten().min_by_key(|block| block.start) else {
+            let next = [blocks::next(&left, from)?, blocks::next(&right, from)?];
+            let Some(block) = next.into_iter().flatten().min_by_key(|block| block.start) else {
                 return Ok(true);
             };
-            if read(&left, &block)? != read(&right, &block)? {
+            if blocks::read(&left, &block)? != blocks::read(&right, &block)? {
                 return Ok(false);
             }
             from = block.end;
@@ -59,25 +101,65 @@ pub(crate) fn are_same(name: &OsStr, ours: (BorrowedFd<'_>, &Stat), theirs: (Bor
     compare().unwrap_or(false)
 }
 
-pub(crate) fn copy(source: &File, target: &File) -> io::Result<()> {
-    let mut from = 0;
-    while let Some(block) = next_block(source, from)? {
-        target.write_all_at(&read(source, &block)?, block.start)?;
-        from = block.end;
+/// Of the type, the mode and the content. Holes and written zeroes count the same.
+pub(crate) fn digest((directory, name): Slot<'_>) -> io::Result<String> {
+    /// No filesystem has smaller holes.
+    const SECTOR: usize = 512;
+    let stat = tree::stat_entry(directory, name)?;
+    let mut hasher = sha2::Sha256::new();
+    hasher.update((stat.st_mode & !0o7000).to_le_bytes());
+    hasher.update(stat.st_size.to_le_bytes());
+    if tree::kind(&stat) == FileType::Symlink {
+        hasher.update(fs::readlinkat(directory, name, [])?.as_bytes());
+    } else {
+        blocks::each(&tree::open_file(directory, name)?, |offset, bytes| {
+            for (sector, start) in bytes.chunks(SECTOR).zip((offset..).step_by(SECTOR)) {
+                if sector.iter().any(|byte| *byte != 0) {
+                    hasher.update(start.to_le_bytes());
+                    hasher.update(sector);
+                }
+            }
+            Ok(())
+        })?;
     }
-    target.set_len(source.metadata()?.len())
+    Ok(hex(&hasher.finalize()))
 }
 
-/// The next stretch of data at or after `from`.
-fn next_block(file: &File, from: u64) -> io::Result<Option<Range<u64>>> {
-    let start = match fs::seek(file, SeekFrom::Data(from)) {
-        Err(Errno::NXIO) => return Ok(None),
-        start => start?,
-    };
-    Ok(Some(start..fs::seek(file, SeekFrom::Hole(start))?.min(start + BLOCK)))
+pub(crate) fn digest_at(root: BorrowedFd<'_>, path: &Path) -> Option<String> {
+    let (parent, name) = tree::open_parent(root, path).ok()?;
+    digest((parent.as_fd(), name)).ok()
 }
 
-fn read(file: &File, block: &Range<u64>) -> io::Result<Vec<u8>> {
-    let mut bytes = vec![0; (block.end - block.start) as usize];
-    file.read_exact_at(&mut bytes, block.start).map(|()| bytes)
+/// A file's content or a link's target, as git has them.
+pub(crate) fn read(root: BorrowedFd<'_>, path: &Path, limit: u64) -> io::Result<Vec<u8>> {
+    let (parent, name) = tree::open_parent(root, path)?;
+    fs::readlinkat(&parent, name, [])
+        .map_or_else(|_| tree::read(&parent, name, limit), |target| Ok(target.into_bytes()))
+}
+
+/// As git decides it.
+pub(crate) fn is_binary(bytes: &[u8]) -> bool {
+    bytes[..bytes.len().min(8000)].contains(&0)
+}
+
+pub(crate) fn lines(bytes: &[u8]) -> Vec<&[u8]> {
+    bytes.split_inclusive(|byte| *byte == b'\n').collect()
+}
+
+/// The id that git gives an object whose stored form is `source`.
+pub(crate) fn object_id(source: impl Read, sha256: bool) -> io::Result<String> {
+    fn hash<H: Digest>(mut source: impl Read) -> io::Result<String> {
+        let (mut hasher, mut buffer) = (H::new(), [0; 16 * 1024]);
+        loop {
+            match source.read(&mut buffer)? {
+                0 => return Ok(hex(&hasher.finalize())),
+                length => hasher.update(&buffer[..length]),
+            }
+        }
+    }
+    if sha256 { hash::<sha2::Sha256>(source) } else { hash::<sha1::Sha1>(source) }
+}
+
+pub(crate) fn blob_id(bytes: &[u8], sha256: bool) -> String {
+    object_id(format!("blob {}\0", bytes.len()).as_bytes().chain(bytes), sha256).unwrap_or_default()
 }

@@ -1,15 +1,42 @@
-//! Turns a sandbox's writable layer into a list of changes, and brings them over to the host.
+//! Turns a sandbox's layers into a list of changes, brings them over to the host, and takes them back.
 
 mod apply;
+mod base;
+mod carry;
 mod change;
 mod compare;
 mod content;
-mod history;
+mod git;
 mod ignored;
+mod journal;
+mod ledger;
 mod live;
+mod merge;
+mod patch;
+mod renames;
+mod restored;
+mod settle;
+mod undo;
 
-pub use apply::{Outcome, apply};
+use gabion_store::{Record, Sandbox, Store};
+
+pub use apply::{Applied, Outcome, Prefer, Request, apply};
+pub use carry::{carry_over, renew};
 pub use change::{Change, Changes, Hold, Kind, Tally};
 pub use compare::changes;
-pub use history::History;
+pub use content::Fingerprint;
+pub use git::{Action, Commit, History, HistoryPlan, RefChange};
+pub use journal::{Entry as Undoable, Recovery, Turn, recover, undoable};
+pub use ledger::Ledger;
 pub use live::live_changes;
+pub use patch::{FilePatch, Form, Line};
+pub use settle::{Settlement, settlement};
+pub use undo::{Undone, undo};
+
+/// The sandbox under review.
+#[derive(Clone, Copy)]
+pub struct Subject<'a> {
+    pub store: &'a Store,
+    pub sandbox: &'a Sandbox,
+    pub record: &'a Record,
+}

@@ -6,10 +6,11 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
 
 use gabion_base::{Context, Result, Time, tree};
+use gabion_store::Record;
 use gabion_survey::{Kind as FileKind, Listing, Survey};
 
 use crate::change::{Change, Changes, Kind};
-use crate::history;
+use crate::git;
 
 pub fn live_changes(root: &Path, survey: &Survey, since: Time) -> Result<Changes> {
     let directory = tree::open_root(root).cannot_on("read", root)?;
@@ -19,7 +20,8 @@ pub fn live_changes(root: &Path, survey: &Survey, since: Time) -> Result<Changes
         changes: Changes::default(),
     };
     walk.directory(directory.as_fd(), Path::new(""));
-    crate::ignored::mark(directory.as_fd(), &mut walk.changes.all);
+    let record = Record { workspace: root.to_owned(), ..Record::default() };
+    crate::ignored::mark(directory.as_fd(), &record, &mut walk.changes.all, &mut []);
     Ok(walk.changes)
 }
 
@@ -31,7 +33,7 @@ struct Walk<'a> {
 
 impl Walk<'_> {
     fn add(&mut self, path: PathBuf, kind: Kind) {
-        if !history::is_bookkeeping(&path) {
+        if !git::is_bookkeeping(&path) {
             self.changes.all.push(Change::new(path, kind, FileKind::File));
         }
     }

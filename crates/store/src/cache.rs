@@ -1,7 +1,7 @@
 //! Things that can be made again: surveys, large masks and the hosts of presets.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use gabion_base::{Context, Result, digest, tree};
@@ -21,6 +21,14 @@ impl AsFd for CachedDirectory {
     }
 }
 
+pub struct Scratch(pub PathBuf);
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        let _ = crate::Discarded(std::mem::take(&mut self.0)).delete();
+    }
+}
+
 fn short(key: &[u8]) -> String {
     digest(key)[..32].to_owned()
 }
@@ -28,6 +36,12 @@ fn short(key: &[u8]) -> String {
 impl Store {
     pub fn cache_file(&self, kind: &str, key: &[u8]) -> PathBuf {
         self.root.join(format!("cache/{kind}-{}", short(key)))
+    }
+
+    /// An empty directory, which goes when the value is dropped.
+    pub fn scratch(&self) -> Result<Scratch> {
+        let path = self.root.join(format!("cache/draft-{}", crate::unique()));
+        fs::mkdir(&path, Mode::RWXU).cannot_on("make", &path).map(|()| Scratch(path))
     }
 
     /// The directory for `key`, which `fill` makes if need be. It replaces unused ones of the same `slot`.
@@ -39,7 +53,7 @@ impl Store {
     ) -> Result<CachedDirectory> {
         let family = format!("mask-{}-", short(slot));
         let path = self.root.join(format!("cache/{family}{}", short(key)));
-        if let Some(directory) = lock(&path, FlockOperation::LockShared) {
+        if let Ok(directory) = crate::lock(&path, FlockOperation::LockShared) {
             return Ok(CachedDirectory { path, directory });
         }
         self.clean_cache(|name, _| name.starts_with(&family));
@@ -63,17 +77,10 @@ impl Store {
                 continue;
             }
             if std::fs::remove_file(&path).is_err()
-                && let Some(_held) = lock(&path, FlockOperation::NonBlockingLockExclusive)
+                && let Ok(_held) = crate::lock(&path, FlockOperation::NonBlockingLockExclusive)
             {
                 let _ = self.discard(&path).map(crate::Discarded::delete);
             }
         }
     }
-}
-
-/// Locks the directory at `path`, if it is still there once the lock is held.
-fn lock(path: &Path, operation: FlockOperation) -> Option<OwnedFd> {
-    let directory = tree::open_root(path).ok()?;
-    fs::flock(&directory, operation).ok()?;
-    (fs::stat(path).ok()?.st_ino == fs::fstat(&directory).ok()?.st_ino).then_some(directory)
 }

@@ -2,28 +2,42 @@
 //! concurrent processes.
 
 mod cache;
+mod compose;
+mod layers;
 mod logs;
 mod names;
 mod record;
 mod sandbox;
+mod snapshots;
+mod stack;
 mod trust;
 
 use std::fs::{DirBuilder, File};
 use std::io::{self, Write};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use gabion_base::{Context, Error, Result, Time, path_from_env, text, tree};
+use rustix::fs::{self, FlockOperation};
 
-pub use cache::CachedDirectory;
+pub use cache::{CachedDirectory, Scratch};
+pub use compose::{Copies, Method, take_after};
+pub use layers::{Lease, MOST_LAYERS};
 pub use logs::LogFile;
 pub use names::check_name;
-pub use record::{ChangeLayer, Ending, Record};
-pub use sandbox::Sandbox;
+pub use record::{
+    Area, Branch, Ending, Launch, Part, Place, ProjectCopy, Record, Repository, Saved, Worktree,
+};
+pub use sandbox::{Busy, Sandbox};
+pub use stack::Stack;
 
-const FORMAT: &str = "1\n";
-const DIRECTORIES: [&str; 5] = ["cache", "logs", "sandboxes", "trash", "trust"];
+const FORMAT: &str = "2\n";
+/// It lacks some directories, and its records are upgraded as they are read.
+const FIRST_FORMAT: &[u8] = b"1\n";
+const DIRECTORIES: [&str; 9] =
+    ["cache", "journals", "layers", "logs", "sandboxes", "snapshots", "trash", "trust", "undo"];
 
 #[derive(Clone, Debug)]
 pub struct Store {
@@ -41,7 +55,8 @@ impl Store {
             }
             read => read,
         };
-        if format.cannot_on("use the state directory", &path).map_err(advise)? != FORMAT.as_bytes() {
+        let format = format.cannot_on("use the state directory", &path).map_err(advise)?;
+        if format != FORMAT.as_bytes() && format != FIRST_FORMAT {
             return Err(Error::new(format!(
                 "{} has a format that this version does not know",
                 text::path(&path)
@@ -60,6 +75,9 @@ impl Store {
                 "the state directory {} is another user's",
                 text::path(&root)
             ))));
+        }
+        if format == FIRST_FORMAT {
+            initialize(&root).cannot_on("upgrade the state directory", &root)?;
         }
         Ok(Self { root })
     }
@@ -92,7 +110,7 @@ impl Store {
     }
 
     /// Takes `path` out of sight at once. Deleting it can be left for later.
-    fn discard(&self, path: &Path) -> io::Result<Discarded> {
+    pub fn discard(&self, path: &Path) -> io::Result<Discarded> {
         let discarded = self.root.join("trash").join(unique());
         std::fs::rename(path, &discarded)?;
         Ok(Discarded(discarded))
@@ -125,11 +143,11 @@ fn initialize(root: &Path) -> io::Result<()> {
         // An inherited set-group-id bit would give the sandboxes' files a group that they cannot map.
         std::fs::set_permissions(root.join(name), std::os::unix::fs::PermissionsExt::from_mode(0o700))?;
     }
-    write_atomically(&root.join("format"), FORMAT.as_bytes()).map(drop)
+    write_durably(&root.join("format"), FORMAT.as_bytes())
 }
 
 /// Unique among all processes, and ordered by time.
-fn unique() -> String {
+pub fn unique() -> String {
     let mut random = [0; 2];
     let _ = rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::INSECURE);
     format!("{:016x}{:04x}", Time::now().0, u16::from_ne_bytes(random))
@@ -141,10 +159,33 @@ fn create_private(path: &Path) -> io::Result<File> {
 
 /// A reader sees the old content or the new. Returns the new file, which others may replace at once.
 pub fn write_atomically(path: &Path, content: &[u8]) -> io::Result<File> {
+    replace(path, |file| file.write_all(content))
+}
+
+/// The same holds after a crash of the machine.
+pub fn write_durably(path: &Path, content: &[u8]) -> io::Result<()> {
+    replace(path, |file| file.write_all(content).and_then(|()| file.sync_all()))?;
+    path.parent().map_or(Ok(()), |parent| File::open(parent)?.sync_all())
+}
+
+/// Gives a file that never changes a second name.
+pub fn share_file(from: &Path, to: &Path) -> io::Result<()> {
+    std::fs::hard_link(from, to).or_else(|_| std::fs::copy(from, to).map(drop))
+}
+
+fn replace(path: &Path, fill: impl FnOnce(&mut File) -> io::Result<()>) -> io::Result<File> {
     let draft = path.with_file_name(format!(".draft-{}", unique()));
     let mut file = create_private(&draft)?;
-    let written = file.write_all(content).and_then(|()| std::fs::rename(&draft, path));
+    let written = fill(&mut file).and_then(|()| std::fs::rename(&draft, path));
     written.map(|()| file).inspect_err(|_| drop(std::fs::remove_file(&draft)))
+}
+
+/// Locks the directory at `path`, if it is still there once the lock is held.
+pub fn lock(path: &Path, operation: FlockOperation) -> rustix::io::Result<OwnedFd> {
+    let directory = tree::open_root(path)?;
+    rustix::io::retry_on_intr(|| fs::flock(&directory, operation))?;
+    let is_there = fs::stat(path)?.st_ino == fs::fstat(&directory)?.st_ino;
+    is_there.then_some(directory).ok_or(rustix::io::Errno::NOENT)
 }
 
 /// The time since `path` was last written.
@@ -152,7 +193,7 @@ fn age(path: &Path) -> Option<Duration> {
     Some(Time::now().since(Time::modified(&rustix::fs::lstat(path).ok()?)))
 }
 
-fn names_in(directory: &Path) -> Vec<String> {
+pub fn names_in(directory: &Path) -> Vec<String> {
     let entries = tree::open_root(directory).and_then(tree::entries).unwrap_or_default();
     entries.into_iter().filter_map(|(name, _)| name.into_string().ok()).collect()
 }

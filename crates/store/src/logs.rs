@@ -1,6 +1,7 @@
 //! Where audit trails are kept. They outlive their sandboxes.
 
 use std::fs::File;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -25,9 +26,14 @@ impl Store {
         self.root.join(format!("logs/{id}.{name}.jsonl"))
     }
 
-    pub fn create_log(&self, id: &str, name: &str) -> Result<File> {
+    pub fn open_log(&self, id: &str, name: &str) -> Result<File> {
         let path = self.log_path(id, name);
-        crate::create_private(&path).cannot_on("make the audit log", &path)
+        File::options()
+            .append(true)
+            .create(true)
+            .mode(0o600)
+            .open(&path)
+            .cannot_on("open the audit log", &path)
     }
 
     /// Newest first.

@@ -22,10 +22,14 @@ pub(crate) fn generate(attempt: u32) -> String {
 
 /// A name is also a host name and a file name, so it is never a path.
 pub fn check_name(name: &str) -> Result<()> {
+    check(name, "sandbox")
+}
+
+pub(crate) fn check(name: &str, kind: &str) -> Result<()> {
     let plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte));
     if plain && name.len() <= 63 && name.starts_with(|first: char| first.is_ascii_alphanumeric()) {
         return Ok(());
     }
-    Err(Error::new(format!("`{}` is not a sandbox name", text::escape(name)))
+    Err(Error::new(format!("`{}` is not a {kind} name", text::escape(name)))
         .fix("use up to 63 letters, digits, hyphens, underscores and dots, starting with a letter or digit"))
 }

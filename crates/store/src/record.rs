@@ -1,17 +1,17 @@
 //! `record.json`: what a sandbox is.
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use gabion_base::{Time, raw};
-use gabion_policy::{Isolation, WorkspaceMode};
+use gabion_policy::{Isolation, WorkspaceMode, paths};
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Record {
     /// Unlike the name, never used twice.
     pub id: String,
-    /// Taken before the project was looked at: a file changed since is one that the host changed meanwhile.
     pub created: Time,
     pub isolation: Isolation,
     #[serde(with = "raw")]
@@ -20,12 +20,11 @@ pub struct Record {
     #[serde(with = "raw::list")]
     pub command: Vec<OsString>,
     pub supervisor: i32,
-    /// The kernel's boot id. Changes are not synced, so they may not have survived into another boot.
+    /// The kernel's boot id. A run's changes are not synced, so they may not have survived into another boot.
     pub boot: String,
     #[serde(with = "raw::list")]
     pub cgroups: Vec<PathBuf>,
     pub remove_afterwards: bool,
-    pub layers: Vec<ChangeLayer>,
     /// Paths of the project that the sandbox did not see as they are, so `apply` leaves them alone.
     #[serde(with = "raw::list")]
     pub withheld: Vec<PathBuf>,
@@ -33,17 +32,213 @@ pub struct Record {
     #[serde(with = "raw::list")]
     pub trusted: Vec<PathBuf>,
     pub ending: Option<Ending>,
-    #[serde(with = "raw::list")]
+    /// It stays until it is removed by name.
+    #[serde(default)]
+    pub lasting: bool,
+    #[serde(default)]
+    pub paused: bool,
+    /// When `--timeout` ends it.
+    #[serde(default)]
+    pub deadline: Option<Time>,
+    /// Counts the starts, so that no directory's name is used twice.
+    #[serde(default)]
+    pub generation: u32,
+    /// Names the survey and the ledger, so that they change together with this record.
+    #[serde(default)]
+    pub epoch: u32,
+    /// Taken before the project was looked at: a file changed since is one that the host changed meanwhile.
+    #[serde(default)]
+    pub since: Time,
+    #[serde(default)]
+    pub launch: Option<Launch>,
+    #[serde(default)]
+    pub areas: Vec<Area>,
+    /// Directories on their way to becoming layers. Whoever finds one still there may move it.
+    #[serde(default)]
+    pub freezing: Vec<(Place, String)>,
+    #[serde(default)]
+    pub repositories: Vec<Repository>,
+    /// What stands in for the project, in a sandbox from a snapshot that took it in.
+    #[serde(default)]
+    pub project: Option<ProjectCopy>,
+    /// What `reset` goes back to.
+    #[serde(default)]
+    pub origin: Option<Saved>,
+    /// From format 1: what `apply` brought over, before there was a ledger.
+    #[serde(default, with = "raw::list", skip_serializing_if = "Vec::is_empty")]
     pub applied: Vec<PathBuf>,
+    /// From format 1, where there were no areas.
+    #[serde(default, skip_serializing)]
+    pub layers: Vec<FirstFormatLayer>,
 }
 
-/// Where the changes to a part of the project are. There are several when it spans mounts.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct ChangeLayer {
+pub struct FirstFormatLayer {
     #[serde(with = "raw")]
-    pub prefix: PathBuf,
+    prefix: PathBuf,
+    directory: String,
+}
+
+impl Record {
+    pub(crate) fn upgraded(mut self) -> Self {
+        for layer in std::mem::take(&mut self.layers) {
+            let (target, upper) =
+                (paths::join(&self.workspace, &layer.prefix), Place(layer.directory.into()));
+            self.areas.push(Area { target, part: Part::Project, upper: Some(upper), layers: Vec::new() });
+        }
+        if self.since == Time::default() {
+            self.since = self.created;
+        }
+        self
+    }
+
+    pub fn is_reviewed(&self) -> bool {
+        self.workspace_mode == WorkspaceMode::Review
+    }
+
+    /// The ids of all that it needs in the store of layers.
+    pub fn references(&self) -> impl Iterator<Item = &String> {
+        let own = self.areas.iter().flat_map(|area| &area.layers);
+        own.chain(self.project.iter().flat_map(ProjectCopy::references))
+            .chain(self.origin.iter().flat_map(Saved::references))
+    }
+}
+
+/// A path, for where serde needs a type of its own.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Place(#[serde(with = "raw")] pub PathBuf);
+
+impl std::borrow::Borrow<Path> for Place {
+    fn borrow(&self) -> &Path {
+        &self.0
+    }
+}
+
+/// What a sandbox was started with. The settings files are read again at each start.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Launch {
+    pub flags: Vec<(String, String)>,
+    /// Where their relative paths start.
+    #[serde(with = "raw")]
+    pub directory: PathBuf,
+    /// The variables that chose its tools. None of them holds a credential.
+    #[serde(with = "raw::list")]
+    pub environment: Vec<OsString>,
+    pub workdir: Option<Place>,
+    /// A fork leaves the host's ports to its source.
+    pub is_fork: bool,
+}
+
+/// A directory that the sandbox can write to without reaching the host.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Area {
+    /// Where it is inside.
+    #[serde(with = "raw")]
+    pub target: PathBuf,
+    pub part: Part,
     /// In the sandbox's directory.
-    pub directory: String,
+    pub upper: Option<Place>,
+    /// Topmost first.
+    pub layers: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Part {
+    /// There are several when the project spans mounts.
+    Project,
+    /// The project's git directory, where that lies outside it.
+    Git,
+    Other,
+}
+
+/// A git repository as the sandbox found it. Paths are absolute.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Repository {
+    #[serde(with = "raw")]
+    pub common: PathBuf,
+    /// By their full names.
+    pub branches: BTreeMap<String, Branch>,
+    pub stashes: Vec<String>,
+    pub worktrees: Vec<Worktree>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Branch {
+    pub commit: String,
+    /// It had no file of its own.
+    pub packed: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Worktree {
+    #[serde(with = "raw")]
+    pub root: PathBuf,
+    #[serde(with = "raw")]
+    pub directory: PathBuf,
+    /// An object id, or `ref: ` and a branch.
+    pub head: String,
+    /// The commit that its files are merged against.
+    pub merge_base: Option<String>,
+}
+
+impl Repository {
+    pub fn has_the_refs_of(&self, other: &Self) -> bool {
+        fn refs(of: &Repository) -> impl Iterator<Item = (&String, &String)> {
+            let heads = of.worktrees.iter().map(|worktree| (&worktree.head, &worktree.head));
+            of.branches.iter().map(|(name, branch)| (name, &branch.commit)).chain(heads)
+        }
+        self.common == other.common && refs(self).eq(refs(other))
+    }
+
+    /// The commit that a `HEAD` with this content stands for.
+    pub fn resolve<'a>(&'a self, head: &'a str) -> Option<&'a str> {
+        head.strip_prefix("ref: ").map_or(Some(head), |name| Some(&self.branches.get(name)?.commit))
+    }
+}
+
+/// A sandbox's files at one moment.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Saved {
+    /// The snapshot's, if it has one.
+    pub name: Option<String>,
+    pub created: Time,
+    pub source: String,
+    #[serde(with = "raw")]
+    pub workspace: PathBuf,
+    pub workspace_mode: WorkspaceMode,
+    /// They have layers alone.
+    pub areas: Vec<Area>,
+    /// Those in which it has work of its own. The others are taken as the host has them.
+    pub repositories: Vec<Repository>,
+    pub ledger: Option<String>,
+    pub project: Option<ProjectCopy>,
+}
+
+impl Saved {
+    pub fn references(&self) -> impl Iterator<Item = &String> {
+        let own = self.areas.iter().flat_map(|area| &area.layers);
+        own.chain(&self.ledger).chain(self.project.iter().flat_map(ProjectCopy::references))
+    }
+}
+
+/// The project as a sandbox would see it, with what review needs to know of that moment.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct ProjectCopy {
+    /// The layer that stands in for each directory of the host.
+    pub directories: Vec<(Place, String)>,
+    pub survey: String,
+    pub since: Time,
+    #[serde(with = "raw::list")]
+    pub withheld: Vec<PathBuf>,
+    #[serde(with = "raw::list")]
+    pub trusted: Vec<PathBuf>,
+}
+
+impl ProjectCopy {
+    fn references(&self) -> impl Iterator<Item = &String> {
+        self.directories.iter().map(|(_, layer)| layer).chain([&self.survey])
+    }
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]

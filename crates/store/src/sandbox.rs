@@ -1,4 +1,4 @@
-//! A sandbox's directory. Whoever runs, applies or removes the sandbox holds a lock on it.
+//! A sandbox's directory. Its supervisor holds a lock on it, and so does whoever changes it while it is stopped.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use gabion_base::{Context, Error, Result, text, tree};
-use rustix::fs::{self, FlockOperation, Mode};
+use rustix::fs::{self, FlockOperation, Mode, OFlags};
 use rustix::io::Errno;
 
 use crate::record::Record;
@@ -18,6 +18,13 @@ pub struct Sandbox {
     pub name: String,
     path: PathBuf,
     directory: OwnedFd,
+}
+
+pub struct Busy(#[allow(dead_code)] Option<OwnedFd>);
+
+fn taken(name: &str) -> Error {
+    Error::new(format!("a sandbox called {name} exists"))
+        .fix(format!("choose another name, or remove it: gabion rm {name}"))
 }
 
 impl Store {
@@ -36,9 +43,12 @@ impl Store {
             fs::flock(&sandbox.directory, FlockOperation::LockExclusive).cannot_on("lock", &path)?;
             return Ok((sandbox, crate::unique()));
         }
-        let name = name.unwrap_or_default();
-        Err(Error::new(format!("a sandbox called {name} exists"))
-            .fix(format!("choose another name, or remove it: gabion rm {name}")))
+        Err(taken(name.unwrap_or_default()))
+    }
+
+    pub fn check_free(&self, name: &str) -> Result<()> {
+        names::check_name(name)?;
+        if self.root.join("sandboxes").join(name).exists() { Err(taken(name)) } else { Ok(()) }
     }
 
     pub fn sandbox(&self, name: &str) -> Result<Sandbox> {
@@ -55,6 +65,24 @@ impl Store {
             }
             opened => {
                 Ok(Sandbox { name: name.to_owned(), directory: opened.cannot_on("open", &path)?, path })
+            }
+        }
+    }
+
+    /// A sandbox's directory that was set aside.
+    pub fn sandbox_at(&self, path: &Path, name: &str) -> Option<Sandbox> {
+        Some(Sandbox { name: name.to_owned(), directory: tree::open_root(path).ok()?, path: path.to_owned() })
+    }
+
+    /// Brings back a directory that was set aside, under `name` if that is free. Returns its name.
+    pub fn restore_sandbox(&self, from: &Path, name: &str) -> Result<String> {
+        let mut names = std::iter::once(name.to_owned()).chain((0..).map(names::generate));
+        loop {
+            let name = names.next().unwrap_or_default();
+            let to = self.root.join("sandboxes").join(&name);
+            match fs::renameat_with(fs::CWD, from, fs::CWD, to, fs::RenameFlags::NOREPLACE) {
+                Err(Errno::EXIST) => {}
+                moved => return moved.cannot_on("move", from).map(|()| name),
             }
         }
     }
@@ -79,8 +107,59 @@ impl Sandbox {
     }
 
     /// The listing of the project as the sandbox found it.
-    pub fn survey_path(&self) -> PathBuf {
-        self.path.join("survey")
+    pub fn survey_path(&self, epoch: u32) -> PathBuf {
+        self.path.join(if epoch == 0 { "survey".to_owned() } else { format!("survey-{epoch}") })
+    }
+
+    /// What its changes are based on, where that is not the survey.
+    pub fn ledger_path(&self, epoch: u32) -> PathBuf {
+        self.path.join(format!("ledger-{epoch}"))
+    }
+
+    /// The supervisor's socket, by a path that is short however long the state directory's is.
+    pub fn socket_path(&self) -> PathBuf {
+        Path::new(&tree::proc_path(&self.directory)).join("socket")
+    }
+
+    /// Waits for any other command that is applying, saving or restarting it, and keeps the next one waiting.
+    pub fn occupy(&self) -> Result<Busy> {
+        let flags = OFlags::RDONLY | OFlags::CREATE | OFlags::CLOEXEC;
+        let file = fs::openat(&self.directory, "busy", flags, Mode::RUSR | Mode::WUSR);
+        // A full disk must not keep it from being removed.
+        let Ok(file) = file else { return Ok(Busy(None)) };
+        rustix::io::retry_on_intr(|| fs::flock(&file, FlockOperation::LockExclusive))
+            .cannot_on("lock", &self.path)?;
+        if !self.is_in_place() {
+            return Err(Error::new(format!("{} was removed meanwhile", self.name)));
+        }
+        Ok(Busy(Some(file)))
+    }
+
+    /// Whether some command has it occupied.
+    pub fn is_busy(&self) -> bool {
+        let file = tree::open_file(&self.directory, "busy");
+        file.and_then(|file| fs::flock(file, FlockOperation::NonBlockingLockShared)) == Err(Errno::WOULDBLOCK)
+    }
+
+    pub fn is_in_place(&self) -> bool {
+        let inode = |stat: fs::Stat| stat.st_ino;
+        fs::stat(&self.path).map(inode) == fs::fstat(&self.directory).map(inode)
+    }
+
+    /// Removes the directories, surveys and ledgers that `record` no longer names. The caller holds the lock.
+    pub fn tidy(&self, record: &Record) {
+        let uppers = record.areas.iter().filter_map(|area| area.upper.as_ref());
+        let uppers = uppers.chain(record.freezing.iter().map(|(upper, _)| upper));
+        let mut needed: Vec<PathBuf> =
+            uppers.filter_map(|upper| upper.0.iter().next().map(PathBuf::from)).collect();
+        needed.extend([RECORD, "busy", "copies", "socket"].map(PathBuf::from));
+        let files = [self.survey_path(record.epoch), self.ledger_path(record.epoch)];
+        needed.extend(files.iter().filter_map(|path| path.file_name().map(PathBuf::from)));
+        for name in crate::names_in(&self.path).iter().map(Path::new) {
+            if !needed.iter().any(|needed| needed == name) {
+                let _ = tree::remove(&self.directory, name.as_os_str());
+            }
+        }
     }
 
     pub fn age(&self) -> Duration {
@@ -89,9 +168,7 @@ impl Sandbox {
 
     /// False if another process has the sandbox, or has removed it.
     pub fn try_lock(&self) -> bool {
-        let inode = |stat: fs::Stat| stat.st_ino;
-        fs::flock(&self.directory, FlockOperation::NonBlockingLockExclusive).is_ok()
-            && fs::stat(&self.path).map(inode) == fs::fstat(&self.directory).map(inode)
+        fs::flock(&self.directory, FlockOperation::NonBlockingLockExclusive).is_ok() && self.is_in_place()
     }
 
     pub fn unlock(&self) {
@@ -111,7 +188,7 @@ impl Sandbox {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
             read => read.and_then(|bytes| Ok(serde_json::from_slice(&bytes)?)),
         };
-        parsed.map(Some).cannot_on("read", self.path.join(RECORD)).map_err(|error| {
+        parsed.map(Record::upgraded).map(Some).cannot_on("read", self.path.join(RECORD)).map_err(|error| {
             error.fix(format!(
                 "its changes are in {}; `gabion rm --force {}` deletes them",
                 text::path(&self.path),
@@ -124,6 +201,12 @@ impl Sandbox {
         let path = self.path.join(RECORD);
         let bytes = serde_json::to_vec(record).map_err(io::Error::from);
         bytes.and_then(|bytes| crate::write_atomically(&path, &bytes)).map(drop).cannot_on("write", &path)
+    }
+
+    pub fn save_durably(&self, record: &Record) -> Result<()> {
+        let path = self.path.join(RECORD);
+        let bytes = serde_json::to_vec(record).map_err(io::Error::from);
+        bytes.and_then(|bytes| crate::write_durably(&path, &bytes)).cannot_on("write", &path)
     }
 }
 

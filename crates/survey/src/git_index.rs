@@ -3,8 +3,6 @@
 //! A tracked file that is hidden would look deleted, and `git add -A` would commit that. Git leaves alone
 //! an entry that has the skip-worktree bit.
 
-use std::collections::HashSet;
-
 use sha1::Digest;
 
 pub const MAX_SIZE: u64 = 1 << 30;
@@ -37,8 +35,7 @@ impl<'a> Index<'a> {
     pub fn parse(bytes: &'a [u8], config: &[u8]) -> Option<Self> {
         let [magic, version, count] = *bytes.as_chunks::<4>().0.first_chunk()?;
         let (version, count) = (u32::from_be_bytes(version), u32::from_be_bytes(count));
-        let config = String::from_utf8_lossy(config).to_ascii_lowercase().replace([' ', '\t'], "");
-        let hash_length = if config.contains("objectformat=sha256") { 32 } else { 20 };
+        let hash_length = if crate::git_refs::uses_sha256(config) { 32 } else { 20 };
         (&magic == b"DIRC" && (2..=4).contains(&version)).then_some(Self {
             bytes,
             version,
@@ -80,14 +77,33 @@ impl<'a> Index<'a> {
         found
     }
 
-    /// The same index, with the skip-worktree bit on `paths`.
-    pub fn skipping(&self, paths: &[Vec<u8>]) -> Option<Vec<u8>> {
-        let paths: HashSet<&[u8]> = paths.iter().map(Vec::as_slice).collect();
-        let mut out = Vec::with_capacity(self.bytes.len() + 8 * paths.len());
+    /// Whether git has noted the tree that the entries make up. Staging anything drops that note.
+    pub fn is_a_known_tree(&self) -> bool {
+        let Some(rest) = self.walk(|_, _| {}) else { return false };
+        let is_valid = |extension: &[u8]| {
+            extension.starts_with(b"TREE") && extension.get(9).is_some_and(u8::is_ascii_digit)
+        };
+        self.count == 0 || self.extensions(rest).any(is_valid)
+    }
+
+    /// Each with its name and length.
+    fn extensions(&self, rest: &'a [u8]) -> impl Iterator<Item = &'a [u8]> {
+        let mut rest = &rest[..rest.len().saturating_sub(self.hash_length)];
+        std::iter::from_fn(move || {
+            let [_, _, _, _, length @ ..] = *rest.first_chunk::<8>()?;
+            let extension;
+            (extension, rest) = rest.split_at_checked(8 + u32::from_be_bytes(length) as usize)?;
+            Some(extension)
+        })
+    }
+
+    /// The same index, with the skip-worktree bit on the paths that `is_skipped` picks.
+    pub fn skipping(&self, is_skipped: impl Fn(&[u8]) -> bool) -> Option<Vec<u8>> {
+        let mut out = Vec::with_capacity(self.bytes.len());
         out.extend([*b"DIRC", self.version.max(3).to_be_bytes(), self.count.to_be_bytes()].as_flattened());
         let rest = self.walk(|path, entry| {
             let start = out.len();
-            let extended = entry.extended | if paths.contains(path) { SKIP_WORKTREE } else { 0 };
+            let extended = entry.extended | if is_skipped(path) { SKIP_WORKTREE } else { 0 };
             out.extend(entry.fixed);
             if extended == 0 {
                 out.extend((entry.flags & !EXTENDED).to_be_bytes());
@@ -102,15 +118,8 @@ impl<'a> Index<'a> {
                 out.resize(end, 0);
             }
         })?;
-        let mut extensions = rest.get(..rest.len().checked_sub(self.hash_length)?)?;
-        while let Some(([name @ .., a, b, c, d], _)) = extensions.split_first_chunk::<8>() {
-            let (extension, after) =
-                extensions.split_at_checked(8 + u32::from_be_bytes([*a, *b, *c, *d]) as usize)?;
-            if !DROPPED_EXTENSIONS.contains(&name.as_slice()) {
-                out.extend(extension);
-            }
-            extensions = after;
-        }
+        let is_kept = |extension: &&[u8]| !DROPPED_EXTENSIONS.iter().any(|name| extension.starts_with(name));
+        out.extend(self.extensions(rest).filter(is_kept).flatten());
         let checksum = if self.hash_length == 32 {
             sha2::Sha256::digest(&out).to_vec()
         } else {

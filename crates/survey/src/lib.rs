@@ -1,6 +1,7 @@
 //! What a directory of the host holds, and which of it is secret.
 
 pub mod git_index;
+pub mod git_refs;
 mod listing;
 mod scan;
 pub mod scrub;

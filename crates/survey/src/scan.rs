@@ -51,6 +51,8 @@ pub enum Depth {
     /// Everything but what is nested in [`PACKAGE_DIRECTORIES`].
     OutsidePackages,
     TopLevel,
+    /// Everything, in a root that is a git directory.
+    Repository,
 }
 
 pub struct Scope<'a> {
@@ -133,7 +135,7 @@ impl Scope<'_> {
             path.file_name() == Some(name) && paths::below(path, self.root) == Some(&parent.path.join(name))
         };
         let wanted = match self.depth {
-            Depth::Everything => true,
+            Depth::Everything | Depth::Repository => true,
             Depth::OutsidePackages => !in_packages(),
             Depth::TopLevel => false,
         };
@@ -156,7 +158,8 @@ impl Scope<'_> {
         let stat = rustix::fs::fstat(&handle)?;
         let entries: Vec<(OsString, Kind)> =
             tree::entries(&handle)?.into_iter().map(|(name, file_type)| (name, file_type.into())).collect();
-        let place = Place::of(handle.as_fd(), &absolute, path);
+        let known_as = Path::new(if self.depth == Depth::Repository { ".git" } else { "" }).join(path);
+        let place = Place::of(handle.as_fd(), &absolute, &known_as);
         let mut findings = Vec::new();
         let mut settled = is_settled(Time::changed(&stat), now);
         for (name, kind) in &entries {

@@ -1,134 +1,172 @@
-//! From the end of the command to the summary. What only tidies up is done after the client has it.
+//! From the end of a sandbox to its summary. What only tidies up is done after the client has that.
 
 use std::path::Path;
 
 use gabion_audit::Event;
-use gabion_base::channel::Channel;
-use gabion_base::{Context, Error, Result, Time, text};
-use gabion_guest::protocol::Status;
+use gabion_base::{Context, Error, Result, Time, tree};
+use gabion_guest::protocol::FIRST_JOB;
 use gabion_policy::WorkspaceMode;
 use gabion_review::Changes;
-use gabion_store::Ending;
+use gabion_store::{Area, Ending, Part};
 
-use super::observed::{Interruption, first_few};
+use super::clients::Role;
+use super::files::file_event;
+use super::observed::{Interruption, Refusals, first_few};
 use super::serve::Running;
+use super::sessions::{KILLED, Session};
 use crate::limits::Resource;
 use crate::news::{Blocked, News, Summary};
-use crate::{presets, sandboxes};
+use crate::{presets, prune};
 
 const LOWEST_PRIORITY: i32 = 19;
-const FILE_TOO_LARGE: u8 = nix::libc::SIGXFSZ as u8;
 const MOST_BLOCKED_NAMED: usize = 10;
-const KILLED: u8 = nix::libc::SIGKILL as u8;
 
 impl Running<'_> {
-    pub fn finish(mut self, mut client: Channel) {
+    pub fn finish(mut self) {
         let duration = self.began.elapsed();
+        if self.listener.take().is_some() {
+            let _ = std::fs::remove_file(self.sandbox.socket_path());
+        }
         let mut limits_hit = self.watch.counted_hits(self.observed.orphans);
-        if self.observed.status.is_none() {
+        if self.sessions.get(&FIRST_JOB).is_none_or(Session::is_running) {
             self.jail.end();
             // What ran just before the end is still on its way.
-            while self.hear_guest(&mut client).unwrap_or(false) {}
+            while self.hear_guest().unwrap_or(false) {}
         }
-        // A sparse file can reach the limit on one file's size without using any disk.
-        let too_large = [Status::Signalled(FILE_TOO_LARGE), Status::Exited(128 + FILE_TOO_LARGE)].map(Some);
-        limits_hit.extend(
-            self.watch.stop().or(too_large.contains(&self.observed.status).then_some(Resource::Disk)),
-        );
+        let wrote_too_much = self.sessions.get(&FIRST_JOB).is_some_and(Session::wrote_too_much);
+        limits_hit.extend(self.watch.stop().or(wrote_too_much.then_some(Resource::Disk)));
         limits_hit.into_iter().for_each(|resource| self.hit(resource, false));
         self.answer_dns();
         self.gateway.stop();
         self.read_inbox();
         // Nothing runs inside any more, so the kernel can take the namespaces down meanwhile.
         self.jail.kill();
+        if self.run.is_lasting() {
+            // The last handle on an overlay syncs it, and the next start needs it gone.
+            self.overlays.clear();
+        }
+        self.is_closing = true;
+        self.end_other_commands();
 
         let mut summary = Summary { duration, ..self.outcome() };
-        self.log.end_output(self.observed.pid);
-        if self.observed.is_ready {
-            self.log.record(Event::Exit {
-                pid: self.observed.pid,
-                code: summary.code,
-                signal: summary.signal,
-            });
-        }
         match self.record_changes(&mut summary) {
-            Ok(()) => {
-                summary.kept = self.run.config.mode() == WorkspaceMode::Review && !summary.changes.is_empty()
-            }
-            Err(error) => (summary.kept, summary.error) = (true, Some(error)),
+            Ok(()) => summary.kept = self.record.is_reviewed() && !summary.changes.is_empty(),
+            Err(error) => (summary.kept, summary.error) = (true, summary.error.or(Some(error))),
         }
-        summary.kept &= !self.run.remove;
+        // A lasting sandbox that never came up goes again, unless it has a past.
+        summary.kept = (summary.kept && !self.run.remove) || self.run.is_lasting();
+        summary.kept &= self.observed.is_ready || self.record.generation > 0;
         let discarded = self.close_records(&mut summary);
-        let housekeeping = self.store.claim_housekeeping(sandboxes::HOUSEKEEPING_INTERVAL);
+        let housekeeping = self.store.claim_housekeeping(prune::HOUSEKEEPING_INTERVAL);
         let news = match summary.error.take_if(|_| !self.observed.is_ready) {
             Some(error) => News::Failed(error),
             None => News::Finished(summary),
         };
-        let _ = client.send(&news);
-        drop(client);
+        for mut client in std::mem::take(&mut self.clients).into_values() {
+            let _ = match client.role {
+                Role::Attached(FIRST_JOB) | Role::Starter => client.channel.send(&news),
+                Role::Dismissed => client.channel.drain(),
+                _ => Ok(()),
+            };
+        }
 
         // Whatever the user runs next goes first.
         let _ = rustix::process::setpriority_process(None, LOWEST_PRIORITY);
+        self.overlays.clear();
         self.jail.end();
         self.cgroup.remove();
         discarded.map(gabion_store::Discarded::delete);
         if housekeeping {
-            sandboxes::keep_house(self.store);
+            prune::keep_house(self.store);
+        }
+    }
+
+    fn end_other_commands(&mut self) {
+        let cause = match &self.observed.interruption {
+            Some(Interruption::Fault(error)) => error.clone(),
+            _ => Error::new(format!("{} was stopped", self.sandbox.name)),
+        };
+        let running =
+            self.sessions.iter().filter(|(job, session)| **job != FIRST_JOB && session.is_running());
+        for job in running.map(|(job, _)| *job).collect::<Vec<_>>() {
+            self.sessions
+                .entry(job)
+                .and_modify(|session| session.failure = Some((128 + KILLED, cause.clone())));
+            self.conclude(job);
         }
     }
 
     fn outcome(&mut self) -> Summary {
-        let observed = &mut self.observed;
-        let (code, signal, error) =
-            match (observed.interruption.take(), observed.failure.take(), observed.status) {
-                (Some(Interruption::Fault(error)), ..) => (125, None, Some(error)),
-                (Some(Interruption::Limit(Resource::Timeout)), ..) => (124, Some(KILLED), None),
-                (_, Some((code, error)), _) => (code, None, Some(error)),
-                (_, _, Some(Status::Exited(code))) => (code, None, None),
-                (_, _, Some(Status::Signalled(signal))) => (signal.saturating_add(128), Some(signal), None),
-                (_, _, None) => (128 + KILLED, Some(KILLED), None),
-            };
-        let blocked = observed.blocked.iter().take(MOST_BLOCKED_NAMED).map(|(host, port, remedy)| {
-            let preset = remedy.as_ref().and_then(|_| {
-                presets::covering(self.store, &self.run.config, &observed.managers, host, *port)
-            });
-            let remedy = preset.map(|preset| format!("--allow {}", preset.name())).or(remedy.clone());
-            Blocked { destination: host.with_port(*port), remedy }
-        });
+        let mut first = self.sessions.remove(&FIRST_JOB);
+        let own = first.as_mut().map_or((0, None, None), Session::outcome);
+        let (code, signal, error) = match self.observed.interruption.take() {
+            Some(Interruption::Fault(error)) => (125, None, Some(error)),
+            Some(Interruption::Limit(Resource::Timeout)) => (124, Some(KILLED), None),
+            Some(Interruption::Limit(_)) if first.is_none() => (128 + KILLED, Some(KILLED), None),
+            _ => own,
+        };
+        if let Some(first) = first.as_ref().filter(|_| self.observed.is_ready) {
+            self.log.end_output(first.pid, true);
+            self.log.record(Event::Exit { pid: first.pid, code, signal });
+        }
         Summary {
             name: self.sandbox.name.clone(),
             code,
             signal,
             error,
-            commands: observed.commands,
-            hosts_reached: observed.reached.len(),
-            blocked: (blocked.collect(), observed.blocked.len()),
-            limits_hit: std::mem::take(&mut observed.limits_hit),
-            input_read: observed.input_read,
+            commands: self.observed.commands,
+            hosts_reached: self.observed.reached.len(),
+            blocked: first.as_ref().map(|first| self.explain(&first.refusals)).unwrap_or_default(),
+            limits_hit: std::mem::take(&mut self.observed.limits_hit),
+            input_read: first.and_then(|first| first.input_read),
             ..Summary::default()
         }
     }
 
+    /// The first few, and how many there are.
+    pub fn explain(&self, refusals: &Refusals) -> (Vec<Blocked>, usize) {
+        let blocked = refusals.0.iter().take(MOST_BLOCKED_NAMED).map(|(host, port, remedy)| {
+            let preset = remedy.as_ref().and_then(|_| {
+                presets::covering(self.store, &self.run.config, &self.observed.managers, host, *port)
+            });
+            let remedy = preset.map(|preset| format!("--allow {}", preset.name())).or(remedy.clone());
+            Blocked { destination: host.with_port(*port), remedy }
+        });
+        (blocked.collect(), refusals.0.len())
+    }
+
+    /// Whether it has written to the project itself, and does not only have a snapshot's changes.
+    fn has_written(&self) -> bool {
+        let is_written = |area: &Area| {
+            let entries = area
+                .upper
+                .as_ref()
+                .map(|upper| tree::open_dir(&self.sandbox, &upper.0).and_then(tree::entries));
+            entries.is_some_and(|entries| !entries.is_ok_and(|entries| entries.is_empty()))
+        };
+        self.record.areas.iter().filter(|area| area.part != Part::Other).any(is_written)
+    }
+
     /// Logs each changed file of the project by its relative path, and of a writable mount by its full one.
     fn record_changes(&mut self, summary: &mut Summary) -> Result<()> {
-        let mut project = gabion_review::changes(&self.sandbox, &self.record)?;
+        let mut project = if self.has_written() { self.changes()? } else { Changes::default() };
         for (root, survey) in std::mem::take(&mut self.live) {
             let Some(survey) = survey else {
-                if rustix::fs::stat(&root).is_ok_and(|stat| Time::changed(&stat) >= self.record.created) {
+                if rustix::fs::stat(&root).is_ok_and(|stat| Time::changed(&stat) >= self.began_at) {
                     self.log.record(file_event(&root, gabion_review::Kind::Modified, false));
                     summary.changed_in_mounts += 1;
                 }
                 continue;
             };
-            let changes = gabion_review::live_changes(&root, &survey, self.record.created)?;
+            let changes = gabion_review::live_changes(&root, &survey, self.began_at)?;
             if root == self.record.workspace && self.record.workspace_mode == WorkspaceMode::Live {
                 project = changes;
             } else {
-                self.log_changes(&root, &changes, false);
+                self.log_changes(&root, changes.listed(), false);
                 summary.changed_in_mounts += changes.listed().len();
             }
         }
-        self.log_changes(Path::new(""), &project, self.run.config.mode() == WorkspaceMode::Review);
+        self.log_changes(Path::new(""), project.listed(), self.record.is_reviewed());
         summary.changes = project.tally();
         let held =
             project.listed().into_iter().filter(|change| change.hold.is_some() && change.ignored.is_none());
@@ -136,27 +174,20 @@ impl Running<'_> {
         Ok(())
     }
 
-    fn log_changes(&mut self, root: &Path, changes: &Changes, can_hold: bool) {
-        for change in changes.listed() {
-            self.log.record(file_event(
-                &root.join(&change.path),
-                change.kind,
-                can_hold && change.hold.is_some(),
-            ));
-        }
-    }
-
     /// Afterwards other commands may have the sandbox.
     fn close_records(&mut self, summary: &mut Summary) -> Option<gabion_store::Discarded> {
         let name = &self.sandbox.name;
         let message = summary.error.as_ref().map(|error: &Error| error.message.clone());
         self.log.record(Event::lifecycle("stopped", name, message));
-        self.record.ending = Some(Ending { time: Time::now(), code: summary.code });
-        let closed = if summary.kept {
-            self.sandbox.save(&self.record).map(|()| None)
-        } else {
-            self.log.record(Event::lifecycle("removed", name, None));
-            self.store.discard_sandbox(&self.sandbox).map(Some)
+        (self.record.ending, self.record.paused) =
+            (Some(Ending { time: Time::now(), code: summary.code }), false);
+        let closed = match (summary.kept, self.run.is_lasting()) {
+            (true, true) => self.sandbox.save_durably(&self.record).map(|()| None),
+            (true, false) => self.sandbox.save(&self.record).map(|()| None),
+            (false, _) => {
+                self.log.record(Event::lifecycle("removed", name, None));
+                self.store.discard_sandbox(&self.sandbox).map(Some)
+            }
         };
         let closed = self.log.flush().cannot("write the audit log").and(closed);
         self.sandbox.unlock();
@@ -164,13 +195,5 @@ impl Running<'_> {
             summary.error.get_or_insert(error);
             None
         })
-    }
-}
-
-fn file_event(path: &Path, kind: gabion_review::Kind, held_back: bool) -> Event {
-    Event::File {
-        path: text::lossy(path.as_os_str().as_encoded_bytes()),
-        kind: kind.name().to_owned(),
-        held_back,
     }
 }

@@ -2,9 +2,11 @@
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
 
 use gabion_base::{Context, Result};
 use gabion_net::Notice;
+use gabion_review::Change;
 use rustix::event::EventfdFlags;
 
 use crate::limits::Resource;
@@ -16,6 +18,8 @@ pub(crate) enum Message {
         resource: Resource,
         fatal: bool,
     },
+    /// The project's changes, and how long it took to find them.
+    Files(Vec<Change>, Duration),
 }
 
 pub(crate) struct Inbox {

@@ -1,32 +1,36 @@
 //! From nothing to a command that is about to run. The order keeps both cores busy: the guest makes its
 //! namespaces while this plans, and mounts while this makes the cgroups and the records.
 
+use std::collections::BTreeMap;
 use std::os::fd::AsFd;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use gabion_audit::{Event, Writer};
 use gabion_base::channel::{Channel, wait};
 use gabion_base::{Context, Error, Result, Time, text};
-use gabion_guest::protocol::{Command, ToGuest};
+use gabion_guest::protocol::{Job, ToGuest, Work};
 use gabion_jail::cgroup::{self, Cgroup, Controller};
 use gabion_jail::mount_table::MountTable;
 use gabion_jail::{Identity, Jail, network, sys};
 use gabion_net::{Addresses, Gateway, Published};
 use gabion_policy::paths::{Anchors, below};
 use gabion_policy::{Access, Settings, WorkspaceMode};
-use gabion_store::{Record, Sandbox, Store};
-use gabion_tiers::process::{self, Layout, Sizes};
-use gabion_tiers::view::{Cover, Reason, View};
+use gabion_store::{Sandbox, Store};
+use gabion_tiers::process::{self, Layout, Own, Sizes};
+use gabion_tiers::view::{Cover, Reason, Request, Sentry, View};
 use rustix::event::PollFlags;
 use rustix::process::{Resource, Rlimit};
 
+use super::clients::Stillness;
+use super::files::FileLog;
 use super::observed::{Observed, first_few};
 use super::serve::Running;
-use super::{Inbox, Message, Run};
+use super::{Inbox, Message, Past, Run, record};
 use crate::limits::{Limit, Limits};
 use crate::news::Started;
 use crate::presets;
+use crate::sandboxes::lock_within;
 use crate::watch::Watch;
 
 /// What the guest runs at when no cgroup limits its CPU.
@@ -34,18 +38,31 @@ const LOW_PRIORITY: i32 = 10;
 
 pub(super) fn launch<'a>(store: &'a Store, run: &'a Run, client: &Channel) -> Result<Running<'a>> {
     // Out of reach of the terminal's signals, and of a kill of the caller's whole job.
-    rustix::process::setpgid(None, None).cannot("start a process group")?;
+    if run.is_lasting() { rustix::process::setsid().map(drop) } else { rustix::process::setpgid(None, None) }
+        .cannot("start a process group")?;
     sys::restore_default_action(nix::libc::SIGCHLD);
     let identity = Identity::for_caller()?;
     gabion_jail::reach_own_files()?;
     let jail = process::spawn(identity)?;
 
-    let (sandbox, id) = store.create_sandbox(run.name.as_deref())?;
+    let _lease = matches!(run.past, Past::Saved(_)).then(|| store.lease_layers()).transpose()?;
+    let (sandbox, id) = match (&run.past, run.name.as_deref()) {
+        (Past::Own { record, .. }, Some(name)) => {
+            let sandbox = store.sandbox(name)?;
+            let is_locked = lock_within(&sandbox, Duration::from_secs(5));
+            is_locked
+                .then(|| (sandbox, record.id.clone()))
+                .ok_or_else(|| Error::new(format!("{name} is in use")))?
+        }
+        (_, name) => store.create_sandbox(name)?,
+    };
     let (name, mut cgroup) = (sandbox.name.clone(), Cgroup::default());
     let launcher = Launcher { store, run, identity, id };
     launcher.launch(jail, sandbox, &mut cgroup, client).inspect_err(|_| {
         cgroup.remove();
-        let _ = store.sandbox(&name).and_then(|sandbox| store.discard_sandbox(&sandbox)?.delete());
+        if !matches!(run.past, Past::Own { .. }) {
+            let _ = store.sandbox(&name).and_then(|sandbox| store.discard_sandbox(&sandbox)?.delete());
+        }
     })
 }
 
@@ -74,21 +91,28 @@ impl<'a> Launcher<'a> {
         );
 
         let created = Time::now();
-        let limits = Limits::new(settings, store.path(), run.stdio.terminal.is_some());
+        let mut record = record::begin(run, &self.id, created);
+        let limits =
+            Limits::new(settings, store.path(), record.deadline.map(|deadline| deadline.since(created)));
         let mounts = MountTable::read()?;
-        let request = config.view_request(&sandbox.name, identity, store, &mounts);
+        let request = Request {
+            past: run.past.for_view(),
+            ..config.view_request(&sandbox.name, identity, store, &mounts)
+        };
         let sizes = Sizes { largest_file: limits.disk, shared_memory: limits.memory };
         let system = View::of_system(&request);
         jail.begin(Layout::beginning(&system, sizes));
         let mut view = system.complete(&request)?;
-        let Layout { plan, change_layers, stored_masks } = Layout::new(&view, &request, &sandbox, sizes)?;
+        let own = Own { sandbox: &sandbox, generation: record.generation, is_lasting: run.is_lasting() };
+        let Layout { plan, areas, stored_masks } = Layout::new(&view, &request, own, sizes)?;
         jail.build(&plan)?;
 
         // PID 1, and with a terminal the leader of its session, do not count against the command.
         let tasks = limits.pids + 1 + u64::from(run.stdio.terminal.is_some());
         let wanted = cgroup::Limits { memory: limits.memory, cpus: limits.cpus, tasks };
         let to_join;
-        (*cgroup, to_join) = Cgroup::create(&format!("gabion-{}", self.id), wanted, jail.pid(), &mounts);
+        (*cgroup, to_join) =
+            Cgroup::create(&format!("gabion-{}-{}", self.id, record.generation), wanted, jail.pid(), &mounts);
         let enforcement = limits.enforcement(settings, cgroup)?;
         if !cgroup.enforces(Controller::Cpu) {
             let _ = rustix::process::setpriority_process(Some(jail.pid()), LOW_PRIORITY);
@@ -103,34 +127,34 @@ impl<'a> Launcher<'a> {
         {
             return Err(Error::new("the run was interrupted"));
         }
-        let record = self.record(&view, created, cgroup, change_layers);
-        if let Some(survey) =
-            view.surveys.get(&config.workspace).filter(|_| config.mode() == WorkspaceMode::Review)
-        {
-            survey.keep_as(&sandbox.survey_path()).cannot_on("write", sandbox.survey_path())?;
-        }
-        sandbox.save(&record)?;
-        let mut log = Writer::new(store.create_log(&self.id, &sandbox.name)?);
+        (record.areas, record.cgroups) = (areas, cgroup.made.clone());
+        record::complete(store, run, &sandbox, &view, &mut record)?;
+        let mut log = Writer::new(store.open_log(&self.id, &sandbox.name)?);
         let workspace = Some(text::lossy(config.workspace.as_os_str().as_encoded_bytes()));
         log.record(Event::Lifecycle {
             event: "started".into(),
             name: sandbox.name.clone(),
             workspace,
-            message: None,
+            message: record
+                .origin
+                .as_ref()
+                .map(|origin| format!("from {}", origin.name.as_ref().unwrap_or(&origin.source))),
         });
         log.record(policy_event(settings, &policy, &enforcement));
         log.flush().cannot("write the audit log")?;
 
+        if view.shares.iter().any(|share| share.access == Access::ReadWrite) {
+            wait_for_file_clock(created);
+        }
+        let template = self.job(&mut view);
+        let first = (!run.is_lasting()).then(|| template.clone());
+        // If the guest has failed, its reason is waiting on the channel.
+        let _ = jail.channel.post(&ToGuest::Begin { first, host_ports: policy.loopback_ports() });
+
+        let sentry = Sentry::new(&view, &request);
         let live: Vec<_> = (view.shares.iter().filter(|share| share.access == Access::ReadWrite))
             .map(|share| (share.source.clone(), view.surveys.remove(&share.source)))
             .collect();
-        if !live.is_empty() {
-            wait_for_file_clock(created);
-        }
-        let command = self.command(&mut view);
-        // If the guest has failed, its reason is waiting on the channel.
-        let _ = jail.channel.post(&ToGuest::Run { command, host_ports: policy.loopback_ports() });
-
         let inbox = Inbox::new()?;
         let postman = inbox.clone();
         let first_name = (u32::from(network::OWN_ADDRESS) + 1).into();
@@ -141,6 +165,9 @@ impl<'a> Launcher<'a> {
         gateway.publish(ports.into_iter().flatten().collect())?;
         let live_paths = live.iter().map(|(path, _)| path.as_path());
         let watch = Watch::new(limits, settings, cgroup.clone(), sandbox.path(), live_paths, created)?;
+        if let Past::Own { record, .. } = &run.past {
+            watch.take_over(record.ending.is_some_and(|ending| ending.code != 0));
+        }
         let _ = rustix::process::chdir("/");
         Ok(Running {
             store,
@@ -160,6 +187,21 @@ impl<'a> Launcher<'a> {
             _stored_masks: stored_masks,
             observed: Observed::default(),
             began: Instant::now(),
+            began_at: created,
+            template,
+            user: (view.user.clone(), identity.inside.uid),
+            sentry,
+            overlays: Vec::new(),
+            shared_memory: None,
+            listener: None,
+            clients: BTreeMap::new(),
+            clients_seen: 0,
+            sessions: BTreeMap::new(),
+            jobs_seen: 0,
+            stillness: Stillness::Moving,
+            stop_by: None,
+            files: FileLog::default(),
+            is_closing: false,
         })
     }
 
@@ -167,48 +209,18 @@ impl<'a> Launcher<'a> {
         below(path, &self.run.config.workspace).filter(|_| self.run.config.mode() != WorkspaceMode::None)
     }
 
-    fn record(
-        &self,
-        view: &View,
-        created: Time,
-        cgroup: &Cgroup,
-        layers: Vec<gabion_store::ChangeLayer>,
-    ) -> Record {
-        let config = &self.run.config;
-        let covered = view.covers.iter().filter(|(_, cover)| !matches!(cover, Cover::GitIndex(_)));
-        let withheld =
-            covered.filter_map(|(path, _)| self.in_project(path)).filter(|path| !path.as_os_str().is_empty());
-        Record {
-            id: self.id.clone(),
-            created,
-            isolation: config.settings.isolation.unwrap_or_default(),
-            workspace: config.workspace.clone(),
-            workspace_mode: config.mode(),
-            command: self.run.command.clone(),
-            supervisor: rustix::process::getpid().as_raw_nonzero().get(),
-            boot: crate::sandboxes::boot_id(),
-            cgroups: cgroup.made.clone(),
-            remove_afterwards: self.run.remove,
-            layers,
-            withheld: withheld.map(PathBuf::from).collect(),
-            trusted: view
-                .trusted_indirectly
-                .iter()
-                .filter_map(|path| self.in_project(path))
-                .map(PathBuf::from)
-                .collect(),
-            ending: None,
-            applied: Vec::new(),
-        }
-    }
-
-    fn command(&self, view: &mut View) -> Command {
+    fn job(&self, view: &mut View) -> Job {
         let config = &self.run.config;
         let base = if config.mode() == WorkspaceMode::None { &view.home } else { &config.workspace };
         let directory =
             Anchors { base, home: &view.home }.resolve(self.run.directory.clone().unwrap_or_default());
         let environment = std::mem::take(&mut view.environment);
-        Command { argv: self.run.command.clone(), environment, directory, stdio: self.run.stdio.clone() }
+        Job {
+            work: Work::Program(self.run.command.clone()),
+            environment,
+            directory,
+            stdio: self.run.stdio.clone(),
+        }
     }
 
     fn started(&self, sandbox: &Sandbox, view: &View, cgroup: &Cgroup, limits: Vec<Limit>) -> Started {
@@ -219,11 +231,12 @@ impl<'a> Launcher<'a> {
         Started {
             name: sandbox.name.clone(),
             id: self.id.clone(),
-            landlock: 0,
             limits,
             cgroup_obstacle: cgroup.obstacle.clone().map(|obstacle| (cgroup.backend, obstacle)),
             hidden: first_few(hidden.filter_map(|(path, _)| self.in_project(path))),
             tracked_secrets: first_few(view.tracked_secrets.iter().filter_map(|path| self.in_project(path))),
+            outer_git: view.outer.as_ref().map(|(_, common)| text::path(common)),
+            ..Started::default()
         }
     }
 }

@@ -1,43 +1,82 @@
 //! The supervisor: a process apart from the one at the terminal, so that limits hold while that one is
 //! suspended, and so that the sandbox is ended and recorded when that one is killed.
 
+mod clients;
+mod files;
 mod finish;
 mod inbox;
 mod launch;
 mod observed;
+mod record;
 mod serve;
+mod sessions;
 
 use std::ffi::OsString;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 
 use gabion_base::channel::Channel;
-use gabion_base::{Context, Result};
+use gabion_base::{Context, Error, Result};
 use gabion_guest::protocol::Stdio;
 use gabion_jail::sys;
-use gabion_store::Store;
+use gabion_store::{Record, Repository, Saved, Store};
 use rustix::thread::UnshareFlags;
 
 use crate::config::Config;
-use crate::news::News;
+use crate::news::{News, Started};
 
 pub(crate) use inbox::{Inbox, Message, Postman};
+pub(crate) use record::ProjectFacts;
 
-const MAX_FRAME: usize = 4 << 20;
+pub(crate) const MAX_FRAME: usize = 4 << 20;
 
-/// A new sandbox, for one command.
+/// A sandbox to start.
 pub struct Run {
     pub config: Config,
     pub name: Option<String>,
+    /// Empty for a lasting sandbox.
     pub command: Vec<OsString>,
     /// Inside. The default is the workspace.
     pub directory: Option<PathBuf>,
     pub stdio: Stdio,
     /// Whether to throw its changes away afterwards.
     pub remove: bool,
+    pub past: Past,
 }
 
-/// Starts a supervisor, and returns the channel of its [`News`]. Closing that ends the sandbox.
+/// The files that a sandbox starts with.
+pub enum Past {
+    None,
+    Saved(Box<Saved>),
+    /// It has run before. It keeps `repositories` as it knows them, and with `keeps_base` its survey too.
+    Own {
+        record: Box<Record>,
+        repositories: Vec<Repository>,
+        keeps_base: bool,
+    },
+}
+
+impl Run {
+    pub fn lasting(config: Config, name: Option<String>, directory: Option<PathBuf>, past: Past) -> Self {
+        Self { config, name, command: Vec::new(), directory, stdio: Stdio::default(), remove: false, past }
+    }
+
+    pub fn is_lasting(&self) -> bool {
+        self.command.is_empty()
+    }
+}
+
+/// Returns once its walls stand. It then needs no other process.
+pub fn start_lasting(store: &Store, run: &Run) -> Result<Started> {
+    match start(store, run)?.receive().cannot("hear the supervisor")? {
+        Some(News::Started(started)) => Ok(started),
+        Some(News::Failed(error)) => Err(error),
+        _ => Err(Error::new("the supervisor ended before the sandbox was up")),
+    }
+}
+
+/// Starts a supervisor, and returns the channel of its [`News`]. Closing that ends a sandbox that has a
+/// command.
 pub fn start(store: &Store, run: &Run) -> Result<Channel> {
     run.config.check_workspace()?;
     run.name.as_deref().map_or(Ok(()), gabion_store::check_name)?;

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use gabion_base::{Error, text};
-use gabion_guest::protocol::{Exec, Status};
+use gabion_guest::protocol::Exec;
 use gabion_policy::{Host, Preset};
 
 use crate::limits::Resource;
@@ -24,18 +24,14 @@ pub(super) enum Interruption {
 #[derive(Default)]
 pub(super) struct Observed {
     pub is_ready: bool,
-    pub pid: u32,
-    pub status: Option<Status>,
-    /// The command could not be started, with the exit status for that.
-    pub failure: Option<(u8, Error)>,
     pub interruption: Option<Interruption>,
-    pub input_read: Option<usize>,
     pub orphans: u64,
     pub commands: usize,
     /// The package managers that ran, whose presets may be the remedy for a blocked host.
     pub managers: Vec<Preset>,
     pub reached: BTreeSet<Host>,
-    pub blocked: Vec<(Host, u16, Option<String>)>,
+    /// What the kernel had counted for memory and for processes, when a command last failed.
+    pub counted_hits: [u64; 2],
     pub limits_hit: Vec<(Resource, String)>,
 }
 
@@ -62,12 +58,16 @@ impl Observed {
             self.reached.insert(host);
         }
     }
+}
 
-    pub fn note_blocked(&mut self, host: Host, port: u16, remedy: Option<String>) {
-        if self.blocked.len() < MOST_HOSTS
-            && !self.blocked.iter().any(|known| known.0 == host && known.1 == port)
-        {
-            self.blocked.push((host, port, remedy));
+/// The destinations that were blocked while a command ran, each with the flag that would allow it.
+#[derive(Default)]
+pub(super) struct Refusals(pub Vec<(Host, u16, Option<String>)>);
+
+impl Refusals {
+    pub fn note(&mut self, host: &Host, port: u16, remedy: Option<&String>) {
+        if self.0.len() < MOST_HOSTS && !self.0.iter().any(|known| known.0 == *host && known.1 == port) {
+            self.0.push((host.clone(), port, remedy.cloned()));
         }
     }
 }

@@ -1,31 +1,39 @@
-//! The supervisor's loop, while the command runs.
+//! The supervisor's loop, while the sandbox is up.
 
+use std::collections::BTreeMap;
 use std::io;
 use std::net::UdpSocket;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixListener;
 use std::path::PathBuf;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use gabion_audit::{Event, MAX_LOG_SIZE, Writer};
-use gabion_base::channel::{Channel, wait};
-use gabion_base::{Context, Error, Result, text};
-use gabion_guest::protocol::{Control, Exec, FromGuest, Report, ToGuest, VERSION};
+use gabion_base::channel::{Channel, wait_for_any};
+use gabion_base::{Context, Error, Result, Time, text};
+use gabion_guest::protocol::{Exec, FIRST_JOB, FromGuest, Job, Status, ToGuest, VERSION};
 use gabion_jail::cgroup::Cgroup;
 use gabion_jail::{Jail, Settling};
 use gabion_net::{Gateway, Notice};
 use gabion_store::{CachedDirectory, Record, Sandbox, Store};
 use gabion_survey::Survey;
+use gabion_tiers::view::Sentry;
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use rustix::event::PollFlags;
 use rustix::io::Errno;
 
+use super::clients::{Client, Role, Stillness};
+use super::files::FileLog;
 use super::observed::{Interruption, Observed};
+use super::sessions::Session;
 use super::{Message, Postman, Run};
 use crate::limits::{Limits, Resource};
 use crate::news::{News, Started};
 use crate::watch::Watch;
 
+/// How often a sandbox that is being stopped is checked for processes.
+const STOP_CHECK: Duration = Duration::from_millis(5);
 /// An honest guest keeps within its windows, and at the end empties pipes of at most 1 MiB each.
 const MAX_BACKLOG: usize = 8 << 20;
 const DNS_QUESTIONS_PER_TURN: usize = 32;
@@ -49,22 +57,59 @@ pub(super) struct Running<'a> {
     pub _stored_masks: Vec<CachedDirectory>,
     pub observed: Observed,
     pub began: Instant,
+    pub began_at: Time,
+    /// What each command starts from.
+    pub template: Job,
+    /// The name and id of the one user inside.
+    pub user: (String, u32),
+    pub sentry: Sentry,
+    /// Handles on the overlays that follow the host, and whether each is writable.
+    pub overlays: Vec<(OwnedFd, bool)>,
+    pub shared_memory: Option<OwnedFd>,
+    pub listener: Option<UnixListener>,
+    pub clients: BTreeMap<u32, Client>,
+    pub clients_seen: u32,
+    pub sessions: BTreeMap<u32, Session>,
+    pub jobs_seen: u32,
+    pub stillness: Stillness,
+    /// How long after the start a `stop` gives up waiting.
+    pub stop_by: Option<Duration>,
+    pub files: FileLog,
+    /// News waits until other commands can have the sandbox.
+    pub is_closing: bool,
 }
 
 impl Running<'_> {
-    pub fn supervise(mut self, mut client: Channel) {
-        if let Err(error) = self.serve(&mut client) {
+    pub fn supervise(mut self, starter: Channel) {
+        if self.run.is_lasting() {
+            self.admit(starter, Role::Starter);
+        } else {
+            let client = self.admit(starter, Role::Attached(FIRST_JOB));
+            self.sessions.insert(FIRST_JOB, Session::new(&self.template, None, Some(client)));
+        }
+        if let Err(error) = self.serve() {
             self.observed.interruption = Some(Interruption::Fault(error));
         }
-        self.finish(client);
+        self.finish();
     }
 
     fn is_over(&self) -> bool {
-        let Observed { status, interruption, failure, pid, .. } = &self.observed;
-        status.is_some() || interruption.is_some() || (failure.is_some() && *pid == 0)
+        let has_ended = |first: &Session| !first.is_running() || (first.failure.is_some() && first.pid == 0);
+        self.observed.interruption.is_some() || self.sessions.get(&FIRST_JOB).is_some_and(has_ended)
     }
 
-    fn serve(&mut self, client: &mut Channel) -> Result<()> {
+    /// How long until something is due.
+    fn patience(&self) -> Option<Duration> {
+        let deadlines = [self.limits.timeout, self.watch.first_check().filter(|_| self.observed.is_ready)];
+        let left =
+            deadlines.into_iter().flatten().map(|deadline| deadline.saturating_sub(self.began.elapsed()));
+        let others = [self.stop_by.map(|_| STOP_CHECK), self.stillness.time_left(), self.files.time_left()];
+        left.chain(others.into_iter().flatten())
+            .chain(self.sessions.values().filter_map(Session::time_left))
+            .min()
+    }
+
+    fn serve(&mut self) -> Result<()> {
         let endings = SigSet::from(Signal::SIGTERM) | Signal::SIGINT | Signal::SIGHUP;
         let endings =
             endings.thread_block().and_then(|()| SignalFd::with_flags(&endings, SfdFlags::SFD_CLOEXEC));
@@ -72,26 +117,28 @@ impl Running<'_> {
         let mut settling = Settling::begin();
         while !self.is_over() {
             self.log.flush().cannot("write the audit log")?;
-            let deadlines = [self.limits.timeout, self.watch.first_check()];
-            let patience = deadlines
-                .into_iter()
-                .flatten()
-                .min()
-                .map(|deadline| deadline.saturating_sub(self.began.elapsed()));
-            let sources = [
+            let readable = |fd| (fd, PollFlags::IN);
+            let mut sources = vec![
                 Some((self.jail.channel.as_fd(), self.jail.channel.interest())),
-                Some((client.as_fd(), client.interest())),
-                self.resolver.as_ref().map(|resolver| (resolver.as_fd(), PollFlags::IN)),
-                Some((self.inbox.as_fd(), PollFlags::IN)),
-                Some((endings.as_fd(), PollFlags::IN)),
+                self.resolver.as_ref().map(AsFd::as_fd).map(readable),
+                Some(readable(self.inbox.as_fd())),
+                Some(readable(endings.as_fd())),
+                self.listener.as_ref().map(AsFd::as_fd).map(readable),
             ];
-            let [guest, attached, dns, inbox, ending] =
-                wait(sources, settling.turn(patience)).cannot("wait")?.map(|ready| !ready.is_empty());
-            if guest && !self.hear_guest(client)? && !self.is_over() {
+            sources.extend(
+                self.clients.values().map(|client| Some((client.channel.as_fd(), client.channel.interest()))),
+            );
+            let ready = wait_for_any(&sources, settling.turn(self.patience())).cannot("wait")?;
+            let Some((own, of_clients)) = ready.split_first_chunk() else { continue };
+            let [guest, dns, inbox, ending, caller] = own.map(|ready| !ready.is_empty());
+            let speaking = self.clients.keys().zip(of_clients).filter(|(_, ready)| !ready.is_empty());
+            let speaking: Vec<u32> = speaking.map(|(id, _)| *id).collect();
+            if guest && !self.hear_guest()? && !self.is_over() {
                 self.lost_guest()?;
             }
-            if ending || (attached && !self.hear_client(client).unwrap_or(false)) {
-                self.observed.interruption = Some(Interruption::Abandoned);
+            speaking.into_iter().for_each(|client| self.hear_client(client));
+            if caller {
+                self.accept();
             }
             if dns {
                 self.answer_dns();
@@ -99,23 +146,41 @@ impl Running<'_> {
             if dns || inbox {
                 self.read_inbox();
             }
-            self.watch.start_when_due(self.began.elapsed(), &self.inbox)?;
-            if self.limits.timeout.is_some_and(|limit| self.began.elapsed() >= limit) && !self.is_over() {
-                self.hit(Resource::Timeout, true);
+            let is_emptied = || self.watch.is_empty() && !self.sessions.values().any(Session::is_running);
+            if ending || self.stop_by.is_some_and(|due| self.began.elapsed() >= due || is_emptied()) {
+                self.observed.interruption.get_or_insert(Interruption::Abandoned);
             }
-            if self.log.size() > MAX_LOG_SIZE {
-                return Err(Error::new("the audit log passed 1 GiB, so the sandbox was stopped")
-                    .fix("split the work into several runs"));
-            }
+            self.keep_time()?;
+        }
+        Ok(())
+    }
+
+    fn keep_time(&mut self) -> Result<()> {
+        // A command that ends within moments pays for neither the thread nor the socket.
+        if self.observed.is_ready
+            && self.watch.start_when_due(self.began.elapsed(), &self.inbox)?
+            && self.listener.is_none()
+        {
+            // A run does without it on a full disk.
+            let _ = self.listen();
+        }
+        if self.limits.timeout.is_some_and(|limit| self.began.elapsed() >= limit) && !self.is_over() {
+            self.hit(Resource::Timeout, true);
+        }
+        if self.stillness.time_left() == Some(Duration::ZERO) {
+            self.hear_paused(false);
+        }
+        self.enforce_timeouts();
+        self.look_at_files_when_due();
+        if self.log.size() > MAX_LOG_SIZE {
+            return Err(Error::new("the audit log passed 1 GiB, so the sandbox was stopped")
+                .fix("split the work into several runs"));
         }
         Ok(())
     }
 
     /// The kernel may have picked the guest when memory ran out.
     fn lost_guest(&mut self) -> Result<()> {
-        if let Some((_, error)) = self.observed.failure.take() {
-            return Err(error);
-        }
         if self.cgroup.hits(gabion_jail::cgroup::Controller::Memory) == 0 {
             return Err(Error::new("the sandbox's first process was killed"));
         }
@@ -123,35 +188,30 @@ impl Running<'_> {
         Ok(())
     }
 
-    fn tell_guest(&mut self, message: &ToGuest) {
+    pub fn tell_guest(&mut self, message: &ToGuest) {
         // A guest that has gone shows as the end of its channel.
         let _ = self.jail.channel.post(message);
     }
 
-    /// False when the client has gone.
-    fn hear_client(&mut self, client: &mut Channel) -> io::Result<bool> {
-        client.flush()?;
-        let open = client.fill()?;
-        while let Some(control) = client.take::<Control>()? {
-            self.tell_guest(&ToGuest::Control(control));
-        }
-        Ok(open)
-    }
-
     /// False when the guest has gone.
-    pub fn hear_guest(&mut self, client: &mut Channel) -> Result<bool> {
+    pub fn hear_guest(&mut self) -> Result<bool> {
         let _ = self.jail.channel.flush();
         let open = self.jail.channel.fill().cannot("hear the guest")?;
         while let Some(message) = self.jail.channel.take().cannot("understand the guest")? {
-            self.handle(message, client)?;
+            self.handle(message)?;
         }
-        if client.backlog().max(self.jail.channel.backlog()) > MAX_BACKLOG {
+        let is_swamped = self.clients.values().any(|client| client.channel.backlog() > MAX_BACKLOG);
+        if is_swamped || self.jail.channel.backlog() > MAX_BACKLOG * (1 + self.sessions.len()) {
             return Err(Error::new("the guest does not keep to the protocol"));
         }
         Ok(open)
     }
 
-    fn handle(&mut self, message: FromGuest, client: &mut Channel) -> Result<()> {
+    fn session(&mut self, job: u32) -> impl Iterator<Item = &mut Session> {
+        self.sessions.get_mut(&job).into_iter().filter(|session| session.is_running())
+    }
+
+    fn handle(&mut self, message: FromGuest) -> Result<()> {
         let channel = &mut self.jail.channel;
         let mut descriptors = |count: u8| {
             (0..count)
@@ -160,30 +220,45 @@ impl Running<'_> {
                 .cannot("understand the guest")
         };
         match message {
-            FromGuest::Ready { version: VERSION, enforced } if !self.observed.is_ready => {
-                let mut given = descriptors(2)?.into_iter();
+            FromGuest::Ready { version: VERSION, enforced, overlays } if !self.observed.is_ready => {
+                let mut given = descriptors(u8::try_from(overlays.len() + 3).unwrap_or(u8::MAX))?.into_iter();
                 self.resolver = given.next().map(UdpSocket::from);
                 self.watch.show_processes(given.next());
+                (self.shared_memory, self.overlays) = (given.next(), given.zip(overlays).collect());
+                if self.run.is_lasting() {
+                    self.listen()?;
+                }
                 (self.observed.is_ready, self.started.landlock) = (true, enforced.landlock);
-                let _ = client.post(&News::Started(self.started.clone()));
+                let started = News::Started(self.started.clone());
+                self.clients_in(|role| matches!(role, Role::Attached(_)))
+                    .into_iter()
+                    .for_each(|id| self.tell(id, &started));
+                self.clients_in(|role| matches!(role, Role::Starter))
+                    .into_iter()
+                    .for_each(|id| self.dismiss(id, &started));
             }
             FromGuest::Ready { .. } => return Err(Error::new("the guest speaks another protocol")),
-            FromGuest::Failed { code, error } => self.observed.failure = Some((code, error)),
-            FromGuest::Started { pid } => self.observed.pid = pid,
+            FromGuest::Broken(error) => return Err(error),
+            FromGuest::Refused { job, error } => {
+                self.handle(FromGuest::Failed { job, code: 125, error })?;
+                self.handle(FromGuest::Exited {
+                    job,
+                    status: Status::Exited(125),
+                    input_read: 0,
+                    orphans: 0,
+                })?;
+                self.forget_spent(Some(job));
+            }
+            FromGuest::Failed { job, code, error } => {
+                self.session(job).for_each(|session| session.failure = Some((code, error.clone())));
+            }
+            FromGuest::Started { job, pid } => self.session(job).for_each(|session| session.pid = pid),
             FromGuest::Exec(exec) => {
                 self.observed.note_exec(&exec);
                 self.log.record(exec_event(&exec));
             }
-            FromGuest::Report(report) => {
-                if let Report::Output(stream, data) = &report {
-                    self.log.output(
-                        self.observed.pid,
-                        ["stdout", "stderr", "terminal"][*stream as usize],
-                        data,
-                    );
-                }
-                let _ = client.post(&News::Report(report));
-            }
+            FromGuest::Report(job, report) => self.hear_report(job, report),
+            FromGuest::Paused(is_still) => self.hear_paused(is_still),
             FromGuest::Connect { id, pid, address, blocking } => {
                 self.gateway.connect(id, pid, address, blocking)?
             }
@@ -196,10 +271,12 @@ impl Running<'_> {
                 refusal.inspect(|_| self.hit(Resource::Disk, false));
                 self.tell_guest(&ToGuest::Verdict { id, refusal });
             }
-            FromGuest::Exited { status, input_read, orphans } => {
-                (self.observed.status, self.observed.input_read, self.observed.orphans) =
-                    (Some(status), Some(input_read), orphans);
+            FromGuest::Exited { job, status, input_read, orphans } => {
+                let Some(session) = self.session(job).next() else { return Ok(()) };
+                (session.status, session.input_read) = (Some(status), Some(input_read));
+                if job == FIRST_JOB { self.observed.orphans = orphans } else { self.conclude(job) }
             }
+            FromGuest::Spent { job } => self.forget_spent(Some(job)),
         }
         Ok(())
     }
@@ -216,11 +293,15 @@ impl Running<'_> {
     pub fn read_inbox(&mut self) {
         for message in self.inbox.take() {
             match message {
+                // The watcher repeats what the kernel has counted at each check.
+                Message::Limit { resource, fatal: false } if self.has_hit(resource) => {}
                 Message::Limit { resource, fatal } => self.hit(resource, fatal),
+                Message::Files(changes, took) => self.hear_files(&changes, took),
                 Message::Network(Notice::Record(event)) => self.log.record(event),
                 Message::Network(Notice::Reached(host)) => self.observed.note_reached(host),
                 Message::Network(Notice::Blocked { host, port, remedy }) => {
-                    self.observed.note_blocked(host, port, remedy)
+                    let running = self.sessions.values_mut().filter(|session| session.is_concerned());
+                    running.for_each(|session| session.refusals.note(&host, port, remedy.as_ref()));
                 }
                 Message::Network(Notice::Verdict { id, refusal }) => {
                     self.tell_guest(&ToGuest::Verdict { id, refusal })
@@ -230,13 +311,14 @@ impl Running<'_> {
         }
     }
 
+    fn has_hit(&self, resource: Resource) -> bool {
+        self.observed.limits_hit.iter().any(|(known, _)| *known == resource)
+    }
+
     /// Each limit is recorded the first time that it is hit.
     pub fn hit(&mut self, resource: Resource, fatal: bool) {
         if fatal && !self.is_over() {
             self.observed.interruption = Some(Interruption::Limit(resource));
-        }
-        if self.observed.limits_hit.iter().any(|(known, _)| *known == resource) {
-            return;
         }
         let (name, value) = (resource.name(), self.limits.show(resource));
         let effect = match resource {
@@ -248,8 +330,15 @@ impl Running<'_> {
         };
         let what = if resource == Resource::Timeout { "time" } else { name };
         let message = format!("{what} limit reached (--{name} {value}): {effect}");
-        self.log.record(Event::Limit { limit: name.to_owned(), value, message: message.clone() });
-        self.observed.limits_hit.push((resource, message));
+        for session in self.sessions.values_mut().filter(|session| session.is_concerned()) {
+            if session.limits_hit.iter().all(|(known, _)| *known != resource) {
+                session.limits_hit.push((resource, message.clone()));
+            }
+        }
+        if !self.has_hit(resource) {
+            self.log.record(Event::Limit { limit: name.to_owned(), value, message: message.clone() });
+            self.observed.limits_hit.push((resource, message));
+        }
     }
 }
 

@@ -5,7 +5,7 @@
 
 use std::collections::HashSet;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use gabion_base::{Context, Result, Time, tree};
@@ -23,6 +23,19 @@ const IDLE_WALK_PAUSE: Duration = Duration::from_secs(2);
 /// With less than this free, all that the filesystem lost is put down to the sandbox, which may be
 /// holding files where no walk finds them.
 const RESERVE: u64 = 512 * MIB;
+
+/// What a sandbox that starts over its limit may still write.
+const ROOM_TO_TIDY: u64 = 16 * MIB;
+const UNLIMITED: u64 = 1 << 56;
+
+/// The disk that these directories take up. A file that several have counts once.
+pub(crate) fn measure(directories: &[PathBuf]) -> u64 {
+    let mut tally = Tally { limit: UNLIMITED, ..Tally::default() };
+    for directory in directories.iter().filter_map(|path| tree::open_root(path).ok()) {
+        tally.directory(directory.as_fd(), Time(i64::MIN), 0, true);
+    }
+    tally.bytes % UNLIMITED
+}
 
 struct Area {
     root: OwnedFd,
@@ -68,6 +81,15 @@ impl DiskMeter {
             promised: 0,
             next_walk,
         })
+    }
+
+    pub fn take_over(&mut self, may_be_over: bool) {
+        self.next_walk = Instant::now();
+        if may_be_over {
+            let limit = std::mem::replace(&mut self.limit, UNLIMITED);
+            let used = self.walk(&Processes(None));
+            self.limit = if used >= limit { used + ROOM_TO_TIDY } else { limit };
+        }
     }
 
     /// How much more may be written at least. `None` once the limit is reached.

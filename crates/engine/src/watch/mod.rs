@@ -15,8 +15,10 @@ use gabion_jail::cgroup::{Cgroup, Controller};
 use gabion_policy::Settings;
 
 use crate::limits::{Limits, Resource};
+use crate::news::Usage;
 use crate::supervisor::{Message, Postman};
 use disk::DiskMeter;
+pub(crate) use disk::measure;
 use processes::Processes;
 
 const SOONEST: Duration = Duration::from_millis(10);
@@ -37,6 +39,8 @@ struct Gauges {
 
 pub(crate) struct Watch {
     gauges: Arc<Mutex<Gauges>>,
+    /// The same as the gauges have, to be read while those are busy with a walk.
+    processes: Processes,
     /// Dropping this ends the thread.
     thread: Option<mpsc::Sender<()>>,
 }
@@ -59,12 +63,13 @@ impl Watch {
         let (reports_throttling, measures_at_end) = (asked.cpus.is_some(), asked.disk.is_some());
         let gauges =
             Gauges { limits, cgroup, reports_throttling, measures_at_end, disk, processes: Processes(None) };
-        Ok(Self { gauges: Arc::new(Mutex::new(gauges)), thread: None })
+        Ok(Self { gauges: Arc::new(Mutex::new(gauges)), processes: Processes(None), thread: None })
     }
 
     /// Takes the sandbox's own `/proc`.
-    pub fn show_processes(&self, proc: Option<OwnedFd>) {
-        lock(&self.gauges).processes = Processes(proc);
+    pub fn show_processes(&mut self, proc: Option<OwnedFd>) {
+        self.processes = Processes(proc.map(Arc::new));
+        lock(&self.gauges).processes = self.processes.clone();
     }
 
     /// How long after the start the thread is due, until it runs.
@@ -72,9 +77,10 @@ impl Watch {
         self.thread.is_none().then_some(SOONEST)
     }
 
-    pub fn start_when_due(&mut self, elapsed: Duration, inbox: &Postman) -> Result<()> {
+    /// True the one time that it does.
+    pub fn start_when_due(&mut self, elapsed: Duration, inbox: &Postman) -> Result<bool> {
         if self.first_check().is_none_or(|due| elapsed < due) {
-            return Ok(());
+            return Ok(false);
         }
         let (gauges, inbox, (keep, stopped)) = (self.gauges.clone(), inbox.clone(), mpsc::channel());
         let watch = move || {
@@ -85,7 +91,21 @@ impl Watch {
         };
         std::thread::Builder::new().name("limits".into()).spawn(watch).cannot("start watching the limits")?;
         self.thread = Some(keep);
-        Ok(())
+        Ok(true)
+    }
+
+    /// For a sandbox that has files already. One that `may_be_over` its limit gets the room to delete some.
+    pub fn take_over(&self, may_be_over: bool) {
+        lock(&self.gauges).disk.take_over(may_be_over);
+    }
+
+    /// Whether nothing runs but the guest.
+    pub fn is_empty(&self) -> bool {
+        self.processes.is_empty()
+    }
+
+    pub fn usage(&self) -> Usage {
+        self.processes.report()
     }
 
     /// Whether the sandbox may take this much disk at a stroke.
@@ -107,7 +127,7 @@ impl Watch {
         self.thread = None;
         let gauges = &mut *lock(&self.gauges);
         // It holds the sandbox's mounts.
-        gauges.processes = Processes(None);
+        (self.processes, gauges.processes) = (Processes(None), Processes(None));
         gauges.disk.headroom(&gauges.processes, gauges.measures_at_end).is_none().then_some(Resource::Disk)
     }
 }

@@ -4,22 +4,38 @@ use std::ffi::OsString;
 use std::io::Read;
 use std::os::fd::OwnedFd;
 use std::path::Path;
+use std::sync::Arc;
+use std::time::Duration;
 
 use gabion_base::tree;
 use rustix::fs::{AtFlags, FileType, Stat};
 
-pub(super) struct Processes(pub Option<OwnedFd>);
+use crate::news::Usage;
 
-#[derive(Default)]
-pub(super) struct Usage {
-    pub memory: u64,
-    pub tasks: u64,
-}
+#[derive(Clone)]
+pub(super) struct Processes(pub Option<Arc<OwnedFd>>);
 
 impl Processes {
     /// Their directories, without the guest's own.
     fn all(&self) -> impl Iterator<Item = OwnedFd> {
         self.0.iter().flat_map(|proc| numbered(proc, ""))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.all().next().is_none()
+    }
+
+    /// With the time of all processes so far: one that has ended is counted by the one that reaped it.
+    pub fn report(&self) -> Usage {
+        let ticks = |process: OwnedFd| -> u64 {
+            let stat = read(&process, "stat");
+            let fields = stat.rsplit(')').next().unwrap_or_default().split_whitespace();
+            fields.skip(11).take(4).filter_map(|field| field.parse::<u64>().ok()).sum()
+        };
+        let guest = self.0.iter().filter_map(|proc| tree::open_dir(proc, "1").ok());
+        let millis =
+            self.all().chain(guest).map(ticks).sum::<u64>() * 1000 / rustix::param::clock_ticks_per_second();
+        Usage { cpu: Duration::from_millis(millis), ..self.usage(0) }
     }
 
     /// Pages that processes share count for each of them, unless that would pass `limit`.
@@ -33,6 +49,7 @@ impl Processes {
         let mut usage = Usage::default();
         for status in living("status", "RssAnon:") {
             usage.memory += 1024 * sum(&status, &["RssAnon:", "RssShmem:", "VmSwap:"]);
+            usage.processes += 1;
             usage.tasks += sum(&status, &["Threads:"]);
         }
         if usage.memory > limit {

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use gabion_base::channel::{Channel, wait};
 use gabion_base::{Context, Error, Result};
 use gabion_engine::{News, Settling, Started, Summary};
-use gabion_guest::protocol::{Control, Report, Stdio, Stream};
+use gabion_guest::protocol::{self, Control, Report, Stdio, Stream, WindowSize};
 use nix::sys::signal::{self, SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::unistd::Pid;
@@ -40,6 +40,8 @@ const HANG_UP_GRACE: Duration = Duration::from_secs(2);
 const BACKGROUND_CHECK: Duration = Duration::from_millis(200);
 
 const CONTROL_C: u8 = 3;
+/// Ctrl-P and then Ctrl-Q. The first is not held back, since shells and editors use it.
+const DETACH_KEYS: [u8; 2] = [16, 17];
 
 /// The user pressed Ctrl-C.
 #[derive(Clone, Copy)]
@@ -61,11 +63,38 @@ impl Interrupt {
 
 pub struct Attachment {
     terminal: Option<Terminal>,
+    /// The command was there before.
+    is_resumed: bool,
 }
+
+/// The command's summary, and the Ctrl-C that killed it.
+type End = (Summary, Option<Interrupt>);
 
 impl Attachment {
     pub fn new() -> Result<Self> {
-        Ok(Self { terminal: Terminal::find().cannot("read the terminal's settings")? })
+        Ok(Self { terminal: Terminal::find().cannot("read the terminal's settings")?, is_resumed: false })
+    }
+
+    /// For a command that has pipes, whatever this process has.
+    pub fn without_terminal() -> Self {
+        Self { terminal: None, is_resumed: false }
+    }
+
+    pub fn resumed(self) -> Self {
+        Self { is_resumed: true, ..self }
+    }
+
+    pub fn stdio_for_exec(&self, wants_terminal: bool, is_detached: bool) -> Stdio {
+        let size = WindowSize { rows: 24, columns: 80 };
+        let plain = protocol::Terminal {
+            streams: [is_detached, true, true],
+            size,
+            erase: 0x7f,
+            utf8: true,
+            shared: false,
+        };
+        let stdio = if is_detached { Stdio::default() } else { self.stdio() };
+        Stdio { terminal: stdio.terminal.or(wants_terminal.then_some(plain)), ..stdio }
     }
 
     pub fn stdio(&self) -> Stdio {
@@ -77,11 +106,22 @@ impl Attachment {
     }
 
     /// Returns when the sandbox has ended and all its output is written. The terminal is then as it was.
-    pub fn relay(
+    pub fn relay(self, news: Channel, on_start: impl FnOnce(&Started)) -> Result<End> {
+        self.relay_as(false, news, on_start)?
+            .ok_or_else(|| Error::new("the supervisor let go of the command"))
+    }
+
+    /// The same for a command that has started in a lasting sandbox. `None` if it goes on without this process.
+    pub fn follow(self, news: Channel) -> Result<Option<End>> {
+        self.relay_as(true, news, |_| {})
+    }
+
+    fn relay_as(
         self,
+        can_detach: bool,
         news: Channel,
         on_start: impl FnOnce(&Started),
-    ) -> Result<(Summary, Option<Interrupt>)> {
+    ) -> Result<Option<End>> {
         let watched =
             FORWARDED.into_iter().filter(|signal| !gabion_engine::signal_is_ignored(*signal as i32));
         let watched: SigSet = watched.chain([Signal::SIGWINCH, Signal::SIGCONT]).collect();
@@ -91,30 +131,40 @@ impl Attachment {
         let mut relay = Relay {
             news,
             signals: signals.cannot("watch for signals")?,
-            input: (!rustix::termios::isatty(stdio::stdin())).then(Input::new),
+            input: (self.terminal.is_none() || !rustix::termios::isatty(stdio::stdin())).then(Input::new),
             outputs: [
                 Some(Output::new(stdio::stdout())),
                 Some(Output::new(stdio::stderr())),
-                screen.map(Output::new),
+                Some(screen.map_or_else(|| Output::new(stdio::stdout()), Output::new)),
             ],
+            quit_detaches: self.is_resumed && self.terminal.is_none(),
             terminal: self.terminal,
-            has_started: false,
+            has_started: can_detach,
+            can_detach,
+            is_detached: false,
+            last_key: 0,
             hung_up: None,
             interrupt: None,
             settling: Settling::begin(),
         };
+        // A change of size makes a full-screen program draw itself again.
+        if let Some(size) = relay.terminal.as_ref().map(Terminal::size).filter(|_| self.is_resumed) {
+            relay.tell(&Control::Resize(WindowSize { columns: size.columns.saturating_sub(1), ..size }));
+            relay.tell(&Control::Resize(size));
+        }
         let summary = relay.run(on_start);
         let interrupt = relay.interrupt;
         let flushed = relay.flush(&watched);
-        let summary = summary.map(|summary| match flushed {
+        let Some(summary) = summary? else { return Ok(None) };
+        let summary = match flushed {
             // The command's own writes succeeded, so it cannot have reported this.
             Err(error) if summary.error.is_none() => {
                 Summary { code: crate::FAILED, error: Some(error), ..summary }
             }
             _ => summary,
-        })?;
+        };
         let interrupt = interrupt.filter(|_| summary.signal == Some(Signal::SIGINT as u8));
-        Ok((summary, interrupt))
+        Ok(Some((summary, interrupt)))
     }
 }
 
@@ -126,16 +176,19 @@ struct Relay {
     /// Indexed by [`Stream`].
     outputs: [Option<Output>; 3],
     has_started: bool,
+    can_detach: bool,
+    quit_detaches: bool,
+    is_detached: bool,
+    last_key: u8,
     hung_up: Option<Instant>,
     interrupt: Option<Interrupt>,
     settling: Settling,
 }
 
 impl Relay {
-    fn run(&mut self, on_start: impl FnOnce(&Started)) -> Result<Summary> {
-        let mut on_start = Some(on_start);
-        loop {
-            let is_open = self.turn().cannot("relay the command's streams")?;
+    fn run(&mut self, on_start: impl FnOnce(&Started)) -> Result<Option<Summary>> {
+        let (mut on_start, mut is_open) = (Some(on_start), true);
+        while !self.is_detached {
             while let Some(news) = self.news.take().cannot("understand the supervisor")? {
                 match news {
                     News::Started(started) => {
@@ -144,12 +197,14 @@ impl Relay {
                     }
                     News::Report(report) => self.hear(report),
                     News::Failed(error) => return Err(error),
+                    News::Detached => return Ok(None),
+                    News::Stale | News::Status(_) | News::Done => {}
                     News::Finished(summary) => {
                         self.input
                             .iter()
                             .zip(summary.input_read)
                             .for_each(|(input, read)| input.leave_after(read));
-                        return Ok(summary);
+                        return Ok(Some(summary));
                     }
                 }
             }
@@ -161,7 +216,9 @@ impl Relay {
                 // The supervisor then ends the sandbox, and still reports on it.
                 let _ = rustix::net::shutdown(&self.news, rustix::net::Shutdown::Write);
             }
+            is_open = self.turn().cannot("relay the command's streams")?;
         }
+        Ok(None)
     }
 
     fn tell(&mut self, control: &Control) {
@@ -209,6 +266,7 @@ impl Relay {
             if keys.contains(&CONTROL_C) {
                 self.interrupt = Some(Interrupt { reached_job: false });
             }
+            let keys = self.until_detach(keys);
             self.tell(&Control::Keys(keys));
         }
         if !signal.is_empty()
@@ -228,6 +286,15 @@ impl Relay {
         }
         let _ = self.news.flush();
         Ok(news.is_empty() || self.news.fill()?)
+    }
+
+    fn until_detach(&mut self, mut keys: Vec<u8>) -> Vec<u8> {
+        let mut is_second = |key: &u8| [std::mem::replace(&mut self.last_key, *key), *key] == DETACH_KEYS;
+        if let Some(end) = keys.iter().position(&mut is_second).filter(|_| self.can_detach) {
+            keys.truncate(end.saturating_sub(1));
+            self.is_detached = true;
+        }
+        keys
     }
 
     fn hear(&mut self, report: Report) {
@@ -264,6 +331,8 @@ impl Relay {
                 }
             }
             Signal::SIGHUP if self.terminal.as_ref().is_some_and(Terminal::is_gone) => self.hang_up(),
+            Signal::SIGQUIT if self.quit_detaches => self.is_detached = true,
+            Signal::SIGHUP if self.can_detach => self.is_detached = true,
             // With no terminal the command's process group is an orphan, for which the kernel drops SIGTSTP.
             Signal::SIGTSTP if self.terminal.is_none() => {
                 self.signal_command(Signal::SIGSTOP);
@@ -275,6 +344,10 @@ impl Relay {
 
     fn hang_up(&mut self) {
         (self.terminal, self.outputs[Stream::Terminal as usize]) = (None, None);
+        self.is_detached = self.can_detach;
+        if self.is_detached {
+            return;
+        }
         self.hung_up = Some(Instant::now());
         self.signal_command(Signal::SIGHUP);
     }

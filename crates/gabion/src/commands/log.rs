@@ -16,13 +16,12 @@ use crate::say::{self, Out};
 
 const FOLLOW_PAUSE: Duration = Duration::from_millis(50);
 
-pub fn log(arguments: &arguments::Log) -> Result<()> {
+pub fn log(store: &Store, arguments: &arguments::Log) -> Result<()> {
     let moment = |flag: &str, value: &Option<String>| {
         value.as_deref().map(parse_moment).transpose().map_err(|error| error.at(flag))
     };
     let (since, until) = (moment("--since", &arguments.since)?, moment("--until", &arguments.until)?);
-    let store = Store::open()?;
-    let file = find(&store, arguments.name.as_deref())?;
+    let file = find(store, arguments.name.as_deref())?;
     let mut reader = Reader::open(&file.path).cannot_on("read", &file.path)?;
     let is_wanted = |record: &Record| {
         since.is_none_or(|since| record.time >= since)
@@ -31,7 +30,7 @@ pub fn log(arguments: &arguments::Log) -> Result<()> {
                 || arguments.types.iter().any(|name| name == record.event.type_name()))
     };
     let is_running = || {
-        Stored::open(&store, &file.name)
+        Stored::open(store, &file.name)
             .is_ok_and(|stored| stored.record.id == file.id && stored.sandbox.is_locked())
     };
     let mut tree = Tree::default();

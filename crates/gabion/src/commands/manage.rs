@@ -2,45 +2,42 @@
 
 use gabion_base::text::{self, count};
 use gabion_base::{Result, Time};
-use gabion_engine::sandboxes::{self, Stored};
+use gabion_engine::prune;
+use gabion_engine::sandboxes::{self, State, Stored};
 use gabion_policy::units::show_duration;
-use serde_json::json;
+use gabion_review::Tally;
+use gabion_store::Store;
+use serde_json::{Value, json};
 
-use super::{current_directory, store_for_review, summary};
-use crate::{FAILED, arguments, say};
+use super::{current_directory, for_each, summary, take_turn};
+use crate::{arguments, ask, say};
 
-fn is_running(stored: &Stored) -> bool {
-    stored.record.ending.is_none() && stored.sandbox.is_locked()
+pub fn describe(stored: &Stored, tally: Option<Tally>) -> Value {
+    let record = &stored.record;
+    json!({
+        "name": stored.sandbox.name,
+        "id": record.id,
+        "state": stored.state().name(),
+        "lasting": record.lasting,
+        "created": record.created,
+        "isolation": record.isolation,
+        "workspace": text::lossy(record.workspace.as_os_str().as_encoded_bytes()),
+        "workspace_mode": record.workspace_mode,
+        "command": record.command.iter().map(|word| text::lossy(word.as_encoded_bytes())).collect::<Vec<_>>(),
+        "exit_code": record.ending.map(|ending| ending.code),
+        "unapplied": tally.map(|tally| tally.has_work()),
+    })
 }
 
-fn state(stored: &Stored) -> &'static str {
-    if is_running(stored) { "running" } else { "stopped" }
-}
-
-pub fn ls(arguments: &arguments::Ls) -> Result<()> {
-    let (store, current) = (store_for_review()?, current_directory()?);
-    let (all, damaged) = sandboxes::all(&store);
+pub fn ls(store: &Store, arguments: &arguments::Ls) -> Result<()> {
+    let ((all, damaged), current) = (sandboxes::all(store), current_directory()?);
     let (listed, others): (Vec<_>, Vec<_>) = all
         .iter()
         .rev()
-        .partition(|stored| arguments.all || stored.belongs_to(&current) || is_running(stored));
+        .partition(|stored| arguments.all || stored.belongs_to(&current) || stored.state() != State::Stopped);
     let tally = |stored: &Stored| stored.changes().ok().map(|changes| changes.tally());
     if arguments.format.json {
-        let describe = |stored: &&Stored| {
-            let record = &stored.record;
-            json!({
-                "name": stored.sandbox.name,
-                "id": record.id,
-                "state": state(stored),
-                "created": record.created,
-                "isolation": record.isolation,
-                "workspace": text::lossy(record.workspace.as_os_str().as_encoded_bytes()),
-                "workspace_mode": record.workspace_mode,
-                "command": record.command.iter().map(|word| text::lossy(word.as_encoded_bytes())).collect::<Vec<_>>(),
-                "exit_code": record.ending.map(|ending| ending.code),
-                "unapplied": tally(stored).map(|tally| tally.has_work()),
-            })
-        };
+        let describe = |stored: &&Stored| describe(stored, tally(stored));
         let damaged = damaged.iter().map(|name| json!({ "name": name, "state": "damaged" }));
         return say::json(&listed.iter().map(describe).chain(damaged).collect::<Vec<_>>());
     }
@@ -49,7 +46,8 @@ pub fn ls(arguments: &arguments::Ls) -> Result<()> {
         let command = text::command_line(record.command.iter().map(|word| word.as_encoded_bytes()));
         [
             stored.sandbox.name.clone(),
-            record.ending.map_or(state(stored).to_owned(), |ending| format!("stopped ({})", ending.code)),
+            (record.ending.filter(|ending| !record.lasting || ending.code != 0))
+                .map_or(stored.state().name().to_owned(), |ending| format!("stopped ({})", ending.code)),
             show_duration(Time::now().since(record.created)),
             tally(stored).map_or("unknown".to_owned(), |tally| {
                 if tally.is_empty() { "none".to_owned() } else { summary::describe(&tally) }
@@ -71,25 +69,33 @@ pub fn ls(arguments: &arguments::Ls) -> Result<()> {
     Ok(())
 }
 
-pub fn rm(arguments: &arguments::Rm) -> Result<u8> {
-    let store = store_for_review()?;
-    let failures =
-        arguments.names.iter().filter_map(|name| sandboxes::remove(&store, name, arguments.force).err());
-    Ok(if failures.inspect(say::error).count() == 0 { 0 } else { FAILED })
+pub fn rm(store: &Store, arguments: &arguments::Rm) -> u8 {
+    let code = for_each(&arguments.names, |name| {
+        sandboxes::remove(store, name, arguments.force, |tally| {
+            ask::confirm(&summary::throw_away(name, tally))
+        })
+    });
+    prune::collect_layers(store);
+    code
 }
 
-pub fn prune(arguments: &arguments::Prune) -> Result<()> {
-    let pruned = sandboxes::prune(&store_for_review()?, arguments.force);
+pub fn prune(store: &Store, arguments: &arguments::Prune) -> Result<()> {
+    let pruned = prune::prune(store, arguments.force, &take_turn(store)?);
     if arguments.format.json {
         return say::json(&pruned);
     }
     let sandboxes =
         format!("{} sandbox{}", pruned.removed.len(), if pruned.removed.len() == 1 { "" } else { "es" });
     let kept = (!pruned.kept.is_empty())
-        .then(|| format!("kept for their unapplied changes: {}", pruned.kept.join(", ")));
+        .then(|| format!("kept, as they are lasting or have unapplied changes: {}", pruned.kept.join(", ")));
     say::lines(
-        std::iter::once(format!("removed {sandboxes} and {}", count(pruned.logs_removed, "expired log")))
-            .chain(kept),
+        std::iter::once(format!(
+            "removed {sandboxes}, {}, {} and {}",
+            count(pruned.layers_removed, "layer"),
+            count(pruned.undos_removed, "undo record"),
+            count(pruned.logs_removed, "expired log")
+        ))
+        .chain(kept),
     );
     Ok(())
 }

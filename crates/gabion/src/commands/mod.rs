@@ -1,10 +1,19 @@
+mod apply;
+mod choose;
+mod copy;
+mod diff;
 mod doctor;
+mod exec;
+mod inspect;
+mod lifecycle;
+mod listing;
 mod log;
 mod manage;
 mod project;
-mod review;
 mod run;
+mod snapshots;
 mod summary;
+mod undo;
 mod why;
 
 use std::io::Write;
@@ -12,41 +21,98 @@ use std::path::PathBuf;
 
 use clap::CommandFactory;
 use gabion_base::{Context, Result};
+use gabion_review::{Recovery, Turn};
 use gabion_store::Store;
+use nix::sys::signal::{SigSet, Signal};
+use rustix::process::{Resource, Rlimit};
 
 use crate::arguments::{Arguments, Command};
-use crate::say;
+use crate::{FAILED, say};
 
 /// Returns the exit status.
 pub fn dispatch(command: Command) -> Result<u8> {
+    let reviewing = || store().inspect(|store| _ = for_review(store));
     match command {
-        Command::Run(arguments) => run::run(*arguments),
-        Command::Diff(arguments) => review::diff(&arguments).map(|()| 0),
-        Command::Apply(arguments) => review::apply(&arguments),
-        Command::Log(arguments) => log::log(&arguments).map(|()| 0),
-        Command::Ls(arguments) => manage::ls(&arguments).map(|()| 0),
-        Command::Rm(arguments) => manage::rm(&arguments),
-        Command::Prune(arguments) => manage::prune(&arguments).map(|()| 0),
-        Command::Why(arguments) => why::why(*arguments).map(|()| 0),
-        Command::Init => project::init().map(|()| 0),
-        Command::Trust(arguments) => project::trust(&arguments).map(|()| 0),
-        Command::Doctor(format) => doctor::doctor(&format),
+        Command::Run(arguments) => return run::run(&store()?, *arguments),
+        Command::Create(arguments) => lifecycle::create(&store()?, *arguments),
+        Command::Exec(arguments) => return exec::exec(&store()?, arguments),
+        Command::Shell(arguments) => return exec::shell(&store()?, arguments),
+        Command::Attach(arguments) => return exec::attach(&store()?, &arguments),
+        Command::Cp(arguments) => copy::copy(&store()?, &arguments),
+        Command::Diff(arguments) => diff::diff(&reviewing()?, &arguments),
+        Command::Apply(arguments) => return apply::apply(&reviewing()?, &arguments),
+        Command::Undo(arguments) => undo::undo(&reviewing()?, &arguments),
+        Command::Log(arguments) => log::log(&store()?, &arguments),
+        Command::Ls(arguments) => manage::ls(&reviewing()?, &arguments),
+        Command::Inspect(arguments) => inspect::inspect(&reviewing()?, &arguments),
+        Command::Stats(arguments) => inspect::stats(&reviewing()?, &arguments),
+        Command::Stop(arguments) => return lifecycle::stop(&store()?, &arguments),
+        Command::Start(arguments) => return Ok(lifecycle::start(&store()?, &arguments)),
+        Command::Pause(arguments) => return Ok(lifecycle::set_paused(&store()?, &arguments, true)),
+        Command::Resume(arguments) => return Ok(lifecycle::set_paused(&store()?, &arguments, false)),
+        Command::Reset(arguments) => lifecycle::reset(&reviewing()?, &arguments),
+        Command::Snapshot(arguments) => snapshots::snapshot(&reviewing()?, &arguments),
+        Command::Snapshots(arguments) => return snapshots::snapshots(&reviewing()?, &arguments),
+        Command::Rollback(arguments) => snapshots::rollback(&reviewing()?, &arguments),
+        Command::Fork(arguments) => snapshots::fork(&reviewing()?, &arguments),
+        Command::Rm(arguments) => return Ok(manage::rm(&reviewing()?, &arguments)),
+        Command::Prune(arguments) => manage::prune(&reviewing()?, &arguments),
+        Command::Why(arguments) => why::why(*arguments),
+        Command::Init => project::init(),
+        Command::Trust(arguments) => project::trust(&arguments),
+        Command::Doctor(format) => return doctor::doctor(&format),
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "gabion", &mut script);
-            say::report(|out| out.write_all(&script)).map(|()| 0)
+            say::report(|out| out.write_all(&script))
         }
     }
+    .map(|()| 0)
 }
 
 fn current_directory() -> Result<PathBuf> {
     std::env::current_dir().cannot("find the current directory")
 }
 
-/// The store, for a command that reads what sandboxes wrote.
-fn store_for_review() -> Result<Store> {
+/// The store, once any apply or undo that was cut short has been dealt with.
+fn store() -> Result<Store> {
     let store = Store::open()?;
+    report(gabion_review::recover(&store, || _ = for_review(&store)));
+    Ok(store)
+}
+
+fn report(recoveries: Vec<Recovery>) {
+    recoveries.into_iter().for_each(|recovery| recovery.map_or_else(|error| say::error(&error), say::lines));
+}
+
+/// For a command that reads what sandboxes wrote.
+fn for_review(store: &Store) -> &Store {
     // Without it, only a file that the sandbox made unreadable is out of reach, and the error says so.
     let _ = gabion_engine::reach_own_files();
-    Ok(store)
+    // A walk holds a descriptor for each level of each layer.
+    let Rlimit { current, maximum } = rustix::process::getrlimit(Resource::Nofile);
+    let wanted = current.map(|current| current.max(8192).min(maximum.unwrap_or(u64::MAX)));
+    let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: wanted, maximum });
+    store
+}
+
+/// Refuses while an earlier apply or undo is still half done.
+fn take_turn(store: &Store) -> Result<Turn> {
+    let (turn, recoveries) = Turn::take(store)?;
+    report(recoveries.into_iter().collect::<Result<Vec<_>>>()?.into_iter().map(Ok).collect());
+    Ok(turn)
+}
+
+/// A signal takes effect when the project is whole again.
+fn uninterrupted<T>(work: impl FnOnce() -> T) -> T {
+    let signals = SigSet::from(Signal::SIGINT) | Signal::SIGTERM | Signal::SIGHUP | Signal::SIGQUIT;
+    let _ = signals.thread_block();
+    let result = work();
+    let _ = signals.thread_unblock();
+    result
+}
+
+/// Goes on after a failure, and returns the exit status.
+fn for_each(names: &[String], work: impl Fn(&str) -> Result<()>) -> u8 {
+    if names.iter().filter_map(|name| work(name).err()).inspect(say::error).count() == 0 { 0 } else { FAILED }
 }

@@ -5,7 +5,6 @@ use std::io::Write;
 use gabion_base::{Context, Error, Result, text};
 use gabion_engine::{PROJECT_FILE, ProjectFile};
 use gabion_policy::Preset;
-use gabion_store::Store;
 
 use super::current_directory;
 use crate::{arguments, say};
@@ -40,7 +39,7 @@ allow = [PRESETS]
 "#;
 
 pub fn init() -> Result<()> {
-    let (store, directory) = (Store::open()?, current_directory()?);
+    let (store, directory) = (super::store()?, current_directory()?);
     let path = directory.join(PROJECT_FILE);
     let found = MANIFESTS.iter().filter(|(manifest, _)| directory.join(manifest).exists());
     let mut presets: Vec<String> = found.map(|(_, preset)| format!("\"{}\"", preset.name())).collect();
@@ -58,7 +57,7 @@ pub fn init() -> Result<()> {
 }
 
 pub fn trust(arguments: &arguments::Trust) -> Result<()> {
-    let store = Store::open()?;
+    let store = super::store()?;
     let file = ProjectFile::find(&store, &current_directory()?)?;
     let file = file.ok_or_else(|| {
         Error::new(format!("this project has no {PROJECT_FILE}")).fix("write one with: gabion init")

@@ -1,32 +1,81 @@
+//! `run`, and what becomes of its changes.
+
 use gabion_base::Result;
-use gabion_engine::{Config, Run};
+use gabion_engine::sandboxes::{self, Stored};
+use gabion_engine::{Run, Summary};
 use gabion_store::Store;
 
-use super::summary;
-use crate::arguments;
+use super::{apply, diff, for_review, summary};
 use crate::attach::{Attachment, Interrupt};
+use crate::{arguments, ask, say};
 
-pub fn run(arguments: arguments::Run) -> Result<u8> {
-    let store = Store::open()?;
-    let config = Config::load(&store, &arguments.policy.into())?;
+pub fn run(store: &Store, arguments: arguments::Run) -> Result<u8> {
+    let arguments::New { name, workdir: directory, snapshot, quiet, policy } = arguments.new;
+    let (config, past) = gabion_engine::prepare(store, policy.into(), snapshot.as_deref())?;
     summary::warn_untrusted(&config);
     let attachment = Attachment::new()?;
-    let stdio = attachment.stdio();
     let run = Run {
         config,
-        name: arguments.name,
+        name,
         command: arguments.command,
-        directory: arguments.workdir,
-        stdio,
+        directory,
+        stdio: attachment.stdio(),
         remove: arguments.rm,
+        past,
     };
-    let news = gabion_engine::start(&store, &run)?;
+    let news = gabion_engine::start(store, &run)?;
     let (ended, interrupt) = attachment.relay(news, |started| {
-        if !arguments.quiet {
+        if !quiet {
             summary::banner(&run.config, started);
         }
     })?;
-    summary::conclude(&run, &ended, arguments.quiet);
+    let has_work = ended.kept && ended.changes.has_work() && ended.error.is_none();
+    let applies = has_work && arguments.apply && ended.code == 0;
+    let is_watched = || rustix::termios::isatty(rustix::stdio::stdout()) && ask::is_possible();
+    let asks = has_work && !applies && !quiet && interrupt.is_none() && is_watched();
+    summary::conclude(&run, &ended, quiet, !applies && !asks);
+    if has_work && arguments.apply && !applies {
+        say::line(format!(
+            "nothing was applied, because the command failed; to apply it anyway: gabion apply {}",
+            ended.name
+        ));
+    }
     interrupt.into_iter().for_each(Interrupt::pass_on);
+    if applies {
+        return apply::apply_to(
+            Stored::open(for_review(store), &ended.name)?,
+            &arguments::Apply::default(),
+            false,
+        );
+    }
+    if asks {
+        decide(for_review(store), &ended);
+    }
     Ok(ended.code)
+}
+
+/// The run's exit status stays the command's, whatever comes of this.
+fn decide(store: &Store, ended: &Summary) {
+    let name = &ended.name;
+    ask::forget_typed();
+    loop {
+        let done = match ask::choice(
+            "        [d]iff, [a]pply, [k]eep, [r]emove?",
+            &["diff", "apply", "keep", "remove"],
+        ) {
+            Some('d') => Stored::open(store, name)
+                .and_then(|stored| diff::show(&stored, &arguments::Diff::default()))
+                .map(|()| false),
+            Some('a') => Stored::open(store, name)
+                .and_then(|stored| apply::apply_to(stored, &arguments::Apply::default(), true))
+                .map(|_| true),
+            Some('r') => sandboxes::remove(store, name, true, |_| true)
+                .map(|()| say::line(format!("removed {name}")))
+                .map(|()| true),
+            _ => return say::line(summary::next_steps(name)),
+        };
+        if done.inspect_err(say::error).unwrap_or(false) {
+            return;
+        }
+    }
 }

@@ -1,7 +1,7 @@
 //! What a run says before and after its command.
 
 use gabion_base::text::{self, count};
-use gabion_engine::sandboxes::EXPIRY;
+use gabion_engine::prune::EXPIRY;
 use gabion_engine::{Config, Resource, Run, Started, Summary};
 use gabion_policy::WorkspaceMode;
 use gabion_policy::units::show_duration;
@@ -46,6 +46,9 @@ pub fn banner(config: &Config, started: &Started) {
             "localhost is the sandbox's own; to reach a port of the host's, use --host-port".to_owned(),
         );
     }
+    lines.extend(
+        started.outer_git.iter().map(|path| format!("it can read the whole repository's history, in {path}")),
+    );
     let (tracked, total) = &started.tracked_secrets;
     lines.extend((*total > 0).then(|| {
         format!("git's history still has {}, and the sandbox can read that", some_of(tracked, *total))
@@ -62,7 +65,7 @@ pub fn banner(config: &Config, started: &Started) {
 }
 
 /// Errors and limits are reported even when quiet, since they explain the exit status.
-pub fn conclude(run: &Run, summary: &Summary, quiet: bool) {
+pub fn conclude(run: &Run, summary: &Summary, quiet: bool, advises: bool) {
     summary.error.iter().for_each(say::error);
     let limits = summary.limits_hit.iter().filter(|(resource, _)| !quiet || *resource != Resource::Cpus);
     let limits = limits.map(|(_, message)| message.clone());
@@ -85,17 +88,12 @@ pub fn conclude(run: &Run, summary: &Summary, quiet: bool) {
     activity.extend(
         (summary.hosts_reached > 0).then(|| format!("{} reached", count(summary.hosts_reached, "host"))),
     );
-    let (blocked, total) = &summary.blocked;
-    let destinations: Vec<String> = blocked.iter().map(|blocked| blocked.destination.clone()).collect();
-    activity.extend((*total > 0).then(|| format!("{total} blocked ({})", some_of(&destinations, *total))));
+    activity.extend(blocked(summary));
 
     let mut lines =
         vec![format!("{ending} after {}: {}", show_duration(summary.duration), activity.join(", "))];
     lines.extend(limits);
-    let mut remedies: Vec<&str> = blocked.iter().filter_map(|blocked| blocked.remedy.as_deref()).collect();
-    remedies.sort_unstable();
-    remedies.dedup();
-    lines.extend((!remedies.is_empty()).then(|| format!("to let that through, add: {}", remedies.join(" "))));
+    lines.extend(remedies(summary).map(|flags| format!("to let that through, add: {flags}")));
     let in_mounts = summary.changed_in_mounts;
     lines.extend((in_mounts > 0).then(|| {
         format!(
@@ -104,8 +102,52 @@ pub fn conclude(run: &Run, summary: &Summary, quiet: bool) {
             summary.name
         )
     }));
-    lines.extend(changes(run, summary));
+    lines.extend(changes(run, summary).into_iter().take(if advises { 2 } else { 1 }));
     say::lines(lines);
+}
+
+/// A command in a lasting sandbox says only what explains a failure.
+pub fn conclude_command(summary: &Summary, quiet: bool) {
+    summary.error.iter().for_each(say::error);
+    let limits = summary.limits_hit.iter().filter(|(resource, _)| *resource != Resource::Cpus);
+    let remedy =
+        remedies(summary).map(|flags| format!("to let that through, create the sandbox with: {flags}"));
+    let network = blocked(summary).into_iter().chain(remedy).filter(|_| !quiet);
+    say::lines(limits.map(|(_, message)| message.clone()).chain(network));
+}
+
+pub fn warn_exposed(Started { name, exposed: (exposed, total), .. }: &Started) {
+    if *total > 0 {
+        say::lines([
+            format!(
+                "{name} can read {}, which appeared while it had processes running",
+                some_of(exposed, *total)
+            ),
+            format!("fix: gabion stop {name} && gabion start {name}"),
+        ]);
+    }
+}
+
+fn blocked(summary: &Summary) -> Option<String> {
+    let (blocked, total) = &summary.blocked;
+    let destinations: Vec<String> = blocked.iter().map(|blocked| blocked.destination.clone()).collect();
+    (*total > 0).then(|| format!("{total} blocked ({})", some_of(&destinations, *total)))
+}
+
+fn remedies(summary: &Summary) -> Option<String> {
+    let mut remedies: Vec<&str> =
+        summary.blocked.0.iter().filter_map(|blocked| blocked.remedy.as_deref()).collect();
+    remedies.sort_unstable();
+    remedies.dedup();
+    (!remedies.is_empty()).then(|| remedies.join(" "))
+}
+
+pub fn next_steps(name: &str) -> String {
+    format!("next: gabion diff {name}, gabion apply {name}, or gabion rm --force {name}")
+}
+
+pub fn throw_away(name: &str, tally: &Tally) -> String {
+    format!("{name} has changes that were not applied ({}). Throw them away?", describe(tally))
 }
 
 fn changes(run: &Run, summary: &Summary) -> Vec<String> {
@@ -125,7 +167,7 @@ fn changes(run: &Run, summary: &Summary) -> Vec<String> {
     let next = match (summary.kept, tally.has_work()) {
         _ if mode == WorkspaceMode::Live => "these are in the project already".to_owned(),
         (false, _) => "thrown away, as --rm asks".to_owned(),
-        (true, true) => format!("next: gabion diff {name}, gabion apply {name}, or gabion rm --force {name}"),
+        (true, true) => next_steps(name),
         (true, false) => format!("kept for {}: gabion apply --ignored {name}", show_duration(EXPIRY)),
     };
     vec![parts.join("; "), next]
@@ -135,6 +177,7 @@ fn changes(run: &Run, summary: &Summary) -> Vec<String> {
 pub fn describe(tally: &Tally) -> String {
     let counts = [
         (tally.deleted, "deleted"),
+        (tally.renamed, "renamed"),
         (tally.modified, "changed"),
         (tally.added, "added"),
         (tally.held_back, "held back"),

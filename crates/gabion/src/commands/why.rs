@@ -4,13 +4,12 @@ use std::path::Path;
 use gabion_base::{Error, Result, text};
 use gabion_engine::{Config, why};
 use gabion_policy::{Host, split_port};
-use gabion_store::Store;
 
 use super::summary;
 use crate::{arguments, say};
 
 pub fn why(arguments: arguments::Why) -> Result<()> {
-    let store = Store::open()?;
+    let store = super::store()?;
     let config = Config::load(&store, &arguments.policy.into())?;
     summary::warn_untrusted(&config);
     let (subject, json) = (Path::new(&arguments.subject), arguments.format.json);

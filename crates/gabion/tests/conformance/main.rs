@@ -4,15 +4,22 @@
 #![allow(clippy::unwrap_used, clippy::panic)]
 
 mod audit;
+mod crashes;
+mod diff;
 mod files;
 mod git;
+mod history;
+mod lasting;
 mod limits;
 mod manage;
+mod merges;
 mod network;
 mod processes;
+mod properties;
 mod review;
 mod secrets;
 mod settings;
+mod snapshots;
 mod streams;
 #[path = "../support/mod.rs"]
 mod support;

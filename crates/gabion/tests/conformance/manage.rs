@@ -71,7 +71,7 @@ fn a_damaged_record_or_a_newer_format_is_named_and_left_alone() {
     world.gabion("prune").ok();
     world.run("--name fine", "touch a").ok();
     assert_eq!(names(&world), ["fine stopped", "broken damaged"]);
-    world.host("echo 2 > $GABION_HOME/format").ok();
+    world.host("echo 99 > $GABION_HOME/format").ok();
     world.run("", "true").exits(125).says("upgrade Gabion");
 }
 
@@ -90,21 +90,15 @@ fn doctor_reports_on_a_real_sandbox_and_leaves_nothing() {
 #[test]
 fn every_command_has_help_with_examples_and_completions() {
     let world = World::new();
-    for command in [
-        "",
-        "run",
-        "diff",
-        "apply",
-        "log",
-        "ls",
-        "rm",
-        "prune",
-        "why",
-        "init",
-        "trust",
-        "doctor",
-        "completions",
-    ] {
+    let help = world.gabion("--help").ok();
+    let listed = help
+        .lines()
+        .skip_while(|line| *line != "Commands:")
+        .skip(1)
+        .map_while(|line| line.split_whitespace().next());
+    let commands: Vec<&str> = listed.filter(|command| *command != "help").chain([""]).collect();
+    assert!(commands.len() > 25);
+    for command in commands {
         world
             .gabion(&format!("{command} --help"))
             .exits(0)

@@ -98,12 +98,8 @@ fn what_the_host_trusts_later_is_held_back_until_it_is_named() {
             .collect::<Vec<_>>(),
         [&[true; 7][..], &[false]].concat()
     );
-    world
-        .gabion("apply box -- .")
-        .exits(0)
-        .says("gabion apply box -- .git/hooks/pre-commit")
-        .says("history stays in the sandbox");
-    assert_eq!(world.host("grep -rl planted .; git log --format=%s").ok(), "./ordinary\nstart\n");
+    world.gabion("apply box -- .").exits(0).says("gabion apply box -- .git/hooks/pre-commit");
+    assert_eq!(world.host("grep -rl planted .; git log --format=%s").ok(), "./ordinary\ninside\nstart\n");
     world.gabion("apply box -- .vscode/tasks.json").ok();
     assert!(world.has(".vscode/tasks.json") && !world.has("gabion.toml"));
 }

@@ -18,6 +18,9 @@ use serde_json::Value;
 
 /// The content of every decoy that a sandbox must not read.
 pub const SECRET: &str = "made-up-secret";
+/// Prints every name, type, mode and content below the current directory, apart from `.git`.
+pub const LIST_FILES: &str = "find . -name .git -prune -o -printf '%p %y %m %l\\n' | sort
+    find . -name .git -prune -o -type f -exec cksum {} + | sort";
 /// Long enough for an emulated machine.
 pub const PATIENCE: Duration = Duration::from_secs(60);
 
@@ -214,12 +217,27 @@ impl World {
 
     /// Returns once the script has printed its first line.
     pub fn start(&self, flags: &str, script: &str) -> Running {
-        let mut command = self.run_command(flags, script);
-        let mut child =
-            command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
-        let mut running = Running { lines: BufReader::new(child.stdout.take().unwrap()), child: Some(child) };
-        assert!(!running.line().is_empty(), "{:#?}", running.finish());
-        running
+        Running::of(&mut self.run_command(flags, script))
+    }
+
+    /// A lasting sandbox.
+    #[track_caller]
+    pub fn create(&self, name: &str, flags: &str) {
+        self.gabion(&format!("create --name {name} {flags}")).ok();
+    }
+
+    #[track_caller]
+    pub fn exec(&self, name: &str, script: &str) -> Outcome {
+        output(self.command(&*GABION).args(["exec", name, "--", "sh", "-ec", script]))
+    }
+
+    /// For when the project may be gone.
+    pub fn host_at_home(&self, script: &str) -> Outcome {
+        output(self.command("sh").current_dir(&self.home).args(["-ec", script]))
+    }
+
+    pub fn files_in(&self, directory: &str) -> String {
+        self.host(&format!("cd {directory}; {LIST_FILES}")).ok()
     }
 
     /// The records of one type in the project's latest log.
@@ -255,6 +273,12 @@ impl World {
 
 impl Drop for World {
     fn drop(&mut self) {
+        // This ends the lasting ones, and removes the cgroups that a killed supervisor has left.
+        let sandboxes = fs::read_dir(self.state.join("sandboxes")).into_iter().flatten().flatten();
+        let names: Vec<_> = sandboxes.map(|entry| entry.file_name()).collect();
+        if !names.is_empty() {
+            let _ = self.command(&*GABION).current_dir("/").args(["rm", "--force"]).args(names).output();
+        }
         let root = gabion_base::tree::open_root(self.root.parent().unwrap()).unwrap();
         // A supervisor may still be deleting its own part.
         (0..100).any(|_| gabion_base::tree::remove(&root, self.root.file_name().unwrap()).is_ok());
@@ -267,6 +291,15 @@ pub struct Running {
 }
 
 impl Running {
+    /// Returns once it has printed its first line.
+    pub fn of(command: &mut Command) -> Self {
+        let mut child =
+            command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        let mut running = Self { lines: BufReader::new(child.stdout.take().unwrap()), child: Some(child) };
+        assert!(!running.line().is_empty(), "{:#?}", running.finish());
+        running
+    }
+
     pub fn pid(&self) -> u32 {
         self.child.as_ref().unwrap().id()
     }

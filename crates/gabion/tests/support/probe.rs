@@ -14,6 +14,8 @@ unsafe extern "C" {
     fn prctl(option: i32, ...) -> i32;
     fn unshare(flags: i32) -> i32;
     fn clock() -> c_long;
+    fn timer_create(clock: i32, event: *const [i32; 16], timer: *mut usize) -> i32;
+    fn timer_settime(timer: usize, flags: i32, new: *const [i64; 4], old: usize) -> i32;
 }
 
 const PATIENCE: Option<Duration> = Some(Duration::from_secs(20));
@@ -93,8 +95,25 @@ fn attempt(arguments: &[&str]) -> io::Result<()> {
             }
             attempt(&["wait"])
         }
+        ["tick", path] => tick(path),
         _ => panic!("unknown probe {arguments:?}"),
     }
+}
+
+/// Adds to a file from a second thread for two minutes, with a timer that would undo a SIGSTOP.
+fn tick(path: &str) -> io::Result<()> {
+    const SIGCONT: i32 = 18;
+    let (mut event, mut timer, every) = ([0; 16], 0, [0, 20_000_000, 0, 20_000_000]);
+    event[2] = SIGCONT;
+    // SAFETY: the arrays have the layouts of `sigevent` and `itimerspec`, and outlive the calls.
+    if unsafe { timer_create(1, &event, &mut timer) != 0 || timer_settime(timer, 0, &every, 0) != 0 } {
+        return Err(io::Error::last_os_error());
+    }
+    let mut file = std::fs::File::create(path)?;
+    let pause = || std::thread::sleep(Duration::from_millis(10));
+    std::thread::spawn(move || (0..12_000).try_for_each(|_| file.write_all(b".").map(|()| pause())))
+        .join()
+        .unwrap()
 }
 
 /// Gives this thread descriptors of its own first.

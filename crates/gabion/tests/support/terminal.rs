@@ -100,6 +100,11 @@ impl Session {
     }
 
     #[track_caller]
+    pub fn expect_question(&mut self, ending: &str) {
+        self.wait_for(ending, |screen| screen.trim_end().ends_with(ending));
+    }
+
+    #[track_caller]
     pub fn expect_prompt(&mut self) {
         self.wait_for("prompt", |screen| screen.trim_end().ends_with("ready>"));
     }

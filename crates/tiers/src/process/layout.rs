@@ -5,13 +5,13 @@ use std::ops::Bound;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use gabion_base::{Context, Error, Result, Time, text};
-use gabion_jail::{Content, Entry, Ids, Layer, MaskKind, Overlay, Place, Plan, Source, Upper};
+use gabion_base::{Context, Error, Result, text};
+use gabion_jail::{Content, Entry, Ids, Layer, MaskKind, Overlay, Place, Plan, Source};
 use gabion_policy::paths::{self, below, is_within};
 use gabion_policy::{Access, secrets};
-use gabion_store::{CachedDirectory, ChangeLayer, Sandbox};
-use rustix::fs::{self, AtFlags, Mode, Timestamps};
+use gabion_store::{Area, CachedDirectory};
 
+use super::areas::{Areas, OWN, Own};
 use super::masks::{Mask, Masker, STORED_LAYER};
 use super::split::{Method, Part, split};
 use crate::view::{Cover, Request, Role, Share, View};
@@ -24,8 +24,6 @@ const DEVICE_LINKS: [(&str, &str); 5] = [
     ("/dev/stdin", "/proc/self/fd/0"),
     ("/dev/stdout", "/proc/self/fd/1"),
 ];
-/// The sandbox's own directory is the first source of every plan.
-const OWN: usize = 0;
 
 #[derive(Clone, Copy)]
 pub struct Sizes {
@@ -35,7 +33,8 @@ pub struct Sizes {
 
 pub struct Layout {
     pub plan: Plan,
-    pub change_layers: Vec<ChangeLayer>,
+    /// With those of its past that it does not have this time.
+    pub areas: Vec<Area>,
     /// Must be kept for as long as the sandbox runs.
     pub stored_masks: Vec<CachedDirectory>,
 }
@@ -67,7 +66,7 @@ impl Layout {
         all.map(|(path, content)| Entry { path, content }).collect()
     }
 
-    pub fn new(view: &View, request: &Request<'_>, sandbox: &Sandbox, sizes: Sizes) -> Result<Self> {
+    pub fn new(view: &View, request: &Request<'_>, own: Own<'_>, sizes: Sizes) -> Result<Self> {
         let mut parts = Vec::new();
         let is_replaced = |index: usize, share: &Share| {
             let wins = |(position, other): (usize, &Share)| {
@@ -86,12 +85,12 @@ impl Layout {
             forbid_set_id: view.shares.iter().any(|share| share.access == Access::ReadWrite),
             ..Plan::default()
         };
-        let layout = Self { plan, change_layers: Vec::new(), stored_masks: Vec::new() };
+        let layout = Self { plan, areas: Vec::new(), stored_masks: Vec::new() };
         let mut builder = Builder {
             layout,
             view,
             request,
-            sandbox,
+            areas: Areas::new(own, request),
             shares: parts.iter().map(|part| part.share.clone()).collect(),
         };
         builder.add_own_directories()?;
@@ -99,7 +98,7 @@ impl Layout {
         builder.add_parts(parts)?;
         // Stable, so that a cover stays after the mount that it covers.
         builder.layout.plan.entries.sort_by_cached_key(|entry| entry.path.iter().count());
-        Ok(builder.layout)
+        Ok(Self { areas: builder.areas.into_all(), ..builder.layout })
     }
 }
 
@@ -107,7 +106,7 @@ struct Builder<'a> {
     layout: Layout,
     view: &'a View,
     request: &'a Request<'a>,
-    sandbox: &'a Sandbox,
+    areas: Areas<'a>,
     /// As they are after splitting.
     shares: Vec<Share>,
 }
@@ -133,41 +132,39 @@ impl<'a> Builder<'a> {
         Ok(Place::Source(self.source(path, is_directory, Some(owner), must_own), PathBuf::new()))
     }
 
-    /// Makes a directory for the workload in the sandbox's own.
-    fn make(&self, name: &str, mode: u32, modified: Option<Time>) -> Result<()> {
-        let make = || {
-            fs::mkdirat(self.sandbox, name, Mode::from_raw_mode(mode))?;
-            if mode != 0o700 {
-                fs::chmodat(self.sandbox, name, Mode::from_raw_mode(mode), AtFlags::empty())?;
-            }
-            if let Some((uid, gid)) = self.request.identity.remapped.map(Ids::typed) {
-                fs::chownat(self.sandbox, name, uid, gid, AtFlags::empty())?;
-            }
-            let times = modified
-                .map(|time| Timestamps { last_access: time.timespec(), last_modification: time.timespec() });
-            times.map_or(Ok(()), |times| fs::utimensat(self.sandbox, name, &times, AtFlags::empty()))
-        };
-        make().cannot_on("make", self.sandbox.path().join(name))
+    /// The layers that a snapshot or an earlier life left at `target`.
+    fn frozen_layers(&mut self, target: &Path) -> Vec<Layer> {
+        let paths = self.areas.layers(target);
+        paths
+            .iter()
+            .map(|path| Layer::Stored(Place::Source(self.source(path, true, None, false), PathBuf::new())))
+            .collect()
     }
 
     fn add_own_directories(&mut self) -> Result<()> {
-        self.source(self.sandbox.path(), true, None, false);
-        if self.request.identity.remapped.is_some() {
-            fs::fchmod(self.sandbox, Mode::from_raw_mode(0o711)).cannot_on("open up", self.sandbox.path())?;
-        }
+        self.source(self.areas.open_up()?, true, None, false);
         for (name, mode, target) in [("tmp", 0o1777, Path::new("/tmp")), ("home", 0o700, &self.view.home)] {
-            let in_chosen = self.holder(target).is_some_and(|share| share.role >= Role::Workspace);
-            if !in_chosen && target != Path::new("/") {
-                self.make(name, mode, None)?;
-                self.entry(
-                    target,
-                    Content::Bind {
-                        from: Place::Source(OWN, name.into()),
-                        is_directory: true,
-                        writable: true,
-                    },
-                );
+            if self.holder(target).is_some_and(|share| share.role >= Role::Workspace)
+                || target == Path::new("/")
+            {
+                continue;
             }
+            let (changes, layers) =
+                (self.areas.directory(target, name, mode, None)?, self.frozen_layers(target));
+            self.areas.add(target, Role::Tool, changes.clone());
+            let mut from = Place::Source(OWN, changes.clone());
+            if !layers.is_empty() {
+                let index = self.layout.plan.overlays.len();
+                let upper = Some(self.areas.upper(changes, index)?);
+                self.layout.plan.overlays.push(Overlay {
+                    label: target.to_owned(),
+                    layers,
+                    upper,
+                    follows_host: false,
+                });
+                from = Place::Overlay(index, PathBuf::new());
+            }
+            self.entry(target, Content::Bind { from, is_directory: true, writable: true });
         }
         Ok(())
     }
@@ -228,11 +225,9 @@ impl<'a> Builder<'a> {
                     self.add_overlay(&share.source.clone(), &[share], Some(entries))?
                 }
                 Method::Overlay => {
-                    let key = match share
-                        .group
-                        .as_ref()
-                        .filter(|group| !self.request.mounts.has_mounts_below(group))
-                    {
+                    let key = match share.group.as_ref().filter(|group| {
+                        !self.request.mounts.has_mounts_below(group) && !self.areas.has_past(&share.target)
+                    }) {
                         Some(group) => (group.clone(), usize::MAX),
                         None if share.is_directory => (share.source.clone(), index),
                         None => (share.source.parent().unwrap_or(&share.source).to_owned(), index),
@@ -276,7 +271,7 @@ impl<'a> Builder<'a> {
             let content = match cover {
                 Cover::Hidden(_) => Content::Blank { is_directory: about.is_dir() },
                 Cover::Scrubbed(content) => Content::Replacement(content.clone()),
-                Cover::GitIndex(_) => continue,
+                Cover::GitIndex(_) | Cover::Pinned(_) => continue,
             };
             if let Some(target) = inside(path) {
                 self.entry(target, content);
@@ -291,7 +286,7 @@ impl<'a> Builder<'a> {
         let mut pins: BTreeMap<&Path, bool> =
             view.repositories.iter().map(|path| (path.as_path(), false)).collect();
         // Where a secret is known by its path or through a link, moving that would show it to the next run.
-        for (path, _) in covers.iter().filter(|(_, cover)| !matches!(cover, Cover::GitIndex(_))) {
+        for (path, _) in covers.iter().filter(|(_, cover)| cover.withholds()) {
             let name = path.file_name().unwrap_or_default().as_encoded_bytes();
             let is_known_by_path = secrets::classify(b"", name, path.is_dir()).is_none();
             let above = path.ancestors().skip(1).filter(|_| is_known_by_path);
@@ -341,20 +336,23 @@ impl<'a> Builder<'a> {
         if leader.access == Access::CopyOnWrite
             && let Some(MaskKind::Directory { mode, modified }) = top.entries.first().map(|root| &root.kind)
         {
-            let (changes, work) = (format!("changes-{index}"), format!("work-{index}"));
-            self.make(&changes, *mode, Some(*modified))?;
-            self.make(&work, 0o700, None)?;
-            if let Some(prefix) =
-                below(base, self.request.workspace).filter(|_| leader.role == Role::Workspace)
-            {
-                self.layout
-                    .change_layers
-                    .push(ChangeLayer { prefix: prefix.to_owned(), directory: changes.clone() });
+            let changes =
+                self.areas.directory(&leader.target, &format!("changes-{index}"), *mode, Some(*modified))?;
+            for share in shares.iter().filter(|share| share.access == Access::CopyOnWrite) {
+                let inner = if share.is_directory { relative(&share.source) } else { PathBuf::new() };
+                self.areas.add(&share.target, share.role, paths::join(&changes, &inner));
             }
-            upper = Some(Upper { source: OWN, changes, work });
+            upper = Some(self.areas.upper(changes, index)?);
         }
-        let layers = std::iter::once(Layer::Mask(top.entries)).chain(lower).collect();
-        self.layout.plan.overlays.push(Overlay { label: base.to_owned(), layers, upper });
+        // The masks are below what the sandbox wrote earlier, as they were then.
+        let layers = self
+            .frozen_layers(&leader.target)
+            .into_iter()
+            .chain([Layer::Mask(top.entries)])
+            .chain(lower)
+            .collect();
+        let follows_host = leader.role >= Role::Workspace;
+        self.layout.plan.overlays.push(Overlay { label: base.to_owned(), layers, upper, follows_host });
         for share in shares {
             let (from, writable) =
                 (Place::Overlay(index, relative(&share.source)), share.access == Access::CopyOnWrite);

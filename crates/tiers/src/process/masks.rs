@@ -20,14 +20,6 @@ const MANY_WHITEOUTS: usize = 64;
 /// The mask itself, in its cached directory.
 pub(super) const STORED_LAYER: &str = "layer";
 
-pub(super) fn replacement(cover: &Cover) -> Option<Vec<u8>> {
-    match cover {
-        Cover::Hidden(_) => None,
-        Cover::Scrubbed(content) => Some(content.clone()),
-        Cover::GitIndex(patch) => patch.content(),
-    }
-}
-
 /// Builds the entries of one layer over `base`.
 pub(super) struct Mask<'a> {
     base: &'a Path,
@@ -69,7 +61,7 @@ impl<'a> Mask<'a> {
     }
 
     fn cover(&mut self, path: &Path, cover: &Cover) {
-        match replacement(cover) {
+        match cover.replacement() {
             Some(content) => self.file(path, content),
             None if matches!(cover, Cover::Hidden(_)) => self.add(path, MaskKind::Whiteout),
             None => {}

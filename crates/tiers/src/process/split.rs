@@ -75,7 +75,7 @@ pub(super) fn split(share: Share, view: &View, mounts: &MountTable, parts: &mut 
             FileType::Symlink => MaskKind::Symlink(source.read_link().cannot_on("read", &source)?),
             _ if about.is_file() => {
                 let copy = || tree::read(&directory, &name, LARGEST_COPY).ok().filter(|_| !is_root);
-                let content = cover.and_then(super::masks::replacement).or_else(copy);
+                let content = cover.and_then(Cover::replacement).or_else(copy);
                 if content.is_none() {
                     parts.push(Part { share: inner(Access::ReadOnly), method: Method::Bind });
                 }

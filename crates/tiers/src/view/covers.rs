@@ -32,14 +32,37 @@ pub enum Cover {
     /// Shown with this content instead.
     Scrubbed(Vec<u8>),
     GitIndex(IndexPatch),
+    /// A ref of git's, which stays as it was at the start.
+    Pinned(Vec<u8>),
+}
+
+impl Cover {
+    /// Whether the sandbox must not learn what the host has there.
+    pub fn withholds(&self) -> bool {
+        matches!(self, Self::Hidden(_) | Self::Scrubbed(_))
+    }
+
+    /// What the sandbox sees instead, if anything.
+    pub fn replacement(&self) -> Option<Vec<u8>> {
+        match self {
+            Self::Hidden(_) => None,
+            Self::Scrubbed(content) | Self::Pinned(content) => Some(content.clone()),
+            Self::GitIndex(patch) => patch.content(),
+        }
+    }
+}
+
+/// Gabion's own directories by all their names, and with them all that no survey enters.
+pub(super) fn unsearched(request: &Request<'_>) -> (Vec<PathBuf>, Vec<PathBuf>) {
+    let mut private = request.private.to_vec();
+    private.extend(request.private.iter().flat_map(|path| request.mounts.aliases(path)));
+    let skip =
+        private.iter().cloned().chain(KERNEL_DIRECTORIES.iter().chain(&SKIPPED).map(PathBuf::from)).collect();
+    (private, skip)
 }
 
 pub(super) fn add(view: &mut View, request: &Request<'_>) -> Result<()> {
-    let mut private = request.private.to_vec();
-    private.extend(request.private.iter().flat_map(|path| request.mounts.aliases(path)));
-    let mut skip = private.clone();
-    skip.extend(KERNEL_DIRECTORIES.iter().chain(&SKIPPED).map(PathBuf::from));
-
+    let (private, skip) = unsearched(request);
     let mut hidden: Vec<(PathBuf, Kind, Reason)> = Vec::new();
     let mut settings = Vec::new();
     let mut repositories = Vec::new();
@@ -106,7 +129,14 @@ pub(super) fn add(view: &mut View, request: &Request<'_>) -> Result<()> {
     // Built in one go, which is much quicker for thousands. Of two covers for a path, the later wins.
     view.covers = std::mem::take(&mut view.covers).into_iter().chain(covers).collect();
     drop_covered(view);
+    let outer = view.outer.clone().filter(|_| request.past.project.is_none());
+    repositories.extend(
+        outer
+            .filter(|(root, _)| root != request.workspace)
+            .map(|(root, _)| (request.workspace.to_owned(), root.join(".git"))),
+    );
     git::protect_tracked(view, request.store, &repositories);
+    git::pin(view, request, &repositories);
     for (_, dot_git) in &repositories {
         view.trusted_indirectly.extend(git::named_by_settings(view, dot_git));
     }

@@ -6,7 +6,7 @@ use std::ffi::OsString;
 use gabion_policy::{NetworkRule, Preset};
 use gabion_survey::scrub::scrub_urls;
 
-use super::{Request, dotfiles, tools};
+use super::{Request, View, dotfiles, tools};
 
 #[rustfmt::skip]
 const PASSED: &[&str] = &[
@@ -29,22 +29,30 @@ const NO_RETRIES: [(Preset, &str); 4] = [
 ];
 const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
-pub(super) fn build(request: &Request<'_>, user: &str) -> Vec<OsString> {
-    let mut variables: BTreeMap<String, OsString> = BTreeMap::new();
+/// The variables that decide what a sandbox gets of the host, and that it keeps from one start to the next.
+pub fn kept_names() -> impl Iterator<Item = &'static str> {
+    let locations =
+        tools::MANAGERS.iter().chain(tools::CACHES).map(|(_, name)| name).filter(|name| !name.is_empty());
+    let files = dotfiles::SETTINGS_VARIABLES.iter().chain(dotfiles::CA_VARIABLES);
+    let own = tools::XDG.iter().map(|(name, _)| name).chain(&["HOME", "USER"]);
+    PASSED.iter().chain(locations).chain(files).chain(MIRRORS).chain(own).copied()
+}
+
+/// Their values, without any login.
+pub fn kept_variables() -> impl Iterator<Item = (&'static str, OsString)> {
+    kept_names().filter_map(|name| {
+        let value = std::env::var_os(name)?;
+        Some((name, if MIRRORS.contains(&name) { scrub_urls(value.to_str()?).into() } else { value }))
+    })
+}
+
+pub(super) fn build(request: &Request<'_>, view: &View) -> Vec<OsString> {
+    let (mut variables, user): (BTreeMap<String, OsString>, &str) = (BTreeMap::new(), &view.user);
     let mut set = |name: &str, value: OsString| variables.insert(name.to_owned(), value);
     set("PATH", DEFAULT_PATH.into());
-    let locations = tools::MANAGERS
-        .iter()
-        .chain(tools::CACHES)
-        .map(|(_, name)| name)
-        .chain(tools::XDG.iter().map(|(name, _)| name));
-    for name in
-        PASSED.iter().chain(locations).chain(dotfiles::SETTINGS_VARIABLES).chain(dotfiles::CA_VARIABLES)
-    {
-        std::env::var_os(name).and_then(|value| set(name, value));
-    }
-    for name in MIRRORS {
-        std::env::var(name).ok().and_then(|value| set(name, scrub_urls(&value).into()));
+    kept_variables().for_each(|(name, value)| drop(set(name, value)));
+    if view.outer.as_ref().is_some_and(|(root, _)| root != request.workspace) {
+        set("GIT_DISCOVERY_ACROSS_FILESYSTEM", "1".into());
     }
     set("HOME", request.home.into());
     set("USER", user.into());

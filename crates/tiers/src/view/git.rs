@@ -1,4 +1,5 @@
-//! Keeps git from taking a hidden file for a deleted one.
+//! Keeps git inside from being misled: by a hidden file, which would look deleted, and by the user's own
+//! commits meanwhile.
 
 use std::collections::HashSet;
 use std::ffi::OsStr;
@@ -6,11 +7,13 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use gabion_base::{Time, tree};
-use gabion_policy::paths::{Anchors, below};
-use gabion_store::Store;
+use gabion_policy::WorkspaceMode;
+use gabion_policy::paths::{Anchors, below, is_within};
+use gabion_store::{Repository, Store};
 use gabion_survey::git_index::{self, Index};
+use gabion_survey::git_refs;
 
-use super::{Cover, View};
+use super::{Cover, Request, View};
 
 /// A smaller index is quicker to read again than to look up.
 const LARGE_INDEX: u64 = 128 * 1024;
@@ -18,10 +21,11 @@ const LARGE_INDEX: u64 = 128 * 1024;
 /// A repository's index, with the entries of covered files marked.
 #[derive(Clone, Debug)]
 pub struct IndexPatch {
-    /// The share that holds the git directory, and its path in there.
-    root: PathBuf,
-    directory: PathBuf,
+    /// The working tree's git directory, and the one that it shares with others.
+    directories: (PathBuf, PathBuf),
     tracked: Vec<Vec<u8>>,
+    /// The part of the working tree that is shared. Empty if all of it is.
+    shared: PathBuf,
     /// Differs whenever the result would.
     pub key: String,
     pub is_large: bool,
@@ -29,13 +33,17 @@ pub struct IndexPatch {
 
 impl IndexPatch {
     fn with_index<T>(&self, action: impl FnOnce(Index<'_>) -> Option<T>) -> Option<T> {
-        let root = tree::open_root(&self.root).ok()?;
-        let read = |name: &str| tree::read(&root, self.directory.join(name), git_index::MAX_SIZE).ok();
-        action(Index::parse(&read("index")?, &read("config").unwrap_or_default())?)
+        let read = |directory: &Path, name: &str| {
+            tree::read(tree::open_absolute(directory).ok()?, name, git_index::MAX_SIZE).ok()
+        };
+        let (own, common) = &self.directories;
+        action(Index::parse(&read(own, "index")?, &read(common, "config").unwrap_or_default())?)
     }
 
     pub fn content(&self) -> Option<Vec<u8>> {
-        self.with_index(|index| index.skipping(&self.tracked))
+        let tracked: HashSet<&[u8]> = self.tracked.iter().map(Vec::as_slice).collect();
+        let is_outside = |path: &[u8]| !is_within(Path::new(OsStr::from_bytes(path)), &self.shared);
+        self.with_index(|index| index.skipping(|path| tracked.contains(path) || is_outside(path)))
     }
 }
 
@@ -43,15 +51,59 @@ impl IndexPatch {
 pub(super) fn protect_tracked(view: &mut View, store: &Store, repositories: &[(PathBuf, PathBuf)]) {
     for (root, dot_git) in repositories {
         let Some(worktree) = dot_git.parent() else { continue };
-        let Some(patch) = patch_for(view, store, root, worktree, dot_git) else { continue };
+        let Some(patch) = patch_for(view, store, root, worktree) else { continue };
         view.tracked_secrets.extend(patch.tracked.iter().map(|path| worktree.join(OsStr::from_bytes(path))));
-        view.covers.entry(root.join(&patch.directory).join("index")).or_insert(Cover::GitIndex(patch));
+        view.covers.entry(patch.directories.0.join("index")).or_insert(Cover::GitIndex(patch));
+    }
+}
+
+/// Notes the workspace's repositories, and keeps each `HEAD` and its branch where they are. Were they to
+/// follow the host's, the sandbox's next commit would undo the user's, since its index would not follow.
+pub(super) fn pin(view: &mut View, request: &Request<'_>, repositories: &[(PathBuf, PathBuf)]) {
+    if request.past.project.is_some()
+        || request.settings.workspace_mode.unwrap_or_default() == WorkspaceMode::Live
+    {
+        return;
+    }
+    let own = repositories.iter().filter(|(root, dot_git)| root == request.workspace && !view.hides(dot_git));
+    let bounds: Vec<&Path> =
+        view.outer.iter().map(|(_, common)| common.as_path()).chain([request.workspace]).collect();
+    view.git = git_refs::read_repositories(own.filter_map(|(_, dot_git)| dot_git.parent()), &bounds);
+    for known in request.past.repositories {
+        let fresh = view
+            .git
+            .iter()
+            .position(|fresh| fresh.common == known.common)
+            .map(|index| view.git.remove(index));
+        let mut known = known.clone();
+        for tree in &mut known.worktrees {
+            let now = fresh.iter().flat_map(|fresh| &fresh.worktrees).find(|now| now.root == tree.root);
+            tree.merge_base = now.and_then(|now| now.merge_base.clone());
+        }
+        view.git.push(known);
+    }
+    let mut pins = Vec::new();
+    for Repository { common, branches, worktrees, .. } in &mut view.git {
+        for tree in worktrees.iter().filter(|tree| !tree.head.is_empty() && tree.directory.is_dir()) {
+            pins.push((tree.directory.join("HEAD"), tree.head.clone()));
+            if let Some((name, branch)) =
+                tree.head.strip_prefix("ref: ").and_then(|name| Some((name, branches.get_mut(name)?)))
+            {
+                branch.packed = false;
+                pins.push((common.join(name), branch.commit.clone()));
+            }
+        }
+    }
+    for (path, value) in pins {
+        view.covers.entry(path).or_insert_with(|| Cover::Pinned(format!("{value}\n").into()));
     }
 }
 
 /// The hooks, programs and further settings that a repository's settings, or the user's, point git to.
 pub(super) fn named_by_settings(view: &View, dot_git: &Path) -> Vec<PathBuf> {
-    let own = super::dotfiles::read_scrubbed(&dot_git.join("config")).map(|(content, _)| content);
+    let is_outer = |(root, _): &&(PathBuf, PathBuf)| dot_git.parent() == Some(root);
+    let directory = view.outer.as_ref().filter(is_outer).map_or(dot_git, |(_, common)| common);
+    let own = super::dotfiles::read_scrubbed(&directory.join("config")).map(|(content, _)| content);
     let global =
         view.files.iter().filter(|(path, _)| super::dotfiles::is_gits(path)).map(|(_, content)| content);
     let mut named = Vec::new();
@@ -60,7 +112,7 @@ pub(super) fn named_by_settings(view: &View, dot_git: &Path) -> Vec<PathBuf> {
         let Some((key, value)) = line.split_once('=') else { continue };
         let base = match key.trim().to_ascii_lowercase().as_str() {
             "hookspath" | "fsmonitor" => dot_git.parent().unwrap_or(dot_git),
-            "path" => dot_git,
+            "path" => directory,
             _ => continue,
         };
         let path = Anchors { base, home: &view.home }.resolve(value.trim().trim_matches('"'));
@@ -69,24 +121,24 @@ pub(super) fn named_by_settings(view: &View, dot_git: &Path) -> Vec<PathBuf> {
     named
 }
 
-fn patch_for(view: &View, store: &Store, root: &Path, worktree: &Path, dot_git: &Path) -> Option<IndexPatch> {
+fn patch_for(view: &View, store: &Store, root: &Path, worktree: &Path) -> Option<IndexPatch> {
     let within = view.covers.range(worktree.to_owned()..).map_while(|(path, _)| below(path, worktree));
     let covered: Vec<&[u8]> =
         within.map(|path| path.as_os_str().as_bytes()).filter(|path| !path.starts_with(b".git/")).collect();
-    covered.first()?;
-    let handle = tree::open_root(root).ok()?;
-    let directory = match tree::read(&handle, below(dot_git, root)?, 4096) {
-        Ok(link) => git_index::linked_directory(&link, worktree, root)?,
-        Err(_) => dot_git.to_owned(),
-    };
-    let directory = below(&directory, root)?.to_owned();
-    let stat = tree::stat(&handle, directory.join("index")).ok()?;
-    let identity = format!("{} {} {}", stat.st_ino, Time::changed(&stat).0, stat.st_size);
+    let shared = below(root, worktree).unwrap_or(Path::new("")).to_owned();
+    let is_whole = shared.as_os_str().is_empty();
+    (!covered.is_empty() || !is_whole).then_some(())?;
+    let directories = git_refs::locate(worktree);
+    let is_shared =
+        |path: &Path| is_within(path, root) || view.outer.iter().any(|(_, common)| is_within(path, common));
+    (is_shared(&directories.0) && is_shared(&directories.1)).then_some(())?;
+    let stat = tree::stat(tree::open_absolute(&directories.0).ok()?, "index").ok()?;
+    let identity = format!("{} {} {} {shared:?}", stat.st_ino, Time::changed(&stat).0, stat.st_size);
     let key = gabion_base::digest(&[identity.as_bytes(), &covered.join(&0)].concat());
     let is_large = stat.st_size as u64 > LARGE_INDEX;
-    let mut patch = IndexPatch { root: root.to_owned(), directory, tracked: Vec::new(), key, is_large };
+    let mut patch = IndexPatch { directories, tracked: Vec::new(), shared, key, is_large };
 
-    let note = store.cache_file("tracked", dot_git.as_os_str().as_bytes());
+    let note = store.cache_file("tracked", worktree.as_os_str().as_bytes());
     let remembered = is_large.then(|| std::fs::read(&note).ok()).flatten();
     patch.tracked =
         match remembered.and_then(|bytes| postcard::from_bytes::<(String, Vec<Vec<u8>>)>(&bytes).ok()) {
@@ -106,5 +158,5 @@ fn patch_for(view: &View, store: &Store, root: &Path, worktree: &Path, dot_git: 
                 tracked
             }
         };
-    (!patch.tracked.is_empty()).then_some(patch)
+    (!patch.tracked.is_empty() || !is_whole).then_some(patch)
 }

@@ -1,5 +1,6 @@
 //! What of the host a sandbox sees: the shares, what is covered in them, and a few generated files.
 
+mod copy;
 mod covers;
 mod dotfiles;
 mod environment;
@@ -7,6 +8,8 @@ mod expand;
 mod explain;
 mod git;
 mod links;
+mod outer;
+mod sentry;
 mod system;
 mod tools;
 
@@ -19,13 +22,15 @@ use gabion_jail::Identity;
 use gabion_jail::mount_table::MountTable;
 use gabion_policy::paths::{self, is_within};
 use gabion_policy::{Access, Mount, Settings};
-use gabion_store::Store;
+use gabion_store::{Area, ProjectCopy, Repository, Store};
 use gabion_survey::{Depth, Survey};
 
 pub use covers::{Cover, Reason};
+pub use environment::{kept_names, kept_variables};
 pub use explain::Explanation;
 pub use git::IndexPatch;
 use links::Links;
+pub use sentry::Sentry;
 
 /// The sandbox has its own of these.
 const KERNEL_DIRECTORIES: [&str; 3] = ["/dev", "/proc", "/sys"];
@@ -42,6 +47,16 @@ pub struct Request<'a> {
     pub identity: Identity,
     pub store: &'a Store,
     pub mounts: &'a MountTable,
+    pub past: Past<'a>,
+}
+
+/// What a sandbox brings from an earlier life, or from a snapshot.
+#[derive(Clone, Copy, Default)]
+pub struct Past<'a> {
+    pub areas: &'a [Area],
+    /// Those that stay as it knows them, wherever the host's have moved.
+    pub repositories: &'a [Repository],
+    pub project: Option<&'a ProjectCopy>,
 }
 
 /// Why something is shared. Of two shares at one place, the later role wins.
@@ -94,6 +109,10 @@ pub struct View {
     pub trusted_indirectly: Vec<PathBuf>,
     /// Git directories, which must then stay where they are.
     pub repositories: Vec<PathBuf>,
+    /// The repositories of the workspace, as the sandbox sees them.
+    pub git: Vec<Repository>,
+    /// The working tree whose git directory lies outside the workspace, and that directory.
+    pub outer: Option<(PathBuf, PathBuf)>,
     /// Hidden files that git tracks, so that their history is still visible.
     pub tracked_secrets: Vec<PathBuf>,
     /// Of the workspace and the mounts, by source.
@@ -102,7 +121,7 @@ pub struct View {
     pub symlinks: BTreeMap<PathBuf, PathBuf>,
     /// With no link in it.
     pub home: PathBuf,
-    user: String,
+    pub user: String,
     /// `NAME=VALUE`
     pub environment: Vec<OsString>,
 }
@@ -127,14 +146,14 @@ impl View {
             workspace: Some(request.workspace).filter(|workspace| !is_within(&view.home, workspace)),
         };
 
-        if let Some(access) = access {
-            view.add_chosen(
-                request,
-                request.workspace.to_owned(),
-                request.workspace.to_owned(),
-                access,
-                Role::Workspace,
-            )?;
+        match (access, request.past.project) {
+            (None, _) => {}
+            (Some(access), Some(copy)) => view.add_copy(request, copy, access),
+            (Some(access), None) => {
+                let workspace = request.workspace.to_owned();
+                view.add_chosen(request, workspace.clone(), workspace, access, Role::Workspace)?;
+                outer::add(&mut view, request, access)?;
+            }
         }
         tools::add(&mut view, &links);
         dotfiles::add(&mut view, request, &links);
@@ -151,8 +170,25 @@ impl View {
             }
         }
         covers::add(&mut view, request)?;
-        view.environment = environment::build(request, &view.user);
+        view.environment = environment::build(request, &view);
         Ok(view)
+    }
+
+    /// It has no secret in it, so it is not searched.
+    fn add_copy(&mut self, request: &Request<'_>, copy: &ProjectCopy, access: Access) {
+        for (target, layer) in &copy.directories {
+            let share = Share::in_place(target.0.clone(), true, Role::Workspace);
+            self.shares.push(Share { source: request.store.layer_path(layer), access, ..share });
+        }
+        self.git = request.past.repositories.to_vec();
+        let trees =
+            self.git.iter().flat_map(|known| known.worktrees.iter().map(move |tree| (tree, &known.common)));
+        let mut outer = trees.filter(|(tree, common)| {
+            is_within(request.workspace, &tree.root) && !is_within(common, request.workspace)
+        });
+        if let Some((tree, common)) = outer.next().map(|(tree, common)| (tree.clone(), common.clone())) {
+            outer::lead_to(self, request, tree.root, &tree.directory, common);
+        }
     }
 
     /// Resolves a path of the host, and repeats inside the links on its way.

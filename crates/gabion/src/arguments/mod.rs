@@ -1,5 +1,8 @@
 //! The commands and their flags. These names are public.
 
+mod lasting;
+mod review;
+
 use std::ffi::OsString;
 use std::path::PathBuf;
 
@@ -7,15 +10,21 @@ use clap::{Args, Parser, Subcommand, ValueHint};
 use gabion_engine::Selection;
 use gabion_policy::Key;
 
+pub use lasting::*;
+pub use review::*;
+
 /// Runs commands that nobody has read, where they can do no harm, and says what they did
 #[derive(Parser)]
 #[command(name = "gabion", version, arg_required_else_help = true)]
 #[command(after_help = "Examples:
   gabion run -- make test                 Run with no network, and hold its changes for review
   gabion run --allow @npm -- npm install  Let it reach npm's registry
-  gabion diff                             List what the last run changed
+  gabion diff                             See what the last run changed
   gabion apply                            Bring those changes into the project
-  gabion log --tree                       See every program that it ran")]
+  gabion undo                             Take them out again
+  gabion log --tree                       See every program that it ran
+  gabion create --name dev                Make a sandbox that lasts
+  gabion exec dev -- npm test             Run a command in it")]
 pub struct Arguments {
     #[command(subcommand)]
     pub command: Command,
@@ -34,15 +43,56 @@ pub enum Command {
 Exit status: the command's own; 128+N for signal N; 124 at the timeout; 125 if Gabion failed or
 refused; 126 if the command cannot be run; 127 if it was not found.")]
     Run(Box<Run>),
-    /// List what a sandbox changed in the project
-    #[command(after_help = "Examples:\n  gabion diff\n  gabion diff brisk-otter --json")]
+    /// Make a lasting sandbox, and print its name
+    #[command(after_help = "Examples:
+  gabion create --name dev --allow @npm -p 3000
+  gabion create --snapshot deps")]
+    Create(Box<Create>),
+    /// Run a command in a sandbox that is up
+    #[command(after_help = "Examples:
+  gabion exec dev -- npm install
+  gabion exec dev -- sh -c 'npm run dev & echo started'
+  gabion exec --detach dev -- make test
+
+With a terminal, Ctrl-P and then Ctrl-Q leaves the command running. The exit status is as for run.")]
+    Exec(Exec),
+    /// Open a shell in a sandbox that is up
+    #[command(visible_alias = "connect", after_help = "Examples:\n  gabion shell dev")]
+    Shell(Shell),
+    /// Come back to a detached command
+    #[command(after_help = "Examples:
+  gabion attach dev
+  gabion attach dev 3
+
+To leave again, press Ctrl-P and then Ctrl-Q, or Ctrl-\\ if the command has no terminal.")]
+    Attach(Attach),
+    /// Copy a file or a tree into or out of a sandbox
+    #[command(
+        visible_alias = "copy",
+        after_help = "Examples:
+  gabion cp data.csv dev:/tmp
+  gabion cp dev:coverage ./report
+  gabion cp dev:dist/. ./site          What is in a directory"
+    )]
+    Cp(Cp),
+    /// Show what a sandbox changed in the project
+    #[command(after_help = "Examples:
+  gabion diff
+  gabion diff brisk-otter --stat
+  gabion diff -- src/
+  gabion diff --patch | git apply")]
     Diff(Diff),
-    /// Bring a sandbox's changes into the project
+    /// Bring a sandbox's changes and commits into the project
     #[command(after_help = "Examples:
   gabion apply
+  gabion apply --interactive
   gabion apply brisk-otter -- src/ README.md
-  gabion apply -- .vscode/settings.json      A held-back file must be named")]
+  gabion apply -- .vscode/settings.json        A held-back file must be named
+  gabion apply --prefer sandbox -- src/main.c  Settle a conflict")]
     Apply(Apply),
+    /// Put back what the last apply changed
+    #[command(after_help = "Examples:\n  gabion undo\n  gabion undo --dry-run")]
+    Undo(Undo),
     /// Show the audit trail, also of a sandbox that is gone
     #[command(after_help = "Examples:
   gabion log --tree
@@ -52,13 +102,48 @@ refused; 126 if the command cannot be run; 127 if it was not found.")]
     /// List the running sandboxes, and those of this project
     #[command(visible_alias = "list", after_help = "Examples:\n  gabion ls\n  gabion ls --all --json")]
     Ls(Ls),
+    /// Describe a sandbox and its commands
+    #[command(after_help = "Examples:\n  gabion inspect dev\n  gabion inspect dev --json")]
+    Inspect(Inspect),
+    /// Show the CPU, memory, processes and disk that sandboxes use
+    #[command(after_help = "Examples:\n  gabion stats\n  gabion stats dev --json")]
+    Stats(Stats),
+    /// End a sandbox's processes, and keep its files
+    #[command(after_help = "Examples:\n  gabion stop dev\n  gabion stop --timeout 0 dev")]
+    Stop(Stop),
+    /// Start a stopped sandbox, which is lasting from then on
+    #[command(after_help = "Examples:\n  gabion start dev")]
+    Start(Names),
+    /// Hold a sandbox's processes still
+    #[command(after_help = "Examples:\n  gabion pause dev")]
+    Pause(Names),
+    /// Let a paused sandbox go on
+    #[command(after_help = "Examples:\n  gabion resume dev")]
+    Resume(Names),
+    /// Throw away all that a sandbox has written since it was created
+    #[command(after_help = "Examples:\n  gabion reset dev")]
+    Reset(Reset),
+    /// Save a sandbox's files, but not its processes or memory
+    #[command(
+        after_help = "Examples:\n  gabion snapshot dev deps\n  gabion snapshot dev release --with-project"
+    )]
+    Snapshot(Snapshot),
+    /// List or remove snapshots
+    #[command(after_help = "Examples:\n  gabion snapshots ls\n  gabion snapshots rm deps")]
+    Snapshots(Snapshots),
+    /// Throw a sandbox's files away for those of a snapshot
+    #[command(after_help = "Examples:\n  gabion rollback dev deps")]
+    Rollback(Rollback),
+    /// Make lasting sandboxes with another's files and flags, and print their names
+    #[command(after_help = "Examples:\n  gabion fork dev\n  gabion fork dev --name idea --count 5")]
+    Fork(Fork),
     /// Remove sandboxes, and keep their logs
     #[command(
         visible_alias = "delete",
         after_help = "Examples:\n  gabion rm brisk-otter\n  gabion rm --force brisk-otter"
     )]
     Rm(Rm),
-    /// Remove the stopped sandboxes that have no unapplied work, caches and expired logs
+    /// Remove what nothing uses: spent sandboxes, layers, older undos, caches and expired logs
     #[command(after_help = "Examples:\n  gabion prune\n  gabion prune --force")]
     Prune(Prune),
     /// Explain what a run would do with a host or a path
@@ -84,7 +169,7 @@ refused; 126 if the command cannot be run; 127 if it was not found.")]
     Completions { shell: clap_complete::Shell },
 }
 
-#[derive(Args)]
+#[derive(Args, Default)]
 pub struct Format {
     /// Print JSON
     #[arg(long)]
@@ -96,16 +181,28 @@ pub struct Run {
     /// The command and its arguments
     #[arg(value_name = "CMD", required = true, trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments)]
     pub command: Vec<OsString>,
+    /// Throw the changes away afterwards
+    #[arg(long)]
+    pub rm: bool,
+    /// Apply the changes afterwards, if the command succeeds
+    #[arg(long, conflicts_with = "rm")]
+    pub apply: bool,
+    #[command(flatten)]
+    pub new: New,
+}
+
+#[derive(Args)]
+pub struct New {
     /// Name the sandbox [default: generated]
     #[arg(long)]
     pub name: Option<String>,
     /// Start in this directory [default: the workspace]
     #[arg(short, long, value_name = "DIR")]
     pub workdir: Option<PathBuf>,
-    /// Throw the changes away afterwards
-    #[arg(long)]
-    pub rm: bool,
-    /// Print no banner and no summary
+    /// Start with the files of this snapshot
+    #[arg(long, value_name = "SNAP")]
+    pub snapshot: Option<String>,
+    /// Print no banner and no summary, and ask nothing
     #[arg(short, long)]
     pub quiet: bool,
     #[command(flatten)]
@@ -162,7 +259,7 @@ pub struct Policy {
     /// How much it may write [default: half of the free space]
     #[arg(long, value_name = "SIZE", help_heading = "Limits", allow_hyphen_values = true)]
     disk: Option<String>,
-    /// Such as 90s or 5m; 0 for none [default: 1h, or none with a terminal]
+    /// Such as 90s or 5m; 0 for none [default: 1h; none with a terminal, or for a lasting sandbox]
     #[arg(long, value_name = "DURATION", help_heading = "Limits", allow_hyphen_values = true)]
     timeout: Option<String>,
 }
@@ -190,31 +287,6 @@ impl From<Policy> for Selection {
             values.into_iter().flat_map(|(key, values)| values.into_iter().map(move |value| (key, value)));
         Self { workspace: policy.workspace, flags: flags.collect() }
     }
-}
-
-#[derive(Args)]
-pub struct Diff {
-    /// The sandbox [default: this project's latest]
-    pub name: Option<String>,
-    /// List ignored files one by one
-    #[arg(long)]
-    pub ignored: bool,
-    #[command(flatten)]
-    pub format: Format,
-}
-
-#[derive(Args)]
-pub struct Apply {
-    /// The sandbox [default: this project's, if only one has changes]
-    pub name: Option<String>,
-    /// Apply only these files and directories
-    #[arg(last = true, value_name = "PATH")]
-    pub paths: Vec<PathBuf>,
-    /// Also apply files that git ignores
-    #[arg(long)]
-    pub ignored: bool,
-    #[command(flatten)]
-    pub format: Format,
 }
 
 #[derive(Args)]
@@ -261,7 +333,7 @@ pub struct Rm {
 
 #[derive(Args)]
 pub struct Prune {
-    /// Also remove stopped sandboxes that have unapplied changes
+    /// Also remove stopped sandboxes that are lasting or have unapplied changes, and the last undo
     #[arg(short, long)]
     pub force: bool,
     #[command(flatten)]

@@ -1,0 +1,88 @@
+//! Talks to the supervisor of a sandbox that is up.
+
+use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
+
+use gabion_base::channel::Channel;
+use gabion_base::{Error, Result};
+
+use crate::news::{Ask, News, Started, Status, Task, VERSION};
+use crate::sandboxes::Stored;
+use crate::supervisor::MAX_FRAME;
+
+/// For a supervisor that is starting or ending.
+const PATIENCE: Duration = Duration::from_secs(120);
+
+impl Stored {
+    pub fn not_running(&self) -> Error {
+        let name = &self.sandbox.name;
+        Error::new(format!("{name} is not running")).fix(format!("start it: gabion start {name}"))
+    }
+
+    /// The channel and the first answer. `None` if the sandbox is stopped, or stops before it answers. It
+    /// waits while another command has the sandbox down for a moment.
+    pub(crate) fn ask(&self, ask: &Ask) -> Result<Option<(Channel, News)>> {
+        let (name, mut began) = (&self.sandbox.name, Instant::now());
+        let other_version = || {
+            Error::new(format!("another version of Gabion started {name}"))
+                .fix(format!("end it with `gabion stop {name}`, or wait for its command"))
+        };
+        loop {
+            if let Ok(stream) = UnixStream::connect(self.sandbox.socket_path()) {
+                let mut channel = Channel::new(stream, MAX_FRAME);
+                let _ = channel.send(&VERSION).and_then(|()| channel.send(ask));
+                if channel.receive::<u32>().ok().flatten().is_some_and(|version| version != VERSION) {
+                    return Err(other_version());
+                }
+                match channel.receive().ok().flatten() {
+                    Some(News::Failed(error)) => return Err(error),
+                    Some(news) => return Ok(Some((channel, news))),
+                    None => {}
+                }
+            }
+            if self.busy.is_none() && self.sandbox.is_busy() {
+                began = Instant::now();
+            } else if self.is_locked_here || !self.sandbox.is_locked() || !self.sandbox.is_in_place() {
+                return Ok(None);
+            } else if self.record.launch.is_none() {
+                return Err(other_version());
+            } else if began.elapsed() > PATIENCE {
+                return Err(Error::new(format!("{name} does not answer"))
+                    .fix(format!("end it: gabion rm --force {name}")));
+            }
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    }
+
+    /// `None` if it is stopped.
+    pub fn status(&self) -> Result<Option<Status>> {
+        Ok(self
+            .ask(&Ask::Status)?
+            .and_then(|(_, news)| if let News::Status(status) = news { Some(*status) } else { None }))
+    }
+
+    pub fn set_paused(&self, paused: bool) -> Result<()> {
+        self.ask(if paused { &Ask::Pause } else { &Ask::Resume })?.map(drop).ok_or_else(|| self.not_running())
+    }
+
+    pub fn attach(&self, command: u32) -> Result<(Channel, Started)> {
+        match self.ask(&Ask::Attach(command))? {
+            Some((channel, News::Started(started))) => Ok((channel, started)),
+            _ => Err(self.not_running()),
+        }
+    }
+
+    /// The rest of the channel's news is the task's. An idle sandbox that has fallen behind the project is
+    /// restarted first.
+    pub fn run(&mut self, task: Task) -> Result<(Channel, Started)> {
+        let mut answer = self.ask(&Ask::Run { task: task.clone(), may_be_stale: self.busy.is_none() })?;
+        if let Some((_, News::Stale)) = answer {
+            self.catch_up()?;
+            answer = self.ask(&Ask::Run { task, may_be_stale: false })?;
+        }
+        match answer {
+            Some((channel, News::Started(started))) => Ok((channel, started)),
+            _ => Err(self.not_running()),
+        }
+    }
+}

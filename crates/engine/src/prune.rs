@@ -1,0 +1,106 @@
+//! Frees what nothing uses.
+
+use std::collections::HashSet;
+use std::time::Duration;
+
+use gabion_base::Time;
+use gabion_review::Turn;
+use gabion_store::Store;
+
+use crate::sandboxes::{self, Stored, delete, release_cgroups};
+
+const DAY: Duration = Duration::from_secs(86_400);
+pub(crate) const HOUSEKEEPING_INTERVAL: Duration = Duration::from_secs(3600);
+/// For a sandbox that has only ignored files, and for what `undo` needs.
+pub const EXPIRY: Duration = DAY.saturating_mul(7);
+/// For the log of a sandbox that is gone, and for caches.
+const LOG_EXPIRY: Duration = DAY.saturating_mul(30);
+/// A directory with no record and no lock may be one that is being made this instant.
+const UNFINISHED_EXPIRY: Duration = Duration::from_secs(60);
+
+#[derive(Default, serde::Serialize)]
+pub struct Pruned {
+    pub removed: Vec<String>,
+    /// Not running, but lasting or with unapplied work.
+    pub kept: Vec<String>,
+    pub logs_removed: usize,
+    pub layers_removed: usize,
+    pub undos_removed: usize,
+}
+
+/// Removes the stopped sandboxes of `run` that have no unapplied work, and all but each project's last undo.
+/// With `force` it removes every stopped sandbox and every undo.
+pub fn prune(store: &Store, force: bool, _: &Turn) -> Pruned {
+    let mut seen = HashSet::new();
+    let undos = gabion_review::undoable(store).into_iter();
+    let old = undos.filter(|entry| force || !entry.is_apply() || !seen.insert(entry.project().to_owned()));
+    let undos_removed = old.map(|entry| entry.forget(store)).count();
+    let pruned = sweep(store, force, Duration::ZERO, Duration::ZERO);
+    Pruned { undos_removed, ..pruned }
+}
+
+pub(crate) fn keep_house(store: &Store) {
+    let undos = gabion_review::undoable(store).into_iter();
+    undos.filter(|entry| Time::now().since(entry.time()) > EXPIRY).for_each(|entry| entry.forget(store));
+    sweep(store, false, EXPIRY, LOG_EXPIRY);
+}
+
+/// Removes the layers that no sandbox or snapshot has. A record that cannot be read may name any.
+pub fn collect_layers(store: &Store) -> usize {
+    store.collect_layers(|| {
+        let spent = || {
+            gabion_review::undoable(store)
+                .into_iter()
+                .filter_map(|entry| store.sandbox_at(&entry.spent_sandbox(), ""))
+        };
+        let mut in_use = HashSet::new();
+        // `apply` and `undo` move a sandbox from one place to the other, so one of them is looked at twice.
+        for sandbox in
+            store.sandboxes().chain(spent()).chain(std::iter::once(()).flat_map(|()| store.sandboxes()))
+        {
+            in_use.extend(sandbox.record().ok()?.iter().flat_map(|record| record.references()).cloned());
+        }
+        for name in store.snapshot_names() {
+            in_use.extend(store.snapshot(&name).ok()?.references().cloned());
+        }
+        Some(in_use)
+    })
+}
+
+fn sweep(store: &Store, force: bool, sandbox_age: Duration, cache_age: Duration) -> Pruned {
+    let mut pruned = Pruned::default();
+    for sandbox in store.sandboxes().filter(|sandbox| !sandbox.is_locked() && !sandbox.is_busy()) {
+        let is_due = match sandbox.record() {
+            Ok(Some(record)) => {
+                release_cgroups(&record);
+                let ended = record.ending.map_or(record.created, |ending| ending.time);
+                record.remove_afterwards || Time::now().since(ended) >= sandbox_age
+            }
+            Ok(None) => sandbox.age() > UNFINISHED_EXPIRY,
+            Err(_) => true,
+        };
+        if !is_due || !sandbox.try_lock() {
+            continue;
+        }
+        let is_spent = |stored: Stored| {
+            !stored.record.lasting && stored.unapplied().is_ok_and(|tally| !tally.has_work())
+        };
+        let stored = || store.sandbox(&sandbox.name).and_then(|again| Stored::of(store, again));
+        let is_removed = (force || stored().is_ok_and(|stored| stored.is_none_or(is_spent)))
+            && delete(store, &sandbox).is_ok();
+        if is_removed { &mut pruned.removed } else { &mut pruned.kept }.push(sandbox.name);
+    }
+    let existing: Vec<String> = sandboxes::all(store).0.into_iter().map(|stored| stored.record.id).collect();
+    let expired =
+        store.logs().into_iter().filter(|log| log.age() > LOG_EXPIRY && !existing.contains(&log.id));
+    pruned.logs_removed = expired.filter(|log| std::fs::remove_file(&log.path).is_ok()).count();
+    pruned.layers_removed = collect_layers(store);
+    // A draft may be another process's work in progress.
+    store.clean_cache(|name, age| match name {
+        "housekept" => false,
+        _ if name.contains("draft") => age >= DAY,
+        _ => age >= if name.starts_with("restored") { LOG_EXPIRY } else { cache_age },
+    });
+    store.empty_trash();
+    pruned
+}

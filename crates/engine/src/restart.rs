@@ -1,0 +1,149 @@
+//! Starts a stopped sandbox again, by the same path as a new one.
+
+use std::collections::HashSet;
+use std::ffi::OsString;
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use gabion_base::{Context, Error, Result, tree};
+use gabion_policy::paths::below;
+use gabion_review::{Ledger, Settlement};
+use gabion_store::{Area, Lease, Record, Stack, Store};
+
+use crate::config::Config;
+use crate::news::{Ask, Started};
+use crate::sandboxes::{Stored, release_cgroups};
+use crate::supervisor::{Past, Run, start_lasting};
+
+impl Stored {
+    /// The settings that it would get now: its own flags, over the files as they are.
+    pub(crate) fn config(&self, carried: &[OsString]) -> Result<Config> {
+        let name = &self.sandbox.name;
+        let launch = self.record.launch.as_ref().ok_or_else(|| {
+            Error::new(format!("an earlier version made {name}, and did not keep its settings")).fix(format!(
+                "save it with `gabion snapshot {name} SNAP`, then: gabion create --snapshot SNAP"
+            ))
+        })?;
+        Config::revive(&self.store, launch, &self.record, carried)
+    }
+
+    /// `None` if it is running already. The project as it is now becomes the base of new changes.
+    pub fn start(&mut self) -> Result<Option<(Run, Started)>> {
+        self.occupy()?;
+        if self.status()?.is_some() {
+            return Ok(None);
+        }
+        let config = self.config(&[])?;
+        self.stop(Duration::ZERO)?;
+        self.come_up(config, false).map(Some)
+    }
+
+    /// Starts it for a moment, with no change to what it is. False if it is running already.
+    pub fn wake(&mut self) -> Result<bool> {
+        self.occupy()?;
+        if self.status()?.is_some() {
+            self.busy = None;
+            return Ok(false);
+        }
+        let mut config = self.config(&[])?;
+        config.settings.publish.clear();
+        self.stop(Duration::ZERO)?;
+        self.asleep = Some((self.record.lasting, self.record.ending));
+        self.come_up(config, true).map(|_| true)
+    }
+
+    pub fn put_back_to_sleep(&mut self) -> Result<()> {
+        self.stop(Duration::ZERO)?;
+        (self.record.lasting, self.record.ending) =
+            self.asleep.take().unwrap_or((self.record.lasting, self.record.ending));
+        self.sandbox.save_durably(&self.record)
+    }
+
+    /// Stops it if nothing would notice, and returns the settings to bring it back up with.
+    pub(crate) fn stop_if_idle(&mut self) -> Result<Option<Config>> {
+        self.occupy()?;
+        let Some(status) = self.status()?.filter(|_| self.record.lasting) else { return Ok(None) };
+        // Settings that have gone bad must not cost a sandbox that is up.
+        let Ok(config) = self.config(&status.environment) else { return Ok(None) };
+        Ok((self.ask(&Ask::StopIfIdle)?.is_none() && self.lock(Duration::from_secs(60))?).then_some(config))
+    }
+
+    pub(crate) fn catch_up(&mut self) -> Result<()> {
+        let restarted = self.stop_if_idle()?.map(|config| self.come_up(config, true));
+        self.busy = None;
+        restarted.transpose().map(drop)
+    }
+
+    /// The caller has it locked. With `keeps_base`, the user's edits since its last start still count as made
+    /// meanwhile.
+    pub(crate) fn come_up(&mut self, config: Config, keeps_base: bool) -> Result<(Run, Started)> {
+        gabion_jail::reach_own_files()?;
+        let keeps_base = keeps_base || self.record.project.is_some();
+        let known = Ledger::load(self.subject())?.repositories(&self.record);
+        let repositories = self.settle(&self.store.lease_layers()?, !keeps_base)?;
+        self.sandbox.tidy(&self.record);
+        release_cgroups(&self.record);
+        let (subject, epoch) = (self.subject(), self.record.epoch + 1);
+        let ledger =
+            if keeps_base { gabion_review::renew(subject) } else { gabion_review::carry_over(subject) }?;
+        let path = self.sandbox.ledger_path(epoch);
+        ledger
+            .map_or(Ok(()), |ledger| gabion_store::write_durably(&path, &ledger))
+            .cannot_on("write", &path)?;
+
+        let record = Record { repositories: known, ..self.record.clone() };
+        let directory = record.launch.as_ref().and_then(|launch| Some(launch.workdir.clone()?.0));
+        let past = Past::Own { record: Box::new(record), repositories, keeps_base };
+        let run = Run::lasting(config, Some(self.sandbox.name.clone()), directory, past);
+        self.sandbox.unlock();
+        self.is_locked_here = false;
+        let started = start_lasting(&self.store, &run)?;
+        self.reload().map(|()| (run, started))
+    }
+
+    /// Takes out of the stopped sandbox what needs no applying, and returns the repositories that it keeps.
+    pub(crate) fn settle(&mut self, lease: &Lease, eagerly: bool) -> Result<Vec<gabion_store::Repository>> {
+        let Settlement { obsolete, own_repositories, .. } =
+            gabion_review::settlement(self.subject(), eagerly)?;
+        let before = self.record.areas.clone();
+        for area in &mut self.record.areas {
+            leave_out_of_layers(&self.store, lease, area, &obsolete)?;
+        }
+        // The layers first, or an older version would show through.
+        if self.record.areas != before {
+            rustix::fs::syncfs(&self.sandbox).cannot_on("sync", self.sandbox.path())?;
+            self.sandbox.save_durably(&self.record)?;
+        }
+        for area in &self.record.areas {
+            let Some(Ok(upper)) = area.upper.as_ref().map(|upper| tree::open_dir(&self.sandbox, &upper.0))
+            else {
+                continue;
+            };
+            for path in obsolete.iter().filter_map(|path| below(path, &area.target)) {
+                if let Ok((parent, name)) = tree::open_parent(upper.as_fd(), path) {
+                    tree::remove(parent, name).cannot_on("remove the sandbox's", path)?;
+                }
+            }
+        }
+        Ok(own_repositories)
+    }
+}
+
+/// Replaces the area's layers with one that lacks `paths`, if they have any.
+pub(crate) fn leave_out_of_layers(
+    store: &Store,
+    lease: &Lease,
+    area: &mut Area,
+    paths: &HashSet<PathBuf>,
+) -> Result<()> {
+    let stack = Stack::new(area.layers.iter().map(|id| store.open_layer(id)).collect::<Result<Vec<_>>>()?);
+    let is_in_layers =
+        |path: &Path| Some(stack.descend(path.parent()?).ok()?.find(path.file_name()?).is_some());
+    if paths.iter().filter_map(|path| below(path, &area.target)).any(|path| is_in_layers(path) == Some(true))
+    {
+        area.layers =
+            vec![store.merge(lease, &area.layers, &|path| paths.contains(&area.target.join(path)))?];
+    }
+    Ok(())
+}

@@ -1,0 +1,277 @@
+//! Snapshots, forks, rollbacks and resets: all that saves a sandbox's files, or starts from saved ones.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use gabion_base::{Context, Error, Result, Time, text, tree};
+use gabion_jail::Identity;
+use gabion_jail::mount_table::MountTable;
+use gabion_policy::WorkspaceMode;
+use gabion_store::{
+    Area, Copies, Lease, Method, Part, Place, ProjectCopy, Record, Repository, Saved, Stack, Store,
+};
+use gabion_tiers::view::{self, Role, View};
+
+use crate::config::Config;
+use crate::prune::collect_layers;
+use crate::restart::leave_out_of_layers;
+use crate::sandboxes::{State, Stored};
+use crate::supervisor::{Past, ProjectFacts, Run, start_lasting};
+
+/// File times advance in ticks of at most this.
+const TICK: Duration = Duration::from_millis(11);
+
+/// For each area, the layer of its last capture and what is in it.
+type Captures = BTreeMap<Place, (String, Copies)>;
+
+impl Stored {
+    pub fn snapshot(&mut self, name: &str, with_project: bool, may_replace: bool) -> Result<Saved> {
+        let store = self.store.clone();
+        store.check_snapshot_name(name, may_replace)?;
+        let lease = store.lease_layers()?;
+        let saved = self.save(&lease).and_then(|saved| {
+            let saved = if with_project { self.take_in_project(&lease, saved)? } else { saved };
+            let saved = Saved { name: Some(name.to_owned()), ..saved };
+            store.save_snapshot(name, &saved, may_replace).map(|()| saved)
+        });
+        drop(lease);
+        if saved.is_err() || may_replace {
+            collect_layers(&store);
+        }
+        saved.inspect(|_| self.log("snapshot", Some(name.to_owned())))
+    }
+
+    /// Starts a lasting sandbox for each of `names`, with this one's files and flags.
+    pub fn fork(&mut self, names: Vec<Option<String>>, mut on_start: impl FnMut(&Run, &str)) -> Result<()> {
+        let store = self.store.clone();
+        for name in names.iter().flatten() {
+            store.check_free(name)?;
+        }
+        let carried = self.status()?.map(|status| status.environment).unwrap_or_default();
+        let mut config = self.config(&carried)?;
+        config.launch.is_fork = true;
+        config.settings.publish.clear();
+        let directory = self.record.launch.as_ref().and_then(|launch| Some(launch.workdir.clone()?.0));
+        let lease = store.lease_layers()?;
+        let saved = self.save(&lease)?;
+        self.busy = None;
+        rustix::fs::syncfs(&self.sandbox).cannot_on("sync", self.sandbox.path())?;
+        let mut run = Run::lasting(config, None, directory, Past::Saved(Box::new(saved)));
+        for name in names {
+            run.name = name;
+            let started = start_lasting(&store, &run)?;
+            self.log("forked", Some(started.name.clone()));
+            on_start(&run, &started.name);
+        }
+        Ok(())
+    }
+
+    /// Throws its files away for those of a snapshot, or with none for those that it was created with. It is
+    /// running afterwards if it was before.
+    pub fn go_back(&mut self, snapshot: Option<&str>) -> Result<()> {
+        let store = self.store.clone();
+        self.occupy()?;
+        let lease = store.lease_layers()?;
+        let saved = match snapshot {
+            Some(name) => fit(store.snapshot(name)?, &self.record.workspace, self.record.workspace_mode)?,
+            None => self.record.origin.clone().unwrap_or_default(),
+        };
+        if !self.record.lasting && self.state() != State::Stopped {
+            return Err(Error::new(format!("{} is still running", self.sandbox.name))
+                .fix("wait for its command to end"));
+        }
+        let config = self.status()?.map(|status| self.config(&status.environment)).transpose()?;
+        self.stop(Duration::ZERO)?;
+        self.sandbox.tidy(&self.record);
+        let (old, epoch) = (&self.record, self.record.epoch + 1);
+        let survey = saved
+            .project
+            .as_ref()
+            .map_or(self.sandbox.survey_path(old.epoch), |copy| store.layer_path(&copy.survey));
+        let ledger = saved.ledger.as_ref().map(|id| (store.layer_path(id), self.sandbox.ledger_path(epoch)));
+        for (from, to) in
+            ledger.into_iter().chain(old.is_reviewed().then(|| (survey, self.sandbox.survey_path(epoch))))
+        {
+            gabion_store::share_file(&from, &to).cannot_on("write", to)?;
+        }
+        let mut record = Record {
+            epoch,
+            areas: saved.areas,
+            repositories: saved.repositories,
+            applied: Vec::new(),
+            ..old.clone()
+        };
+        if let Some(copy) = &saved.project {
+            (record.since, record.withheld, record.trusted) =
+                (copy.since, copy.withheld.clone(), copy.trusted.clone());
+        }
+        record.project = saved.project;
+        self.sandbox.save_durably(&record)?;
+        self.record = record;
+        self.log(if snapshot.is_some() { "rolled-back" } else { "reset" }, snapshot.map(str::to_owned));
+        self.sandbox.tidy(&self.record);
+        drop(lease);
+        collect_layers(&store);
+        config.map_or(Ok(()), |config| self.come_up(config, false).map(drop))
+    }
+
+    /// A stopped or idle sandbox gives its directories up as layers. One that is at work is copied.
+    fn save(&mut self, lease: &Lease) -> Result<Saved> {
+        let idle = self.stop_if_idle()?;
+        self.hold_still()?;
+        let saved = if self.hold.is_some() { self.capture(lease) } else { self.freeze(lease) };
+        self.hold = None;
+        let resumed = idle.map(|config| self.come_up(config, true)).transpose();
+        saved.and_then(|saved| resumed.map(|_| saved))
+    }
+
+    fn saved(&self, lease: &Lease, mut areas: Vec<Area>, repositories: Vec<Repository>) -> Result<Saved> {
+        let Record { workspace, workspace_mode, project, .. } = self.record.clone();
+        let keep = |ledger: Vec<u8>| self.store.keep_file(lease, |path| std::fs::write(path, ledger));
+        // A copy of the project keeps its survey.
+        let ledger =
+            if project.is_some() { gabion_review::renew } else { gabion_review::carry_over }(self.subject());
+        let ledger = ledger?.map(keep).transpose()?;
+        areas.retain(|area| !area.layers.is_empty());
+        let (created, source) = (Time::now(), self.sandbox.name.clone());
+        Ok(Saved {
+            name: None,
+            created,
+            source,
+            workspace,
+            workspace_mode,
+            areas,
+            repositories,
+            ledger,
+            project,
+        })
+    }
+
+    fn freeze(&mut self, lease: &Lease) -> Result<Saved> {
+        let repositories = self.settle(lease, true)?;
+        self.store.freeze(lease, &self.sandbox, &mut self.record)?;
+        let mut compacted = self.record.clone();
+        compacted.areas.iter_mut().try_for_each(|area| self.store.compact(lease, area))?;
+        if compacted.areas != self.record.areas {
+            rustix::fs::syncfs(&self.sandbox).cannot_on("sync", self.sandbox.path())?;
+            self.sandbox.save_durably(&compacted)?;
+            self.record = compacted;
+        }
+        self.saved(lease, self.record.areas.clone(), repositories)
+    }
+
+    fn capture(&self, lease: &Lease) -> Result<Saved> {
+        let (store, began, note) = (&self.store, Instant::now(), self.sandbox.path().join("copies"));
+        // After this a write through a mapping moves the file's change time again.
+        rustix::fs::syncfs(&self.sandbox).cannot_on("sync", self.sandbox.path())?;
+        let settlement = gabion_review::settlement(self.subject(), true)?;
+        let mut earlier: Captures =
+            std::fs::read(&note).ok().and_then(|bytes| postcard::from_bytes(&bytes).ok()).unwrap_or_default();
+        let (mut areas, mut captures) = (self.record.areas.clone(), Captures::new());
+        for area in &mut areas {
+            leave_out_of_layers(store, lease, area, &settlement.obsolete)?;
+            let upper = area.upper.take().and_then(|upper| tree::open_dir(&self.sandbox, &upper.0).ok());
+            let stack = Stack::new(upper);
+            if stack.entries().cannot_on("read the sandbox's", &area.target)?.is_empty() {
+                continue;
+            }
+            let (place, mut made) = (Place(area.target.clone()), Copies::default());
+            let earlier =
+                earlier.remove(&place).and_then(|(id, copies)| Some((store.open_layer(&id).ok()?, copies)));
+            let leaves_out = |path: &Path| settlement.obsolete.contains(&area.target.join(path));
+            let id = store.compose(lease, &stack, Method::Copy { earlier, made: &mut made }, &leaves_out)?;
+            captures.insert(place, (id.clone(), made));
+            area.layers.insert(0, id);
+            store.compact(lease, area)?;
+        }
+        let saved = self.saved(lease, areas, settlement.own_repositories)?;
+        // The copies reach the disk before anything says that they can be shared.
+        rustix::fs::syncfs(&self.sandbox).cannot_on("sync", self.sandbox.path())?;
+        let _ = postcard::to_stdvec(&captures).map(|bytes| gabion_store::write_atomically(&note, &bytes));
+        std::thread::sleep(TICK.saturating_sub(began.elapsed()));
+        Ok(saved)
+    }
+
+    fn take_in_project(&self, lease: &Lease, saved: Saved) -> Result<Saved> {
+        let store = &self.store;
+        if saved.project.is_some() || saved.workspace_mode == WorkspaceMode::None {
+            return Ok(saved);
+        }
+        if self.record.areas.iter().filter(|area| area.part == Part::Project).count() > 1 {
+            return Err(Error::new("a project that has other mounts in it cannot be taken in")
+                .fix("leave out --with-project"));
+        }
+        let (mut config, since) = (self.config(&[])?, Time::now());
+        config.settings.workspace_mode = Some(WorkspaceMode::Review);
+        let (mounts, past) =
+            (MountTable::read()?, view::Past { repositories: &saved.repositories, ..view::Past::default() });
+        let request = view::Request {
+            past,
+            ..config.view_request(&self.sandbox.name, Identity::for_caller()?, store, &mounts)
+        };
+        let view = View::of_system(&request).complete(&request)?;
+        let copy = |source: &PathBuf| {
+            Ok((Place(source.clone()), store.make_layer(lease, |to| view.copy_share(source, to))?))
+        };
+        let shares = view.shares.iter().filter(|share| share.role == Role::Workspace);
+        let directories = shares.map(|share| copy(&share.source)).collect::<Result<_>>()?;
+        let survey =
+            view.surveys.get(&config.workspace).ok_or_else(|| Error::new("the project was not searched"))?;
+        let ProjectFacts { withheld, trusted } = ProjectFacts::of(&view, &config);
+        let survey = store.keep_file(lease, |path| survey.keep_as(path))?;
+        let project = Some(ProjectCopy { directories, survey, since, withheld, trusted });
+        Ok(Saved { project, repositories: view.git.clone(), ..saved })
+    }
+}
+
+/// Whether it has anything of a project's.
+pub(crate) fn has_project(saved: &Saved) -> bool {
+    saved.project.is_some() || saved.areas.iter().any(|area| area.part != Part::Other)
+}
+
+/// What of a snapshot a sandbox with this workspace can have.
+pub(crate) fn fit(mut saved: Saved, workspace: &Path, mode: WorkspaceMode) -> Result<Saved> {
+    let name = saved.name.clone().unwrap_or_default();
+    if mode == WorkspaceMode::None || !has_project(&saved) {
+        saved.areas.retain(|area| area.part == Part::Other);
+        return Ok(Saved { repositories: Vec::new(), ledger: None, project: None, ..saved });
+    }
+    if saved.workspace != workspace {
+        return Err(Error::new(format!(
+            "{name} holds changes to {}, and not to {}",
+            text::path(&saved.workspace),
+            text::path(workspace)
+        ))
+        .fix("use it in that project, or leave its changes out with --workspace-mode none"));
+    }
+    if mode == WorkspaceMode::Live {
+        return Err(Error::new(format!("{name} holds changes to the project, which live mode cannot show"))
+            .fix("use --workspace-mode review"));
+    }
+    Ok(saved)
+}
+
+/// The settings for a new sandbox, and what it starts from.
+pub fn prepare(
+    store: &Store,
+    mut selection: crate::Selection,
+    snapshot: Option<&str>,
+) -> Result<(Config, Past)> {
+    let Some(saved) = snapshot.map(|name| store.snapshot(name)).transpose()? else {
+        return Ok((Config::load(store, &selection)?, Past::None));
+    };
+    if saved.workspace_mode == WorkspaceMode::None && selection.workspace.is_none() {
+        selection.flags.insert(0, (gabion_policy::Key::WorkspaceMode, saved.workspace_mode.to_string()));
+    }
+    let is_in_project = std::env::current_dir().is_ok_and(|current| current.starts_with(&saved.workspace));
+    let is_its_own =
+        selection.workspace.is_none() && has_project(&saved) && (is_in_project || saved.project.is_some());
+    let config = if is_its_own {
+        Config::load_for(store, &selection, saved.workspace.clone())
+    } else {
+        Config::load(store, &selection)
+    }?;
+    let saved = fit(saved, &config.workspace, config.mode())?;
+    Ok((config, Past::Saved(Box::new(saved))))
+}

@@ -1,0 +1,21 @@
+//! How much disk sandboxes and snapshots take.
+
+use std::path::PathBuf;
+
+use gabion_store::{Saved, Store};
+
+use crate::sandboxes::Stored;
+use crate::watch::measure;
+
+impl Stored {
+    /// What it has written since it was created or saved, and what it has in layers, which others may share.
+    pub fn disk_usage(&self) -> (u64, u64) {
+        let layers: Vec<PathBuf> = self.record.references().map(|id| self.store.layer_path(id)).collect();
+        (measure(&[self.sandbox.path().to_owned()]), measure(&layers))
+    }
+}
+
+/// With what it shares.
+pub fn snapshot_size(store: &Store, saved: &Saved) -> u64 {
+    measure(&saved.references().map(|id| store.layer_path(id)).collect::<Vec<_>>())
+}

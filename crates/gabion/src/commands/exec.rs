@@ -1,0 +1,98 @@
+//! `exec`, `shell` and `attach`.
+
+use std::ffi::OsString;
+use std::io::Write;
+
+use gabion_base::channel::Channel;
+use gabion_base::{Error, Result, text};
+use gabion_engine::sandboxes::Stored;
+use gabion_engine::{Started, Task};
+use gabion_guest::protocol::Work;
+use gabion_policy::Variable;
+use gabion_policy::units::parse_duration;
+use gabion_store::{Place, Store};
+
+use super::summary;
+use crate::attach::{Attachment, Interrupt};
+use crate::{arguments, say};
+
+/// The user's own, if the sandbox has it.
+const START_SHELL: &str =
+    r#"for shell in "$SHELL" bash sh; do command -v "$shell" > /dev/null && exec "$shell"; done"#;
+
+pub fn shell(store: &Store, arguments: arguments::Shell) -> Result<u8> {
+    let command = ["sh", "-c", START_SHELL].map(OsString::from).into();
+    let arguments::Shell { name, options } = arguments;
+    exec(store, arguments::Exec { name, command, detach: false, tty: false, interactive: false, options })
+}
+
+pub fn exec(store: &Store, arguments: arguments::Exec) -> Result<u8> {
+    let options = arguments.options;
+    let timeout =
+        options.timeout.as_deref().map(parse_duration).transpose().map_err(|error| error.at("--timeout"))?;
+    let own_terminal = ["TERM", "COLORTERM"].map(str::to_owned);
+    let assign = |text: &String| {
+        let Variable { name, value } = Variable::parse(text).map_err(|error| error.at("--env"))?;
+        let value = value.map(OsString::from).or_else(|| std::env::var_os(&name));
+        Ok(value.map(|value| [name.into(), "=".into(), value].into_iter().collect::<OsString>()))
+    };
+    let attachment = if arguments.detach { Attachment::without_terminal() } else { Attachment::new()? };
+    let stdio = attachment.stdio_for_exec(arguments.tty, arguments.detach);
+    let names = own_terminal.iter().filter(|_| stdio.terminal.is_some()).chain(&options.env);
+    let environment = names.filter_map(|text| assign(text).transpose()).collect::<Result<_>>()?;
+    let (work, directory) = (Work::Program(arguments.command), options.workdir.map(Place));
+    let task = Task {
+        work,
+        environment,
+        directory,
+        stdio,
+        timeout,
+        user: options.user,
+        is_detached: arguments.detach,
+    };
+
+    let (channel, started) = Stored::open(store, &arguments.name)?.run(task)?;
+    summary::warn_exposed(&started);
+    if arguments.detach {
+        return say::report(|out| writeln!(out, "{}", started.command)).map(|()| 0);
+    }
+    follow(attachment, channel, &started, options.quiet)
+}
+
+pub fn attach(store: &Store, arguments: &arguments::Attach) -> Result<u8> {
+    let (name, stored) = (&arguments.name, Stored::open(store, &arguments.name)?);
+    let status = stored.status()?.ok_or_else(|| stored.not_running())?;
+    let attachable = || status.commands.iter().rev().filter(|command| command.id > 0);
+    let found = match arguments.number {
+        Some(number) => attachable().find(|command| command.id == number),
+        None => attachable().find(|command| !command.is_attached),
+    };
+    let command = found.ok_or_else(|| {
+        let which = arguments
+            .number
+            .map_or("no detached command".to_owned(), |number| format!("no command {number}"));
+        let known: Vec<String> = attachable()
+            .map(|command| format!("{} ({})", command.id, text::command_line(&command.argv)))
+            .collect();
+        Error::new(format!("{name} has {which}")).fix(match known.is_empty() {
+            true => format!("start one with: gabion exec --detach {name} -- CMD"),
+            false => format!("it has {}", known.join(", ")),
+        })
+    })?;
+    let attachment = if command.has_terminal { Attachment::new()? } else { Attachment::without_terminal() };
+    let (channel, started) = stored.attach(command.id)?;
+    follow(attachment.resumed(), channel, &started, false)
+}
+
+fn follow(attachment: Attachment, channel: Channel, started: &Started, quiet: bool) -> Result<u8> {
+    let Some((ended, interrupt)) = attachment.follow(channel)? else {
+        say::line(format!(
+            "the command goes on; to come back to it: gabion attach {} {}",
+            started.name, started.command
+        ));
+        return Ok(0);
+    };
+    summary::conclude_command(&ended, quiet);
+    interrupt.into_iter().for_each(Interrupt::pass_on);
+    Ok(ended.code)
+}

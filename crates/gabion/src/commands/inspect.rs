@@ -1,0 +1,180 @@
+//! `inspect` and `stats`.
+
+use std::io::Write;
+use std::time::{Duration, Instant};
+
+use gabion_base::{Result, Time, text};
+use gabion_engine::sandboxes::{self, State, Stored};
+use gabion_engine::{CommandStatus, Limit, Resource, Status};
+use gabion_policy::units::{MIB, show_duration, show_size};
+use gabion_store::Store;
+use serde_json::{Map, Value, json};
+
+use super::{manage, summary};
+use crate::{arguments, say};
+
+/// Between the two readings that give the use of the CPU.
+const SAMPLE: Duration = Duration::from_millis(250);
+
+fn command_state(command: &CommandStatus) -> &'static str {
+    match (command.code, command.is_attached) {
+        (Some(_), _) => "exited",
+        (None, true) => "attached",
+        (None, false) => "detached",
+    }
+}
+
+fn limits(status: Option<&Status>) -> Map<String, Value> {
+    let limits = status.into_iter().flat_map(|status| &status.limits);
+    limits.map(|limit| (limit.resource.name().to_owned(), limit.value.clone().into())).collect()
+}
+
+pub fn size(bytes: u64) -> String {
+    let unit = if bytes < MIB { 1024 } else { MIB };
+    show_size(bytes.div_ceil(unit) * unit)
+}
+
+pub fn inspect(store: &Store, arguments: &arguments::Inspect) -> Result<()> {
+    let stored = Stored::open(store, &arguments.name)?;
+    let (record, status, (own, shared)) = (&stored.record, stored.status()?, stored.disk_usage());
+    let (status, tally) = (status.as_ref(), stored.changes().ok().map(|changes| changes.tally()));
+    // A variable's value may be a secret.
+    let flag = |(name, value): &(String, String)| {
+        format!("--{name} {}", text::word(value.split('=').next().filter(|_| name == "env").unwrap_or(value)))
+    };
+    let flags: Vec<String> = record.launch.iter().flat_map(|launch| &launch.flags).map(flag).collect();
+    let origin = record.origin.as_ref();
+    let commands = status.map_or(&[][..], |status| &status.commands);
+    let rules = |pick: fn(&Status) -> &Vec<String>| status.map(pick);
+    let rules = [
+        ("allow", rules(|status| &status.allow)),
+        ("deny", rules(|status| &status.deny)),
+        ("publish", rules(|status| &status.publish)),
+        ("mounts", rules(|status| &status.mounts)),
+    ];
+    if arguments.format.json {
+        let describe = |command: &CommandStatus| {
+            let CommandStatus { id, pid, argv, started, code, .. } = command;
+            json!({ "id": id, "pid": pid, "argv": argv, "started": started, "state": command_state(command), "exit_code": code })
+        };
+        let mut described = manage::describe(&stored, tally);
+        described["started"] = json!(status.map(|status| status.started));
+        described["supervisor"] = json!(status.map(|_| record.supervisor));
+        described["flags"] = json!(flags);
+        described["snapshot"] = json!(origin.and_then(|origin| origin.name.as_ref()));
+        described["forked_from"] =
+            json!(origin.filter(|origin| origin.name.is_none()).map(|origin| &origin.source));
+        described["limits"] = json!(status.map(|_| limits(status)));
+        described["commands"] = commands.iter().map(describe).collect();
+        (described["disk_bytes"], described["shared_disk_bytes"]) = (own.into(), shared.into());
+        rules.iter().for_each(|(name, values)| described[name] = json!(values));
+        return say::json(&described);
+    }
+    let limit = |limit: &Limit| format!("{} {}", limit.resource.name(), limit.value);
+    let mut rows = vec![
+        ("name", stored.sandbox.name.clone()),
+        ("state", format!("{}{}", stored.state().name(), if record.lasting { ", lasting" } else { "" })),
+        (
+            "created",
+            format!("{}, {} ago", record.created.local(), show_duration(Time::now().since(record.created))),
+        ),
+        (
+            "from",
+            origin
+                .map(|origin| {
+                    origin
+                        .name
+                        .as_ref()
+                        .map_or(format!("a fork of {}", origin.source), |name| format!("the snapshot {name}"))
+                })
+                .unwrap_or_default(),
+        ),
+        (
+            "workspace",
+            format!(
+                "{} ({}{})",
+                text::path(&record.workspace),
+                record.workspace_mode,
+                if record.project.is_some() { ", a copy" } else { "" }
+            ),
+        ),
+        ("flags", flags.join(" ")),
+        ("limits", status.iter().flat_map(|status| &status.limits).map(limit).collect::<Vec<_>>().join(", ")),
+        (
+            "changes",
+            tally.map_or("unknown".to_owned(), |tally| {
+                if tally.is_empty() { "none".to_owned() } else { summary::describe(&tally) }
+            }),
+        ),
+        ("disk", format!("{} of its own, and {} in layers", size(own), size(shared))),
+    ];
+    rows.extend(
+        rules.map(|(name, values)| (name, values.map(|values| values.join(" ")).unwrap_or_default())),
+    );
+    rows.extend(commands.iter().map(|command| {
+        let code = command.code.map(|code| format!(" {code}")).unwrap_or_default();
+        (
+            "command",
+            format!(
+                "{} ({}{code}): {}",
+                command.id,
+                command_state(command),
+                text::command_line(&command.argv)
+            ),
+        )
+    }));
+    rows.retain(|(_, value)| !value.is_empty());
+    say::report(|out| {
+        rows.iter().try_for_each(|(name, value)| writeln!(out, "{name:10} {}", text::escape(value)))
+    })
+}
+
+pub fn stats(store: &Store, arguments: &arguments::Stats) -> Result<()> {
+    let mut chosen =
+        arguments.names.iter().map(|name| Stored::open(store, name)).collect::<Result<Vec<_>>>()?;
+    if chosen.is_empty() {
+        chosen =
+            sandboxes::all(store).0.into_iter().filter(|stored| stored.state() != State::Stopped).collect();
+    }
+    let read = |stored: &Stored| (Instant::now(), stored.status().ok().flatten());
+    let earlier: Vec<_> = chosen.iter().map(read).collect();
+    std::thread::sleep(if earlier.iter().any(|(_, status)| status.is_some()) {
+        SAMPLE
+    } else {
+        Duration::ZERO
+    });
+    let (mut described, mut rows) =
+        (Vec::new(), vec![["NAME", "STATE", "CPU", "MEMORY", "PIDS", "DISK"].map(str::to_owned)]);
+    for (stored, (then, before)) in chosen.iter().zip(earlier) {
+        let ((now, status), disk) = (read(stored), stored.disk_usage().0);
+        let [before, usage] =
+            [&before, &status].map(|status| status.as_ref().map(|status| status.usage).unwrap_or_default());
+        let percent =
+            (1000.0 * usage.cpu.saturating_sub(before.cpu).div_duration_f64(now - then)).round() / 10.0;
+        described.push(json!({
+            "name": stored.sandbox.name,
+            "state": stored.state().name(),
+            "cpu_percent": percent,
+            "cpu_seconds": usage.cpu.as_secs_f64(),
+            "memory_bytes": usage.memory,
+            "processes": usage.processes,
+            "pids": usage.tasks,
+            "disk_bytes": disk,
+            "limits": limits(status.as_ref()),
+        }));
+        let of = |used: String, resource: Resource| {
+            let limit =
+                status.iter().flat_map(|status| &status.limits).find(|limit| limit.resource == resource);
+            limit.map_or(used.clone(), |limit| format!("{used} / {}", limit.value))
+        };
+        rows.push([
+            stored.sandbox.name.clone(),
+            stored.state().name().to_owned(),
+            format!("{percent:.0}%"),
+            of(size(usage.memory), Resource::Memory),
+            of(usage.tasks.to_string(), Resource::Pids),
+            of(size(disk), Resource::Disk),
+        ]);
+    }
+    if arguments.format.json { say::json(&described) } else { say::table(&rows) }
+}

@@ -1,0 +1,61 @@
+//! `create`, `start`, `stop`, `pause`, `resume` and `reset`.
+
+use std::io::Write;
+
+use gabion_base::{Error, Result};
+use gabion_engine::Run;
+use gabion_engine::sandboxes::Stored;
+use gabion_policy::units::parse_duration;
+use gabion_store::Store;
+use serde_json::json;
+
+use super::{for_each, summary};
+use crate::{arguments, ask, say};
+
+pub fn create(store: &Store, arguments: arguments::Create) -> Result<()> {
+    let arguments::New { name, workdir, snapshot, quiet, policy } = arguments.new;
+    let (config, past) = gabion_engine::prepare(store, policy.into(), snapshot.as_deref())?;
+    summary::warn_untrusted(&config);
+    let run = Run::lasting(config, name, workdir, past);
+    let started = gabion_engine::start_lasting(store, &run)?;
+    if !quiet {
+        summary::banner(&run.config, &started);
+    }
+    match arguments.format.json {
+        true => say::json(&json!({ "name": started.name, "id": started.id })),
+        false => say::report(|out| writeln!(out, "{}", started.name)),
+    }
+}
+
+pub fn start(store: &Store, arguments: &arguments::Names) -> u8 {
+    for_each(&arguments.names, |name| {
+        if let Some((run, started)) = Stored::open(store, name)?.start()? {
+            summary::warn_untrusted(&run.config);
+            summary::banner(&run.config, &started);
+            let passed = run.config.settings.env.iter().filter(|variable| variable.value.is_none());
+            for name in passed.map(|variable| &variable.name).filter(|name| std::env::var_os(name).is_none())
+            {
+                say::line(format!("{name} is not set here, so the sandbox does not have it"));
+            }
+        }
+        Ok(())
+    })
+}
+
+pub fn stop(store: &Store, arguments: &arguments::Stop) -> Result<u8> {
+    let grace = parse_duration(&arguments.timeout).map_err(|error| error.at("--timeout"))?;
+    Ok(for_each(&arguments.sandboxes.names, |name| Stored::open(store, name)?.stop(grace).map(drop)))
+}
+
+pub fn set_paused(store: &Store, arguments: &arguments::Names, paused: bool) -> u8 {
+    for_each(&arguments.names, |name| Stored::open(store, name)?.set_paused(paused))
+}
+
+pub fn reset(store: &Store, arguments: &arguments::Reset) -> Result<()> {
+    let (name, mut stored) = (&arguments.name, Stored::open(store, &arguments.name)?);
+    let at_stake = (!arguments.force && ask::is_possible()).then(|| stored.unapplied().ok()).flatten();
+    if at_stake.is_some_and(|tally| tally.has_work() && !ask::confirm(&summary::throw_away(name, &tally))) {
+        return Err(Error::new(format!("{name} was not reset")));
+    }
+    stored.go_back(None).map(|()| say::line(format!("{name} is as it was created")))
+}

@@ -1,0 +1,260 @@
+//! Commits, branches and stashes on their way to the host.
+
+use crate::support::*;
+
+const REFS: &str = "git for-each-ref; git symbolic-ref HEAD; git stash list --format='%H %s'; git status --short; git fsck --strict --no-dangling";
+
+fn repository() -> World {
+    let world = World::new();
+    world.host("mkdir sub; seq 20 > file; echo a > sub/inner; echo a > outer").ok();
+    world.commit_all();
+    world
+}
+
+fn subjects(world: &World, revision: &str) -> String {
+    world.host(&format!("git log --format=%s {revision} | xargs")).ok().trim().to_owned()
+}
+
+#[test]
+fn commits_branches_stashes_and_rebases_arrive_only_at_apply() {
+    for set_up in
+        ["git init -q", "git init -q --object-format=sha256", "git init -q; git config core.splitIndex true"]
+    {
+        let world = World::new();
+        world.host(&format!("{set_up}; seq 20 > file; git add .; git commit -qm start; git branch merged; git switch -qc topic; touch mine; git add .; git commit -qm mine; git switch -q main; git gc -q")).ok();
+        let (before, refs_before) = (world.snapshot(), world.host(REFS).ok());
+        let script = format!(
+            "echo one >> file; git commit -qam one; git tag -m note v1; git branch -qd merged; git switch -q topic; git rebase -q main
+            git gc -q; echo stashed >> file; git stash -q; git switch -qc new; touch added; git add .; git commit -qm two; echo dirty >> file; {REFS}"
+        );
+        let inside = world.run("", &script).ok();
+        world
+            .gabion("diff")
+            .says("branch    main: 1 new commit")
+            .says(" two\n")
+            .says("rewritten")
+            .says("from main to new");
+        assert_eq!(world.gabion("diff --json").json()["commits"], 3);
+        assert_eq!(world.snapshot(), before);
+        world.gabion("apply").exits(0).says("removed the sandbox");
+        assert_eq!(world.host(REFS).ok(), inside, "{set_up}");
+        world.gabion("undo").ok();
+        assert_eq!(world.host(REFS).ok(), refs_before);
+        world.gabion("apply").ok();
+        assert_eq!(world.host(REFS).ok(), inside);
+    }
+}
+
+#[test]
+fn git_works_in_a_linked_worktree_and_apply_moves_that_branch_alone() {
+    let mut world = repository();
+    world.write(".env", SECRET);
+    world.host(&format!("git add .; git commit -qm secret; git remote add origin https://me:{SECRET}@git.test/a; git branch idle; git worktree add -q ../linked")).ok();
+    let main = world.project.clone();
+    world.project = world.path("~/linked");
+    let script = format!(
+        "test ! -e {}/file; git remote -v; echo new > file; git add -A; git commit -qm inside; git update-ref refs/heads/main HEAD; git branch -f idle",
+        main.display()
+    );
+    world.run("--name box", &script).exits(0).never_says(SECRET);
+    world.gabion("apply").exits(0).says("another working tree has it checked out");
+    assert_eq!(
+        ["linked", "main", "idle"].map(|branch| subjects(&world, branch)),
+        ["inside secret start", "secret start", "secret start"]
+    );
+    assert_eq!(
+        world
+            .host("git status --short; git -C ../project status --short; git show --format= --name-only")
+            .ok(),
+        "file\n"
+    );
+    world
+        .run(
+            "--workspace-mode live",
+            "git commit -q --allow-empty -m live; touch $(git rev-parse --git-common-dir)/hooks/post-commit",
+        )
+        .fails();
+    assert_eq!(subjects(&world, "-1"), "live");
+}
+
+#[test]
+fn git_works_in_a_subdirectory_and_leaves_the_rest_alone() {
+    let mut world = repository();
+    world.write(".gitignore", "*.log\n");
+    world.host("git add .; git commit -qm ignore; echo mine >> outer").ok();
+    world.project = world.path("sub");
+    let script = "test ! -e ../outer; git status --short; echo new > inner; touch a.log; git add -A; git commit -qm inside";
+    assert_eq!(world.run("", script).says("whole repository's history").says("1 ignored").ok(), "");
+    world.host("$GABION diff --patch | git apply --check -v").says("sub/inner");
+    world.gabion("apply").ok();
+    assert_eq!(
+        world.host("git show --format=%s --name-only; git status --short").ok(),
+        "inside\n\nsub/inner\n M ../outer\n"
+    );
+    world.run("--hide ../.git", "git status").exits(128);
+    world.run("--name reach", "git update-index --no-skip-worktree ../file; git commit -qam reach").ok();
+    world.gabion("apply reach").says("main is held back");
+    assert_eq!(subjects(&world, "-1"), "inside");
+}
+
+#[test]
+fn a_git_file_of_the_project_opens_no_other_repository() {
+    let world = World::new();
+    world.host(&format!("git init -q ../private; cd ../private; echo {SECRET} > file; git add .; git commit -qm start; git worktree add -q ../other")).ok();
+    for target in [".git", ".git/worktrees/other"] {
+        world.write(".git", format!("gitdir: {}/{target}\n", world.path("~/private").display()));
+        world.host("git show").says(SECRET);
+        world.run("", "git show").exits(128).never_says(SECRET);
+    }
+}
+
+#[test]
+fn commits_in_a_submodule_and_its_parent_arrive_together() {
+    let mut world = repository();
+    world.host("git init -q ../library; cd ../library; touch code; git add .; git commit -qm library").ok();
+    world.host("git -c protocol.file.allow=always submodule -q add ../library lib; git commit -qm module; git -C lib switch -q --detach").ok();
+    let clean = "git submodule status | cut -c1; git status --short; git fsck --no-dangling; git -C lib fsck --no-dangling; git -C lib log -1 --format=%s";
+    world
+        .run("", "echo new > lib/code; git -C lib commit -qam inner; git commit -qam outer")
+        .exits(0)
+        .says("2 commits");
+    world.gabion("apply").exits(0).says("removed the sandbox");
+    assert_eq!(world.host(clean).ok(), " \ninner\n");
+    world.project = world.path("lib");
+    world.run("--apply", "echo newer > code; git commit -qam alone").ok();
+    assert_eq!(world.host("git status --short; git log --format=%s").ok(), "alone\ninner\nlibrary\n");
+}
+
+#[test]
+fn both_sets_of_commits_survive_when_the_user_commits_too() {
+    let world = repository();
+    let mut running = world.start(
+        "--name box",
+        "echo up; cat; git commit -q --allow-empty -m first; echo new > sub/inner; git commit -qm agent sub",
+    );
+    world.host("echo mine > outer; git commit -qam user").ok();
+    running.finish().ok();
+    world.gabion("apply").exits(0).says("gabion/box/main");
+    assert_eq!(
+        [subjects(&world, "main"), subjects(&world, "gabion/box/main")],
+        ["user start", "agent first start"]
+    );
+    assert_eq!(world.read("outer") + &world.read("sub/inner"), "mine\nnew\n");
+}
+
+#[test]
+fn a_user_who_has_switched_branch_stays_there() {
+    let world = repository();
+    world.run("", "echo new > sub/inner; git commit -qam agent; touch loose").ok();
+    world.host("git switch -qc hotfix; echo mine > outer; git commit -qam user").ok();
+    world.gabion("apply").exits(0).says("removed the sandbox");
+    assert_eq!([subjects(&world, "HEAD"), subjects(&world, "main")], ["user start", "agent start"]);
+    assert_eq!(world.host("git status --short").ok(), "?? loose\n");
+}
+
+#[test]
+fn no_branch_loses_a_commit_unless_it_is_named() {
+    for script in [
+        "git reset -q --soft HEAD~",
+        "git reset -q --soft HEAD~; git commit -qm other --date=2020-01-01T00:00:00",
+        "git switch -q --detach HEAD~; git branch -qD main",
+        "rm -rf .git; git init -q; git commit -q --allow-empty -m other --date=2020-01-01T00:00:00",
+    ] {
+        let world = repository();
+        world.host("echo mine > outer; git commit -qam user").ok();
+        world.run("--name box", script).ok();
+        world.gabion("apply").exits(0).says("gabion apply box -- .git/refs/heads/main");
+        assert_eq!(subjects(&world, "main"), "user start", "{script}");
+        world.gabion("apply box -- .git/refs/heads/main").ok();
+        world.host("git log main").never_says("user");
+    }
+}
+
+#[test]
+fn a_commit_that_touches_a_held_back_file_moves_no_checked_out_branch() {
+    for switch in ["true", "git switch -qc topic"] {
+        let world = repository();
+        world
+            .run(
+                "--name box",
+                &format!("{switch}; touch plain .envrc.sample .bashrc; git add .; git commit -qm planted"),
+            )
+            .ok();
+        world.gabion("apply").exits(0).says("it would check out a change to .bashrc");
+        assert_eq!(
+            (subjects(&world, "HEAD").as_str(), world.has(".bashrc"), world.has("plain")),
+            ("start", false, true)
+        );
+        world.gabion("apply box -- .bashrc").exits(0).says("removed the sandbox");
+        assert_eq!(world.host("git status --short; git log --format=%s").ok(), "planted\nstart\n");
+    }
+}
+
+#[test]
+fn nothing_that_a_sandbox_put_in_git_runs_on_the_host() {
+    let world = repository();
+    world.write_script("~/trap", "touch ~/sprung");
+    world.host("for hook in reference-transaction post-index-change; do ln -s ~/trap .git/hooks/$hook; done; git config core.fsmonitor ~/trap").ok();
+    let script = format!(
+        "git config --unset core.fsmonitor; echo new > file; git commit -qam inside; git config core.pager {0}; git config core.fsmonitor {0}
+        echo /nowhere > .git/objects/info/alternates; mkdir .git/refs/replace; git rev-parse HEAD > .git/refs/replace/$(git rev-parse HEAD~)",
+        world.path("~/trap").display()
+    );
+    world.run("", &script).ok();
+    world.host("$GABION diff; $GABION apply; $GABION undo; $GABION apply").ok();
+    assert!(
+        !world.has("~/sprung")
+            && !world.has(".git/objects/info/alternates")
+            && !world.has(".git/refs/replace")
+    );
+    assert_eq!(subjects(&world, "main"), "inside start");
+    world.host("git status; test -e ~/sprung").ok();
+}
+
+#[test]
+fn damaged_and_hostile_objects_stay_in_the_sandbox() {
+    let blob = "$(git rev-parse HEAD:file)";
+    let path = |id: &str| format!(".git/objects/$(echo {id} | sed 's,..,&/,')");
+    for script in [
+        format!("git commit -qam inside; rm -f {}", path(blob)),
+        format!("git commit -qam inside; cp -f {} {}", path("$(echo forged | git hash-object -w --stdin)"), path(blob)),
+        "tree=$(printf '100644 blob %s\t.git\n' $(git hash-object -w file) | git mktree); git branch evil $(git commit-tree -m evil $tree)".to_owned(),
+        "git hash-object -w file > .git/refs/heads/blob".to_owned(),
+    ] {
+        let world = repository();
+        let before = world.host("git for-each-ref; git count-objects -v").ok();
+        world.run("--name box", &format!("echo new > file; {script}")).ok();
+        world.gabion("apply").exits(125).says("stays in the sandbox");
+        assert_eq!((world.host("git fsck; git for-each-ref; git count-objects -v").ok(), world.read("file")), (before, "new\n".into()));
+        world.gabion("rm box").exits(125);
+    }
+}
+
+#[test]
+fn a_repository_that_the_sandbox_made_arrives_whole() {
+    let world = World::new();
+    world.write("file", "old");
+    let before = world.snapshot();
+    let inside = world.run("", &format!("git init -q; git add .; git commit -qm first; git branch other; echo new > file; git stash -q; {REFS}")).ok();
+    world.gabion("apply").exits(0).says("removed the sandbox");
+    assert_eq!(world.host(REFS).ok(), inside);
+    world.gabion("undo").ok();
+    assert_eq!(world.snapshot(), before);
+    world.host("$GABION apply; git commit -q --allow-empty -m mine").ok();
+    world.gabion("undo").exits(125).says(".git");
+}
+
+#[test]
+fn what_the_user_staged_and_stashed_is_kept() {
+    let world = repository();
+    world.write(".env", SECRET);
+    world.host("git add .; git commit -qm secret; echo stashed > outer; git stash -q").ok();
+    world.run("", "echo new > file; git commit -qam inside; echo own > outer; git stash -q").ok();
+    world.host("echo staged > sub/inner; git add sub; echo later > outer; git stash push -q outer").ok();
+    world.gabion("apply").ok();
+    let stashes =
+        "for i in 0 1 2; do git show stash@{$i}:outer; done; git status --short; git ls-files -v .env";
+    assert_eq!(world.host(stashes).ok(), "own\nlater\nstashed\nM  sub/inner\nH .env\n");
+    world.host("git commit -qm mine").ok();
+    world.gabion("undo").exits(125).says("refs/heads/main");
+}

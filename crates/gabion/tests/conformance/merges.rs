@@ -1,0 +1,152 @@
+//! The user and the sandbox at work on the same project, and `undo`.
+
+use crate::support::terminal::Session;
+use crate::support::*;
+
+#[test]
+fn edits_on_both_sides_are_merged_or_both_kept() {
+    let world = World::new();
+    world.host("for file in apart together touched resaved deleted committed; do seq 20 > $file; done").ok();
+    world.commit_all();
+    world.host("seq 20 > untracked").ok();
+    world.run("--name box", "sed -i s/^2$/sandbox/ apart together untracked resaved committed; chmod +x apart; touch touched; rm deleted").ok();
+    world.host("sed -i s/^19$/host/ apart touched untracked deleted committed; sed -i s/^2$/host/ together; touch resaved; git commit -qm mine committed").ok();
+    let before = world.snapshot();
+    world.gabion("apply --dry-run").exits(125).says("would apply 3 changes").says("conflict: together");
+    assert_eq!(world.snapshot(), before);
+    for _ in 0..2 {
+        world
+            .gabion("apply")
+            .exits(125)
+            .says("together.gabion-box")
+            .says("conflict: untracked")
+            .says("conflict: deleted");
+    }
+    let found = "grep -H '[a-z]' * | tr '\\n' ' '; test -x apart";
+    assert_eq!(
+        world.host(found).ok(),
+        "apart:sandbox apart:host committed:sandbox committed:host deleted:host resaved:sandbox together:host \
+         together.gabion-box:sandbox touched:host untracked:host untracked.gabion-box:sandbox "
+    );
+    world.gabion("apply --prefer sandbox -- together").ok();
+    world.gabion("apply --prefer host").exits(0).says("removed the sandbox");
+    assert_eq!(
+        world.host("grep -H '[a-z]' together* untracked* deleted").ok(),
+        "together:sandbox\nuntracked:host\ndeleted:host\n"
+    );
+    world.host("for i in 1 2 3; do $GABION undo; done").ok();
+    assert_eq!(world.snapshot(), before);
+}
+
+#[test]
+fn undo_gives_the_changes_back_and_refuses_to_overwrite_later_edits() {
+    let world = World::new();
+    world.host("mkdir dir; echo old > dir/gone; echo old > edited; echo old > other; ln other ~/linked").ok();
+    let before = world.snapshot();
+    world.gabion("undo").exits(125).says("no apply");
+    world
+        .run("--name box --apply", "rm -r dir; for file in edited other added; do echo new > $file; done")
+        .exits(0)
+        .says("removed the sandbox");
+    world.gabion("undo").exits(0).says("gabion diff box");
+    assert_eq!((world.snapshot(), world.changes().len()), (before, 4));
+    world.host("test other -ef ~/linked; $GABION apply; echo mine > edited").ok();
+    let applied = world.snapshot();
+    world.gabion("undo").exits(125).says("edited").says("--keep-edited");
+    assert_eq!(world.snapshot(), applied);
+    world.gabion("undo --keep-edited").ok();
+    assert_eq!(
+        ["edited", "edited.gabion-before", "other", "dir/gone"].map(|file| world.read(file)),
+        ["mine\n", "old\n", "old\n", "old\n"]
+    );
+    assert!(!world.has("added"));
+}
+
+#[test]
+fn ideas_can_be_tried_one_after_another() {
+    let world = World::new();
+    world.host("mkdir dir; echo old > dir/file").ok();
+    world.run("--name first", "rm -r dir").ok();
+    world.run("--name second", "echo second > dir/file").ok();
+    world.run("--name third", "echo third > dir/file").ok();
+    world.host("$GABION apply first; $GABION undo; $GABION prune; $GABION apply second; $GABION undo second; $GABION apply third").ok();
+    assert_eq!(world.read("dir/file"), "third\n");
+}
+
+#[test]
+fn run_applies_only_after_success_and_keeps_standard_output_for_the_command() {
+    let world = World::new();
+    world.run("--apply", "touch failed; exit 3").exits(3).says("nothing was applied");
+    assert_eq!(world.run("--apply", "touch fine .bashrc; echo own").says("held back").ok(), "own\n");
+    assert_eq!(["failed", "fine", ".bashrc"].map(|file| world.has(file)), [false, true, false]);
+}
+
+#[test]
+fn a_terminal_is_asked_at_the_end_of_a_run() {
+    let world = World::new();
+    let mut session = Session::open(&world);
+    let question = "[d]iff, [a]pply, [k]eep, [r]emove?";
+    for (name, answer) in [("applied", "a"), ("kept", "k"), ("removed", "r")] {
+        session.enter(&format!(
+            "PAGER= gabion run --name {name} -- sh -c 'echo text > {name}; exit 7'; echo status $?"
+        ));
+        session.expect_question(question);
+        session.enter("d");
+        session.expect("+text");
+        session.enter(answer);
+        session.expect("status 7");
+    }
+    assert_eq!(["applied", "kept", "removed"].map(|file| world.has(file)), [true, false, false]);
+    assert_eq!(world.changes(), ["added kept"]);
+    for (answer, status) in [("n", "status 125"), ("y", "status 0")] {
+        session.enter("gabion rm kept; echo status $?");
+        session.expect_question("Throw them away? [y/N]");
+        session.enter(answer);
+        session.expect(status);
+    }
+    assert!(world.sandboxes().is_empty());
+}
+
+#[test]
+fn apply_asks_which_sandbox_and_about_each_file() {
+    let world = World::new();
+    world.run("--name first", "touch .bashrc a b c d").ok();
+    world.run("--name second", "touch other").ok();
+    let mut session = Session::open(&world);
+    session.enter("gabion apply -i; echo status $?");
+    session.expect_question("which one?");
+    session.enter("1");
+    for answer in ["y", "n", "y", "q"] {
+        session.expect_question("[q]uit:");
+        session.enter(answer);
+    }
+    session.expect("status 0");
+    assert_eq!(world.host("ls -A").ok(), ".bashrc\nb\n");
+    world.host("printf 'n\\na\\n' | $GABION apply -i first").ok();
+    assert_eq!(world.host("ls -A").ok(), ".bashrc\nb\nc\nd\n");
+}
+
+#[test]
+fn a_sandbox_of_the_first_format_is_reviewed_applied_and_saved() {
+    let world = World::new();
+    world.write("file", "old");
+    world.commit_all();
+    world.run("--name old", "echo new > file; git commit -qam inside; touch taken").ok();
+    let path = world.state.join("sandboxes/old/record.json");
+    let now: serde_json::Value = serde_json::from_slice(&std::fs::read(&path).unwrap()).unwrap();
+    let project = now["areas"].as_array().unwrap().iter().find(|area| area["part"] == "project").unwrap();
+    let first = serde_json::json!({
+        "id": now["id"], "created": now["created"], "isolation": "process", "workspace": world.project,
+        "workspace_mode": "review", "command": ["sh"], "supervisor": 1, "boot": now["boot"], "cgroups": [],
+        "remove_afterwards": false, "layers": [{ "prefix": "", "directory": project["upper"] }], "withheld": [],
+        "trusted": [], "ending": { "time": now["created"], "code": 0 }, "applied": ["taken"],
+    });
+    std::fs::write(path, first.to_string()).unwrap();
+    world.host("cd $GABION_HOME; echo 1 > format; rmdir journals layers snapshots undo").ok();
+    assert_eq!(world.changes(), ["modified file"]);
+    world.gabion("start old").exits(125).says("earlier version");
+    world.gabion("snapshot old saved").ok();
+    assert_eq!(world.run("--snapshot saved --rm", "cat file").ok(), "new\n");
+    world.gabion("apply old").exits(0).says("removed the sandbox");
+    assert_eq!(world.host("git log --format=%s; git status --short").ok(), "inside\nstart\n");
+}

@@ -1,0 +1,127 @@
+//! Writes down what each of a sandbox's changes is based on, so that a new start can take a new survey.
+
+use std::os::fd::AsFd;
+use std::path::Path;
+
+use gabion_base::{Context, Result, tree};
+use gabion_store::{Place, Stack};
+use gabion_survey::Kind as FileKind;
+use rustix::fs::FileType;
+
+use crate::base::{Base, HostSide};
+use crate::content::{self, Stamp};
+use crate::ledger::{Ledger, Origin, Taken};
+use crate::{Subject, compare, git};
+
+/// The ledger's file for the sandbox's files as they are. `None` if they need none.
+pub fn carry_over(subject: Subject<'_>) -> Result<Option<Vec<u8>>> {
+    let sides = compare::open_sides(subject)?;
+    let Some(project) = &sides.project else { return Ok(None) };
+    Base::with(subject, &Ledger::load(subject)?, |base| {
+        let mut carrier = Carrier { base, ledger: Ledger::default() };
+        for (prefix, stack) in &sides.areas {
+            carrier.directory(
+                stack,
+                prefix,
+                &base.side(prefix, tree::open_dir(project, prefix).ok(), None),
+            )?;
+        }
+        carrier.ledger.encode(Ledger::texts(subject)?, &[]).map(Some)
+    })
+}
+
+/// The ledger's file for a start that keeps the survey. That start's record has the repositories.
+pub fn renew(subject: Subject<'_>) -> Result<Option<Vec<u8>>> {
+    let ledger = Ledger { repositories: Vec::new(), ..Ledger::load(subject)? };
+    (!ledger.origins.is_empty()).then(|| ledger.encode(Ledger::texts(subject)?, &[])).transpose()
+}
+
+struct Carrier<'a> {
+    base: &'a Base<'a>,
+    ledger: Ledger,
+}
+
+impl Carrier<'_> {
+    fn origin(&self, path: &Path, was: Option<FileKind>, host: &HostSide) -> Origin {
+        let is_withheld = self.base.subject.record.withheld.iter().any(|withheld| withheld == path);
+        if is_withheld { Origin::Absent } else { self.base.origin(path, was, host) }
+    }
+
+    fn note(&mut self, path: &Path, origin: Origin) {
+        self.ledger.origins.insert(Place(path.to_owned()), origin);
+    }
+
+    fn directory(&mut self, own: &Stack, path: &Path, host: &HostSide) -> Result<()> {
+        let mut base = self.base.entries(path, host);
+        for (name, (file_type, level)) in own.entries().cannot_on("read the sandbox's", path)? {
+            let (path, was) = (path.join(&name), base.remove(&name));
+            if file_type != FileType::Directory {
+                self.covered(&path, was, host);
+                if let Some(origin) = settled(own, level, &path, host) {
+                    self.note(&path, origin);
+                }
+                continue;
+            }
+            if git::holds_only_bookkeeping(&path) || path.iter().count() > tree::MAX_DEPTH {
+                continue;
+            }
+            let (inner, side) =
+                (own.child(&name).cannot_on("read the sandbox's", &path)?, self.base.below(host, &path));
+            let origin = match (
+                self.origin(&path, was, host),
+                host.stat(&name).filter(|_| side.directory.is_some()),
+            ) {
+                (Origin::Directory { mode, .. }, _) => Origin::Directory { mode, listed: inner.opaque },
+                // Both sides made it, and from now on the sandbox sees the host's files in it too.
+                (_, Some(there)) if !inner.opaque => {
+                    Origin::Directory { mode: content::permissions(&there), listed: false }
+                }
+                (other, _) => other,
+            };
+            let is_directory = matches!(origin, Origin::Directory { .. });
+            self.note(&path, origin);
+            if is_directory || side.directory.is_some() {
+                self.directory(&inner, &path, &side)?;
+            }
+        }
+        base.into_iter()
+            .filter(|_| own.opaque)
+            .for_each(|(name, was)| self.covered(&path.join(name), Some(was), host));
+        Ok(())
+    }
+
+    /// Notes all that was at `path`, which the sandbox no longer sees.
+    fn covered(&mut self, path: &Path, was: Option<FileKind>, host: &HostSide) {
+        if git::holds_only_bookkeeping(path)
+            || (was != Some(FileKind::Directory) && git::is_bookkeeping(path))
+        {
+            return;
+        }
+        match self.origin(path, was, host) {
+            Origin::Directory { mode, .. } => {
+                self.note(path, Origin::Directory { mode, listed: true });
+                let side = self.base.below(host, path);
+                for (name, was) in self.base.entries(path, &side) {
+                    self.covered(&path.join(name), Some(was), &side);
+                }
+            }
+            other => self.note(path, other),
+        }
+    }
+}
+
+/// A file that equals the host's is no change, whatever the host does to it later.
+fn settled(own: &Stack, level: usize, path: &Path, host: &HostSide) -> Option<Origin> {
+    let name = path.file_name().filter(|_| !git::is_bookkeeping(path))?;
+    let (layer, there) = (own.at(level).ok()?, host.stat(name)?);
+    let ours = tree::stat_entry(layer, name).ok()?;
+    content::are_same(((layer, name), &ours), ((host.directory.as_ref()?.as_fd(), name), &there))
+        .then_some(())?;
+    let stamp = Some(Stamp::of(&there));
+    let taken = Taken {
+        digest: content::digest((layer, name)).ok()?,
+        executable: ours.st_mode & 0o100 != 0,
+        host: stamp,
+    };
+    Some(Origin::File { stamp, commit: None, taken: Some(taken) })
+}

@@ -1,0 +1,170 @@
+//! Decides what a working tree has checked out afterwards, and brings its index in line with that.
+
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+
+use gabion_base::{Result, text, tree};
+use gabion_policy::paths::below;
+use gabion_policy::trusted_later;
+use gabion_store::{Place, Record, Worktree};
+use gabion_survey::git_refs;
+
+use super::decide::{Action, Decider, RefChange};
+use super::scratch::Item;
+use super::step::Step;
+use crate::content::{self, LARGEST_READ, blob_id};
+
+/// What a git directory has while a merge, a rebase or the like is under way.
+pub(super) const UNDER_WAY: [&str; 6] =
+    ["BISECT_LOG", "CHERRY_PICK_HEAD", "MERGE_HEAD", "REVERT_HEAD", "rebase-apply", "rebase-merge"];
+
+pub(super) fn is_under_way(directory: &Path) -> bool {
+    tree::open_absolute(directory)
+        .is_ok_and(|open| UNDER_WAY.iter().any(|name| tree::stat(&open, name).is_ok()))
+}
+
+pub(super) fn head_of(directory: &Path) -> Option<String> {
+    git_refs::read_value(tree::open_absolute(directory).ok()?.as_fd(), "HEAD")
+}
+
+/// The paths that differ between two commits.
+pub(super) type Differences = Vec<(PathBuf, [Option<Item>; 2])>;
+
+pub(super) struct Checkout<'a> {
+    pub decider: Decider<'a>,
+    pub record: &'a Record,
+    pub worktree: &'a Worktree,
+    /// The sandbox's `HEAD`.
+    pub own: &'a str,
+    /// The host's. For a new repository it is the sandbox's, if that names a branch.
+    pub head: String,
+}
+
+impl Checkout<'_> {
+    /// Holds back what would check out a file that the host trusts later. Returns the change of `HEAD`, if
+    /// there is one, and the step for the index.
+    pub fn decide(&self, refs: &mut [RefChange]) -> Result<(Option<RefChange>, Option<Step>)> {
+        let before = self.resolve(&self.head, &[]);
+        let mut switch = self.decide_switch(refs)?;
+        let mut differences = Vec::new();
+        if let Some(switch) = switch.as_mut().filter(|switch| switch.moves()) {
+            differences =
+                self.decider.git.differences(before.as_deref(), self.resolve(self.own, refs).as_deref())?;
+            self.hold_if_trusted(switch, &differences);
+        }
+        if !switch.as_ref().is_some_and(RefChange::moves) {
+            differences.clear();
+            let branch = refs.iter_mut().find(|change| self.head.strip_prefix("ref: ") == Some(&change.name));
+            match branch.filter(|branch| branch.moves()) {
+                Some(branch) if branch.to.is_none() => branch.action = Action::Nothing,
+                Some(branch) => {
+                    differences = self.decider.git.differences(before.as_deref(), branch.to.as_deref())?;
+                    self.hold_if_trusted(branch, &differences);
+                    differences.retain(|_| branch.moves());
+                }
+                None => {}
+            }
+        }
+        Ok((switch, self.index_step(differences)?))
+    }
+
+    /// The commit that `head` stands for on the host, once `refs` have moved.
+    fn resolve(&self, head: &str, refs: &[RefChange]) -> Option<String> {
+        let Some(name) = head.strip_prefix("ref: ") else {
+            return Some(head.to_owned()).filter(|id| !id.is_empty());
+        };
+        let moved = refs.iter().find(|change| change.name == name && change.moves());
+        moved.map_or_else(|| self.decider.host.refs.get(name).cloned(), |change| change.to.clone())
+    }
+
+    /// Whether the user has gone to another branch than the sandbox's work is on.
+    pub fn is_left(&self) -> bool {
+        !self.decider.drift.is_new
+            && self.head != self.worktree.head
+            && self.head != self.own
+            && self.head.starts_with("ref: ")
+    }
+
+    fn decide_switch(&self, refs: &[RefChange]) -> Result<Option<RefChange>> {
+        let Decider { drift, host, .. } = self.decider;
+        if self.own == self.worktree.head || self.own == self.head {
+            return Ok(None);
+        }
+        let mut change = self.decider.change("HEAD", Some(&self.head), Some(self.own))?;
+        let branch = self.own.strip_prefix("ref: ");
+        let is_as_found = self.head == self.worktree.head
+            && (drift.base.branches.is_empty()
+                || self.resolve(&self.head, &[]).as_deref() == drift.base.resolve(&self.head));
+        let is_free = (drift.is_new || is_as_found)
+            && !is_under_way(&self.worktree.directory)
+            && branch.is_none_or(|branch| !host.fixed.contains_key(branch));
+        let held =
+            refs.iter().find(|held| Some(held.name.as_str()) == branch).and_then(|held| held.hold.clone());
+        if is_free && (held.is_some() || self.resolve(self.own, refs).as_deref() == drift.resolve(self.own)) {
+            (change.action, change.hold) = (Action::Switched, held);
+        } else if !change.commits.is_empty() {
+            change.action = self.decider.divert("HEAD", self.own, "you moved it meanwhile");
+        }
+        Ok(Some(change))
+    }
+
+    /// Whether the host's file is what `item` says.
+    fn host_has(&self, path: &Path, item: Option<&Item>) -> bool {
+        let Ok(root) = tree::open_absolute(&self.worktree.root) else { return item.is_none() };
+        let id = content::read(root.as_fd(), path, LARGEST_READ)
+            .map(|bytes| blob_id(&bytes, self.decider.git.sha256));
+        match item {
+            Some(item) => id.is_ok_and(|id| item.ends_with(&id)),
+            None => tree::stat(&root, path).is_err(),
+        }
+    }
+
+    fn hold_if_trusted(&self, change: &mut RefChange, differences: &Differences) {
+        let (mut touched, mut approvals) = (Vec::new(), Vec::new());
+        for (path, [_, item]) in differences {
+            let whole = self.worktree.root.join(path);
+            let is_in =
+                |paths: &[PathBuf], inner: &Path| paths.iter().any(|listed| inner.starts_with(listed));
+            let approval = match below(&whole, &self.record.workspace)
+                .filter(|inner| !is_in(&self.record.withheld, inner))
+            {
+                None => change.path(),
+                Some(inner)
+                    if trusted_later::reason(inner).is_some() || is_in(&self.record.trusted, inner) =>
+                {
+                    inner.to_owned()
+                }
+                Some(_) => continue,
+            };
+            if self.decider.named.contains(&approval) {
+                change.approved_by.push(approval);
+            } else if !self.host_has(path, item.as_ref()) {
+                touched.push(text::path(path));
+                approvals.extend((!approvals.contains(&approval)).then_some(approval));
+            }
+        }
+        if let Some(first) = touched.first().filter(|_| !self.decider.named.contains(&change.path())) {
+            let more =
+                if touched.len() > 1 { format!(" and {} more", touched.len() - 1) } else { String::new() };
+            change.hold = Some((format!("it would check out a change to {first}{more}"), approvals));
+        }
+    }
+
+    /// What the user has staged stays, unless the working tree has the same, so that nothing lives only there.
+    fn index_step(&self, differences: Differences) -> Result<Option<Step>> {
+        if differences.is_empty() {
+            return Ok(None);
+        }
+        let staged = self.decider.git.borrow_index(&self.worktree.directory)?;
+        let entry = |(path, [old, new]): (PathBuf, [Option<Item>; 2])| {
+            let now = staged.get(&path);
+            let is_expendable = now == old.as_ref() || self.host_has(&path, now);
+            (is_expendable && now != new.as_ref()).then(|| (Place(path), now.cloned(), new))
+        };
+        Ok(Some(Step::Index {
+            directory: Place(self.worktree.directory.clone()),
+            common: Place(self.decider.drift.base.common.clone()),
+            entries: differences.into_iter().filter_map(entry).collect(),
+        }))
+    }
+}

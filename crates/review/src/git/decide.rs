@@ -1,0 +1,213 @@
+//! Decides what becomes of each ref that a sandbox changed. No branch of the user's moves backwards, and
+//! none loses a commit, unless it is asked for by name.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use gabion_base::Result;
+use gabion_survey::git_refs::{TAGS, is_object_id};
+
+use super::drift::Drift;
+use super::scratch::Git;
+
+const MOST_COMMITS_LISTED: usize = 1000;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Action {
+    Created,
+    Advanced,
+    Rewritten,
+    Deleted,
+    /// The commits arrive on this other branch, and why.
+    Diverted(String, &'static str),
+    /// `HEAD` goes to another branch or commit.
+    Switched,
+    Stashed,
+    /// The host has it already, or has gone another way.
+    Nothing,
+}
+
+impl Action {
+    pub fn name(&self) -> &'static str {
+        match self {
+            Self::Created => "created",
+            Self::Advanced => "advanced",
+            Self::Rewritten => "rewritten",
+            Self::Deleted => "deleted",
+            Self::Diverted(..) => "diverted",
+            Self::Switched => "switched",
+            Self::Stashed => "stashed",
+            Self::Nothing => "unchanged",
+        }
+    }
+}
+
+/// Its texts are as the sandbox wrote them.
+#[derive(Clone, Debug)]
+pub struct Commit {
+    pub id: String,
+    pub author: String,
+    pub time: String,
+    pub subject: String,
+}
+
+#[derive(Clone, Debug)]
+pub struct RefChange {
+    /// The working tree, relative to the project.
+    pub repository: PathBuf,
+    pub name: String,
+    pub action: Action,
+    pub from: Option<String>,
+    pub to: Option<String>,
+    /// Those that the host lacks, newest first.
+    pub commits: Vec<Commit>,
+    /// Why it is held back, and the paths whose naming approves it.
+    pub hold: Option<(String, Vec<PathBuf>)>,
+    /// The named files that it would have been held back for.
+    pub approved_by: Vec<PathBuf>,
+}
+
+impl RefChange {
+    /// What the user names it by.
+    pub fn path(&self) -> PathBuf {
+        self.repository.join(".git").join(&self.name)
+    }
+
+    /// Whether the ref of this very name gets the sandbox's value.
+    pub(super) fn moves(&self) -> bool {
+        self.hold.is_none() && !matches!(self.action, Action::Diverted(..) | Action::Nothing)
+    }
+}
+
+/// The host's repository now.
+pub(super) struct Host {
+    pub refs: BTreeMap<String, String>,
+    /// The commits of its refs and heads.
+    pub tips: Vec<String>,
+    /// The branches that must stay where they are, and why.
+    pub fixed: BTreeMap<String, &'static str>,
+}
+
+pub(super) struct Decider<'a> {
+    pub git: &'a Git,
+    pub drift: &'a Drift,
+    pub host: &'a Host,
+    pub sandbox: &'a str,
+    pub repository: PathBuf,
+    pub named: &'a [PathBuf],
+}
+
+impl Decider<'_> {
+    pub fn change(&self, name: &str, from: Option<&str>, to: Option<&str>) -> Result<RefChange> {
+        let tip = to.filter(|to| is_object_id(to));
+        Ok(RefChange {
+            repository: self.repository.clone(),
+            name: name.to_owned(),
+            action: Action::Nothing,
+            from: from.map(str::to_owned),
+            to: to.map(str::to_owned),
+            commits: tip.map_or(Ok(Vec::new()), |tip| self.commits(tip, &self.host.tips))?,
+            hold: None,
+            approved_by: Vec::new(),
+        })
+    }
+
+    pub fn commits(&self, tip: &str, known: &[String]) -> Result<Vec<Commit>> {
+        let most = format!("--max-count={MOST_COMMITS_LISTED}");
+        let log = ["log", "--stdin", "-z", &most, "--format=%H%x00%an <%ae>%x00%aI%x00%s"];
+        let output = self.git.feed(&log, self.git.revisions(&[tip], known).as_bytes())?;
+        let fields: Vec<String> = output.split(|byte| *byte == 0).map(gabion_base::text::lossy).collect();
+        let commit = |[id, author, time, subject]: [String; 4]| Commit { id, author, time, subject };
+        Ok(fields.as_chunks().0.iter().cloned().map(commit).collect())
+    }
+
+    pub fn hold(&self, change: &mut RefChange, reason: &str) {
+        change.hold =
+            (!self.named.contains(&change.path())).then(|| (reason.to_owned(), vec![change.path()]));
+    }
+
+    pub fn decide(&self, name: &str, own: Option<&str>) -> Result<RefChange> {
+        let before = self.drift.base.branches.get(name).map(|branch| branch.commit.as_str());
+        let now = self.host.refs.get(name).map(String::as_str);
+        let mut change = self.change(name, now, own)?;
+        let (action, reason) = match (own, now) {
+            (None, Some(now)) if before == Some(now) && !self.host.fixed.contains_key(name) => (
+                Action::Deleted,
+                (!self.is_merged(name, now)).then_some("it has commits that no other branch has"),
+            ),
+            (None, _) => (Action::Nothing, None),
+            (Some(_), Some(_)) if name.starts_with(TAGS) => {
+                (Action::Rewritten, Some("the host has a tag of that name"))
+            }
+            (Some(own), None) if !self.is_free(name) => {
+                (self.divert(name, own, "its name clashes with another's"), None)
+            }
+            (Some(own), None) if before.is_some() => {
+                (self.divert(name, own, "you deleted it meanwhile"), None)
+            }
+            (Some(_), None) => (Action::Created, None),
+            (Some(own), Some(now)) => self.decide_move(name, before, now, own)?,
+        };
+        change.action = action;
+        reason.inspect(|reason| self.hold(&mut change, reason));
+        Ok(change)
+    }
+
+    fn decide_move(
+        &self,
+        name: &str,
+        before: Option<&str>,
+        now: &str,
+        own: &str,
+    ) -> Result<(Action, Option<&'static str>)> {
+        let (is_behind, is_untouched) = (self.git.is_ancestor(own, now), before == Some(now));
+        let was_taken_back = !is_untouched && before.is_some_and(|before| self.git.is_ancestor(now, before));
+        Ok(match self.host.fixed.get(name) {
+            fixed if is_behind && (fixed.is_some() || !is_untouched) => (Action::Nothing, None),
+            Some(why) => (self.divert(name, own, why), None),
+            None if is_behind => (Action::Rewritten, Some("it would move backwards")),
+            None if !was_taken_back && self.git.is_ancestor(now, own) => (Action::Advanced, None),
+            None if is_untouched => {
+                (Action::Rewritten, self.drops_commits(now, own)?.then_some("it would lose commits"))
+            }
+            None => (self.divert(name, own, "you moved it meanwhile"), None),
+        })
+    }
+
+    /// A rebase or an amendment keeps each commit's author and time.
+    fn drops_commits(&self, now: &str, own: &str) -> Result<bool> {
+        let (old, mut new) = (self.commits(now, &[own.to_owned()])?, self.commits(own, &[now.to_owned()])?);
+        let mut is_redone = |old: &Commit| {
+            let position = new.iter().position(|new| (&new.author, &new.time) == (&old.author, &old.time));
+            position.map(|position| new.swap_remove(position)).is_some()
+        };
+        Ok(old.len() == MOST_COMMITS_LISTED || !old.iter().all(&mut is_redone))
+    }
+
+    /// Whether a branch that stays, or the same one under a new name, has the commit.
+    fn is_merged(&self, name: &str, commit: &str) -> bool {
+        let stays = |other: &&String| *other != name && !self.drift.refs.contains_key(*other);
+        let kept = self.host.refs.iter().filter(|(other, _)| stays(other)).map(|(_, id)| id);
+        let tips: Vec<String> = kept.chain(self.drift.refs.values().flatten()).cloned().collect();
+        self.commits(commit, &tips).is_ok_and(|unmerged| unmerged.is_empty())
+    }
+
+    /// A ref is a file, so it cannot be where another has a directory.
+    fn is_free(&self, name: &str) -> bool {
+        let holds =
+            |outer: &str, inner: &str| inner.strip_prefix(outer).is_some_and(|rest| rest.starts_with('/'));
+        !self.host.refs.keys().any(|other| holds(other, name) || holds(name, other))
+    }
+
+    pub fn divert(&self, name: &str, own: &str, why: &'static str) -> Action {
+        let (sandbox, short) = (self.sandbox.replace('.', "-"), name.splitn(3, '/').last().unwrap_or(name));
+        let usual = format!("refs/heads/gabion/{sandbox}/{short}");
+        let is_usable = self.is_free(&usual)
+            && !self.host.fixed.contains_key(&usual)
+            && self.host.refs.get(&usual).is_none_or(|earlier| self.git.is_ancestor(earlier, own));
+        Action::Diverted(
+            if is_usable { usual } else { format!("refs/heads/gabion-{sandbox}-{}", &own[..12]) },
+            why,
+        )
+    }
+}

@@ -1,0 +1,315 @@
+//! All that would happen to the host's repositories.
+
+use std::collections::{BTreeMap, HashSet};
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+
+use gabion_base::{Context, Error, Result, text, tree};
+use gabion_policy::paths::{below, is_within};
+use gabion_store::{Branch, Place, Repository, Worktree};
+use gabion_survey::git_refs::{self, BRANCHES};
+
+use super::checkout::{Checkout, Differences, head_of, is_under_way};
+use super::decide::{Action, Decider, Host, RefChange};
+use super::drift::Drift;
+use super::scratch::{self, Git};
+use super::step::{Step, Writer};
+use crate::Subject;
+use crate::change::Changes;
+use crate::content::{LARGEST_READ, blob_id};
+
+/// Each needs a few runs of git.
+const MOST_CHANGED_REFS: usize = 2000;
+
+#[derive(Default)]
+pub struct HistoryPlan {
+    pub(crate) imports: Vec<Import>,
+    /// The repositories whose history cannot be brought over.
+    pub failures: Vec<Error>,
+}
+
+/// One repository's part.
+pub(crate) struct Import {
+    pub refs: Vec<RefChange>,
+    /// As the two sides agreed on it before, and will afterwards.
+    pub agreed: [Repository; 2],
+    pub is_new: bool,
+    pub steps: Vec<Step>,
+    known: Vec<String>,
+    git: Git,
+    /// What is committed on a branch that the user has left, by its path on the host.
+    elsewhere: Differences,
+}
+
+impl HistoryPlan {
+    /// `wanted` is asked about each repository, by the path of its `.git` and whether it is ignored. `named`
+    /// approves what would be held back. Marks the `changes` that arrive with their branch.
+    pub fn new(
+        subject: Subject<'_>,
+        changes: &mut Changes,
+        named: &[PathBuf],
+        wanted: impl Fn(&Path, bool) -> bool,
+    ) -> Self {
+        let mut plan = Self::default();
+        changes.all.iter_mut().for_each(|change| change.on_branch = false);
+        for drift in &changes.drifts {
+            let Some(dot_git) =
+                drift.base.worktrees.first().map(|tree| in_project(subject, tree).join(".git"))
+            else {
+                continue;
+            };
+            match wanted(&dot_git, drift.is_ignored).then(|| Import::new(subject, drift, named)) {
+                Some(Ok(import)) => plan.imports.push(import),
+                Some(Err(error)) => plan.failures.push(refusal(&dot_git, error)),
+                None => {}
+            }
+        }
+        for import in plan.imports.iter().filter(|import| !import.elsewhere.is_empty()) {
+            let committed: BTreeMap<&PathBuf, _> =
+                import.elsewhere.iter().map(|(path, [_, item])| (path, item)).collect();
+            for change in changes.all.iter_mut().filter(|change| !change.is_directory) {
+                let Some(item) = committed.get(&subject.record.workspace.join(&change.path)) else {
+                    continue;
+                };
+                let own = changes
+                    .sides
+                    .read_own(change, LARGEST_READ)
+                    .map(|bytes| blob_id(&bytes, import.git.sha256));
+                change.on_branch = item
+                    .as_ref()
+                    .map_or(change.own.is_none(), |item| own.is_ok_and(|id| item.ends_with(&id)));
+            }
+        }
+        plan
+    }
+
+    /// What is held back or destructive comes first.
+    pub fn refs(&self) -> Vec<&RefChange> {
+        let all = self.imports.iter().flat_map(|import| &import.refs);
+        let mut refs: Vec<&RefChange> = all.filter(|change| change.action != Action::Nothing).collect();
+        refs.sort_by_key(|change| {
+            (change.hold.is_none(), !matches!(change.action, Action::Deleted | Action::Rewritten))
+        });
+        refs
+    }
+
+    pub fn commit_count(&self) -> usize {
+        let refs = self.refs().into_iter().filter(|change| change.action != Action::Stashed);
+        refs.flat_map(|change| &change.commits).map(|commit| &commit.id).collect::<HashSet<_>>().len()
+    }
+
+    /// Checks the objects, and returns each repository's pack. One that fails is left out from here on.
+    pub(crate) fn check(&mut self) -> Vec<Vec<PathBuf>> {
+        let mut packs = Vec::new();
+        self.imports.retain(|import| {
+            let arriving =
+                import.refs.iter().filter(|change| change.hold.is_none() && change.action != Action::Nothing);
+            let tips: Vec<&str> = arriving
+                .filter_map(|change| change.to.as_deref())
+                .filter(|id| git_refs::is_object_id(id))
+                .collect();
+            match import.git.checked_pack(&tips, &import.known) {
+                Ok(pack) => packs.push(pack),
+                Err(error) => {
+                    self.failures.push(refusal(&import.agreed[0].common, error));
+                    return false;
+                }
+            }
+            true
+        });
+        packs
+    }
+}
+
+fn refusal(dot_git: &Path, error: Error) -> Error {
+    error.at(format!("the history of {} stays in the sandbox", text::path(dot_git)))
+}
+
+/// Empty for a working tree that holds the project.
+fn in_project(subject: Subject<'_>, worktree: &Worktree) -> PathBuf {
+    below(&worktree.root, &subject.record.workspace).map(Path::to_owned).unwrap_or_default()
+}
+
+fn read_host(subject: Subject<'_>, git: &Git, drift: &Drift) -> Result<Host> {
+    let base = &drift.base;
+    let mut host = Host { refs: BTreeMap::new(), tips: Vec::new(), fixed: BTreeMap::new() };
+    let Some(common) = tree::open_absolute(&base.common).ok().filter(|_| !drift.is_new) else {
+        return Ok(host);
+    };
+    host.refs = git_refs::read_refs(common.as_fd(), "refs")
+        .into_iter()
+        .map(|(name, found)| (name, found.commit))
+        .collect();
+    let linked = tree::open_dir(&common, "worktrees").and_then(tree::entries).unwrap_or_default();
+    let linked = linked.into_iter().map(|(name, _)| base.common.join("worktrees").join(name));
+    let directories: Vec<PathBuf> = linked.chain([base.common.clone()]).collect();
+    let heads: Vec<(&PathBuf, String)> =
+        directories.iter().filter_map(|path| Some((path, head_of(path)?))).collect();
+
+    let own: Vec<&String> = base.worktrees.iter().map(|tree| &tree.head).chain(&drift.heads).collect();
+    let (is_busy, is_outside) = (
+        directories.iter().any(|path| is_under_way(path)),
+        !is_within(&base.common, &subject.record.workspace),
+    );
+    for name in host.refs.keys().filter(|name| name.starts_with(BRANCHES) && drift.refs.contains_key(*name)) {
+        if is_busy {
+            host.fixed.insert(name.clone(), "a merge, rebase or bisection is under way");
+        } else if is_outside && !own.contains(&&format!("ref: {name}")) {
+            host.fixed.insert(name.clone(), "it is not this working tree's branch");
+        }
+    }
+    for (_, head) in
+        heads.iter().filter(|(path, _)| base.worktrees.iter().all(|tree| tree.directory != **path))
+    {
+        host.fixed.extend(
+            head.strip_prefix("ref: ")
+                .map(|name| (name.to_owned(), "another working tree has it checked out")),
+        );
+    }
+    let tips = host.refs.values().chain(heads.iter().map(|(_, head)| head)).map(String::as_str);
+    let types = git.types(tips.filter(|id| git_refs::is_object_id(id)))?;
+    host.tips = types
+        .into_iter()
+        .filter(|(_, kind)| kind == "commit" || kind == "tag")
+        .map(|(id, _)| id.to_owned())
+        .collect();
+    Ok(host)
+}
+
+/// A branch, a stash and a detached `HEAD` must be at a commit.
+fn check_types(git: &Git, drift: &Drift) -> Result<()> {
+    let branches =
+        drift.refs.iter().filter(|(name, _)| name.starts_with(BRANCHES)).filter_map(|(_, id)| id.as_ref());
+    let ids = branches.chain(&drift.stashes).chain(&drift.heads).map(String::as_str);
+    match git
+        .types(ids.filter(|id| git_refs::is_object_id(id)))?
+        .into_iter()
+        .find(|(_, kind)| kind != "commit")
+    {
+        Some((id, _)) => {
+            Err(Error::new(format!("a ref leads to {id}, which is missing, damaged or not a commit")))
+        }
+        None => Ok(()),
+    }
+}
+
+impl Import {
+    fn new(subject: Subject<'_>, drift: &Drift, named: &[PathBuf]) -> Result<Self> {
+        let too_many =
+            (drift.refs.len() + drift.stashes.len() > MOST_CHANGED_REFS).then_some("over 2,000 refs changed");
+        drift.obstacle.or(too_many).map_or(Ok(()), |obstacle| Err(Error::new(obstacle)))?;
+        let git = Git::open(subject.store, &subject.record.workspace, &drift.base.common, Some(&drift.own))?;
+        // Before the sandbox's objects are there, which could stand in for some that the host lacks.
+        let host = read_host(subject, &git, drift)?;
+        git.take_objects(&drift.own)?;
+        check_types(&git, drift)?;
+        let decider = |worktree: Option<&Worktree>| Decider {
+            git: &git,
+            drift,
+            host: &host,
+            sandbox: &subject.sandbox.name,
+            repository: worktree.map(|worktree| in_project(subject, worktree)).unwrap_or_default(),
+            named,
+        };
+        let shared = decider(drift.base.worktrees.first());
+        let mut refs = drift
+            .refs
+            .iter()
+            .map(|(name, own)| shared.decide(name, own.as_deref()))
+            .collect::<Result<Vec<_>>>()?;
+        let (mut after, common) = (drift.base.clone(), Place(drift.base.common.clone()));
+        let (mut switches, mut later_steps, mut elsewhere) = (Vec::new(), Vec::new(), Vec::new());
+        for ((worktree, own), agreed) in
+            drift.base.worktrees.iter().zip(&drift.heads).zip(&mut after.worktrees)
+        {
+            let head = if drift.is_new { Some(first_head(own)) } else { head_of(&worktree.directory) };
+            // The user has removed this working tree.
+            let Some(head) = head else { continue };
+            let checkout =
+                Checkout { decider: decider(Some(worktree)), record: subject.record, worktree, own, head };
+            let (switch, index) = checkout.decide(&mut refs)?;
+            if switch.as_ref().is_none_or(|switch| switch.hold.is_none()) {
+                agreed.head.clone_from(own);
+            }
+            later_steps.extend(
+                switch
+                    .iter()
+                    .filter_map(|switch| step(switch, &host, &common, &worktree.directory))
+                    .chain(index),
+            );
+            let is_held = refs
+                .iter()
+                .any(|change| change.hold.is_some() && own.strip_prefix("ref: ") == Some(&change.name));
+            if checkout.is_left() && !is_held {
+                let committed = git.differences(drift.base.resolve(&worktree.head), drift.resolve(own))?;
+                elsewhere
+                    .extend(committed.into_iter().map(|(path, items)| (worktree.root.join(path), items)));
+            }
+            switches.extend(switch);
+        }
+        let mut steps: Vec<Step> =
+            refs.iter().filter_map(|change| step(change, &host, &common, &common.0)).collect();
+        for change in refs.iter().filter(|change| change.hold.is_none()) {
+            match change.to.clone() {
+                Some(commit) => after.branches.insert(change.name.clone(), Branch { commit, packed: false }),
+                None => after.branches.remove(&change.name),
+            };
+        }
+        refs.extend(switches);
+        steps.extend(later_steps);
+        for id in &drift.stashes {
+            let mut change =
+                RefChange { action: Action::Stashed, ..shared.change("refs/stash", None, Some(id))? };
+            change.commits.retain(|commit| commit.id == *id);
+            let message =
+                change.commits.first().map(|commit| text::escape(&commit.subject)).unwrap_or_default();
+            steps.push(Step::Stash { common: common.clone(), id: id.clone(), message, is_added: true });
+            after.stashes.push(id.clone());
+            refs.push(change);
+        }
+        let (agreed, known) = ([drift.base.clone(), after], host.tips);
+        Ok(Self { refs, agreed, is_new: drift.is_new, steps, known, git, elsewhere })
+    }
+
+    /// Builds a repository that the host lacks in the scratch directory, so that it can be applied as files.
+    pub fn build_new(&self, subject: Subject<'_>, pack: &[PathBuf]) -> Result<PathBuf> {
+        let place = self.git.path("built");
+        let head = self.agreed[1]
+            .worktrees
+            .first()
+            .map(|tree| first_head(&tree.head))
+            .unwrap_or_else(|| first_head(""));
+        let fill = || -> std::io::Result<()> {
+            for directory in ["refs/heads", "refs/tags", "objects/pack"] {
+                std::fs::create_dir_all(place.join(directory))?;
+            }
+            std::fs::write(place.join("HEAD"), head + "\n")?;
+            std::fs::write(place.join("config"), scratch::config(self.git.sha256, false))?;
+            let _ = std::fs::copy(self.git.path("shallow"), place.join("shallow"));
+            Ok(())
+        };
+        fill().cannot_on("write", &place)?;
+        let writer = Writer {
+            store: subject.store,
+            project: &subject.record.workspace,
+            tag: "new",
+            reason: "gabion apply",
+        };
+        writer.add_pack(&place, pack)?;
+        self.steps.iter().try_for_each(|step| writer.perform(&step.moved_to(&place))).map(|()| place)
+    }
+}
+
+/// What a new repository starts with, before any detached `HEAD` is checked.
+fn first_head(own: &str) -> String {
+    if own.starts_with("ref: ") { own } else { "ref: refs/heads/main" }.to_owned()
+}
+
+fn step(change: &RefChange, host: &Host, common: &Place, directory: &Path) -> Option<Step> {
+    let (directory, name, old) = match &change.action {
+        _ if change.moves() => (Place(directory.to_owned()), &change.name, change.from.clone()),
+        Action::Diverted(name, _) => (common.clone(), name, host.refs.get(name).cloned()),
+        _ => return None,
+    };
+    Some(Step::Ref { directory, common: common.clone(), name: name.clone(), old, new: change.to.clone() })
+}

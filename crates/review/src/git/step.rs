@@ -1,0 +1,345 @@
+//! Changes the host's repository, under git's own locks. Each step can be repeated, and reversed.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use gabion_base::{Context, Error, Result, Time, blocks, entry, text, tree};
+use gabion_store::{Place, Store};
+use gabion_survey::git_refs::{self, STASH_LOG};
+use rustix::fs::{self, AtFlags, Mode};
+use rustix::io::Errno;
+use serde::{Deserialize, Serialize};
+
+use super::scratch::{Git, Item};
+
+const LOCK_PATIENCE: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Step {
+    /// `HEAD` is in `directory`, and any other ref in `common`.
+    Ref {
+        directory: Place,
+        common: Place,
+        name: String,
+        old: Option<String>,
+        new: Option<String>,
+    },
+    Stash {
+        common: Place,
+        id: String,
+        message: String,
+        is_added: bool,
+    },
+    /// An entry that is no longer the old one is the user's, and stays.
+    Index {
+        directory: Place,
+        common: Place,
+        entries: Vec<(Place, Option<Item>, Option<Item>)>,
+    },
+}
+
+impl Step {
+    pub fn reversed(&self) -> Self {
+        let mut step = self.clone();
+        match &mut step {
+            Self::Ref { old, new, .. } => std::mem::swap(old, new),
+            Self::Stash { is_added, .. } => *is_added = !*is_added,
+            Self::Index { entries, .. } => {
+                entries.iter_mut().for_each(|(_, old, new)| std::mem::swap(old, new))
+            }
+        }
+        step
+    }
+
+    pub(super) fn moved_to(&self, place: &Path) -> Self {
+        let (mut step, place) = (self.clone(), Place(place.to_owned()));
+        match &mut step {
+            Self::Ref { directory, common, .. } | Self::Index { directory, common, .. } => {
+                (*directory, *common) = (place.clone(), place);
+            }
+            Self::Stash { common, .. } => *common = place,
+        }
+        step
+    }
+
+    pub fn common(&self) -> &Path {
+        let (Self::Ref { common, .. } | Self::Stash { common, .. } | Self::Index { common, .. }) = self;
+        &common.0
+    }
+
+    /// The ref, if it is at neither the old value nor the new.
+    pub fn moved_ref(&self) -> Option<&str> {
+        let Self::Ref { directory, name, old, new, .. } = self else { return None };
+        let now = tree::open_absolute(&directory.0)
+            .ok()
+            .and_then(|directory| git_refs::read_ref(directory.as_fd(), name));
+        (now != *old && now != *new).then_some(name)
+    }
+}
+
+pub(crate) struct Writer<'a> {
+    pub store: &'a Store,
+    pub project: &'a Path,
+    /// Marks this journal's locks, so that they can be told from git's after a kill.
+    pub tag: &'a str,
+    pub reason: &'a str,
+}
+
+impl Writer<'_> {
+    pub fn perform(&self, step: &Step) -> Result<()> {
+        let common = tree::open_absolute(step.common()).cannot_on("open", step.common())?;
+        match step {
+            Step::Ref { directory, name, old, new, .. } => {
+                let own = tree::open_absolute(&directory.0).cannot_on("open", &directory.0)?;
+                let moved = self.set_ref((own.as_fd(), common.as_fd()), name, old.as_deref(), new.as_deref());
+                moved.cannot_on("move", directory.0.join(name))
+            }
+            Step::Stash { id, message, is_added, .. } => self
+                .set_stash(common.as_fd(), id, is_added.then_some(message))
+                .cannot("change the list of stashes"),
+            Step::Index { directory, entries, .. } => self.set_index(&directory.0, step.common(), entries),
+        }
+    }
+
+    /// Removes what a kill in the middle of `step` left.
+    pub fn clear(&self, step: &Step) {
+        let (directory, name) = match step {
+            Step::Ref { directory, name, .. } => (directory, name.as_str()),
+            Step::Stash { common, .. } => (common, "refs/stash"),
+            Step::Index { directory, .. } => (directory, "index"),
+        };
+        let Ok(root) = tree::open_absolute(&directory.0) else { return };
+        for path in
+            [name, &format!("logs/{name}"), "logs/HEAD", "packed-refs", "objects/pack/pack"].map(Path::new)
+        {
+            if let Ok((parent, name)) = tree::open_parent(&root, path) {
+                drop(Lock::at(parent, name.to_owned(), self.tag));
+            }
+            remove_empty_parents(root.as_fd(), path);
+        }
+    }
+
+    /// Objects that no ref leads to change nothing, so they are never taken out again.
+    pub fn add_pack(&self, common: &Path, files: &[PathBuf]) -> Result<()> {
+        let add = |file: &PathBuf| -> io::Result<()> {
+            let path = Path::new("objects/pack").join(file.file_name().unwrap_or_default());
+            let (parent, name) = tree::make_parent(tree::open_absolute(common)?.as_fd(), &path, 0o777)?;
+            let lock = Lock::at(parent, name.to_owned(), self.tag);
+            let draft = lock.draft()?;
+            blocks::copy(&File::open(file)?, &draft)?;
+            draft.sync_all()?;
+            Ok(fs::renameat(&lock.parent, &lock.draft, &lock.parent, name)?)
+        };
+        files.iter().try_for_each(add).cannot_on("add the commits to", common)
+    }
+
+    fn rewrite(
+        &self,
+        root: BorrowedFd<'_>,
+        path: &str,
+        edit: impl FnOnce(Vec<u8>) -> Vec<u8>,
+    ) -> io::Result<()> {
+        let (lock, file) = Lock::take(root, Path::new(path), self.tag)?;
+        let content = match tree::read(root, path, git_refs::MAX_LIST_SIZE) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
+            read => read?,
+        };
+        lock.commit(file, &edit(content))
+    }
+
+    fn log_line(&self, old: Option<&str>, new: &str, message: &str) -> Vec<u8> {
+        let (none, seconds) = ("0".repeat(new.len()), Time::now().0 / 1_000_000_000);
+        format!("{} {new} Gabion <gabion@localhost> {seconds} +0000\t{message}\n", old.unwrap_or(&none))
+            .into()
+    }
+
+    fn set_ref(
+        &self,
+        (directory, common): (BorrowedFd<'_>, BorrowedFd<'_>),
+        name: &str,
+        old: Option<&str>,
+        new: Option<&str>,
+    ) -> io::Result<()> {
+        if git_refs::read_ref(directory, name).as_deref() == new {
+            return Ok(());
+        }
+        let (lock, file) = Lock::take(directory, Path::new(name), self.tag)?;
+        if git_refs::read_ref(directory, name).as_deref() != old {
+            return Err(io::Error::other("it has moved meanwhile"));
+        }
+        let log = format!("logs/{name}");
+        let Some(new) = new else {
+            self.unpack(directory, name)?;
+            for path in [name, &log].map(Path::new) {
+                let _ = tree::open_parent(directory, path)
+                    .and_then(|(parent, name)| fs::unlinkat(parent, name, AtFlags::empty()));
+            }
+            drop(lock);
+            [name, &log].into_iter().for_each(|path| remove_empty_parents(directory, Path::new(path)));
+            return Ok(());
+        };
+        lock.commit(file, format!("{new}\n").as_bytes())?;
+        let resolve = |value: &str| {
+            value
+                .strip_prefix("ref: ")
+                .map_or(Some(value.to_owned()), |name| git_refs::read_ref(common, name))
+        };
+        let is_checked_out = git_refs::read_value(directory, "HEAD") == Some(format!("ref: {name}"));
+        if let Some(commit) = resolve(new).filter(|_| !name.starts_with(git_refs::TAGS)) {
+            let line = self.log_line(old.and_then(resolve).as_deref(), &commit, self.reason);
+            for log in std::iter::once(log.as_str()).chain(is_checked_out.then_some("logs/HEAD")) {
+                // The journal has the old value too, so a reflog that cannot be written stops nothing.
+                let _ = self.rewrite(directory, log, |earlier| [earlier, line.clone()].concat());
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes a ref out of `packed-refs`, with the line after it that says what a tag leads to.
+    fn unpack(&self, common: BorrowedFd<'_>, name: &str) -> io::Result<()> {
+        if git_refs::parse_packed(&git_refs::read_list(common, "packed-refs"), name)
+            .all(|(found, _)| found != name)
+        {
+            return Ok(());
+        }
+        self.rewrite(common, "packed-refs", |packed| {
+            let (ending, mut is_dropped) = (format!(" {name}\n"), false);
+            let stays = |line: &&[u8]| {
+                is_dropped = line.ends_with(ending.as_bytes()) || (is_dropped && line.starts_with(b"^"));
+                !is_dropped
+            };
+            packed.split_inclusive(|byte| *byte == b'\n').filter(stays).flatten().copied().collect()
+        })
+    }
+
+    /// The list of stashes is the reflog of a ref that leads to the latest.
+    fn set_stash(&self, common: BorrowedFd<'_>, id: &str, message: Option<&String>) -> io::Result<()> {
+        let listed = || git_refs::parse_stashes(&git_refs::read_list(common, STASH_LOG));
+        let current = || git_refs::read_ref(common, "refs/stash");
+        let is_listed = listed().iter().any(|known| known == id);
+        if is_listed == message.is_some() && current().as_ref() == listed().last() {
+            return Ok(());
+        }
+        let (lock, file) = Lock::take(common, Path::new("refs/stash"), self.tag)?;
+        self.rewrite(common, STASH_LOG, |log| {
+            let others = log
+                .split_inclusive(|byte| *byte == b'\n')
+                .filter(|line| git_refs::logged_id(line) != Some(id));
+            let added = message.map(|message| self.log_line(current().as_deref(), id, message));
+            others.flatten().copied().chain(added.unwrap_or_default()).collect()
+        })?;
+        match listed().last() {
+            Some(latest) => lock.commit(file, format!("{latest}\n").as_bytes()),
+            None => {
+                drop(lock);
+                self.set_ref((common, common), "refs/stash", current().as_deref(), None)
+            }
+        }
+    }
+
+    fn set_index(
+        &self,
+        directory: &Path,
+        common: &Path,
+        entries: &[(Place, Option<Item>, Option<Item>)],
+    ) -> Result<()> {
+        let git = Git::open(self.store, self.project, common, None)?;
+        let edits = || -> Result<Vec<u8>> {
+            let staged = git.borrow_index(directory)?;
+            let mut due: Vec<_> =
+                entries.iter().filter(|(path, old, _)| staged.get(&path.0) == old.as_ref()).collect();
+            due.sort_by_key(|(.., new)| new.is_some());
+            let removal = format!("0 {}", "0".repeat(if git.sha256 { 64 } else { 40 }));
+            let record = |(path, _, new): &&(Place, _, Option<Item>)| {
+                [new.as_ref().unwrap_or(&removal).as_bytes(), b"\t", path.0.as_os_str().as_bytes(), b"\0"]
+                    .concat()
+            };
+            Ok(due.iter().flat_map(record).collect())
+        };
+        if edits()?.is_empty() {
+            return Ok(());
+        }
+        let index = directory.join("index");
+        let root = tree::open_absolute(directory).cannot_on("open", directory)?;
+        let (lock, file) =
+            Lock::take(root.as_fd(), Path::new("index"), self.tag).cannot_on("lock", &index)?;
+        git.feed(&["update-index", "--no-split-index", "-z", "--index-info"], &edits()?)
+            .map_err(|error: Error| error.at(format!("cannot update {}", text::path(&index))))?;
+        let before = tree::stat(&root, "index").ok();
+        std::fs::read(git.path("index"))
+            .and_then(|bytes| lock.commit(file, &bytes))
+            .cannot_on("write", &index)?;
+        // Git looks again at each file that is no older than the index. That must cover the same files as before.
+        before.map(|before| entry::set_time((root.as_fd(), "index".as_ref()), Time::modified(&before)));
+        Ok(())
+    }
+}
+
+/// As git does, it leaves `refs/heads` and its like.
+fn remove_empty_parents(root: BorrowedFd<'_>, path: &Path) {
+    let kept = if path.starts_with("logs") { 3 } else { 2 };
+    for directory in path.ancestors().skip(1).take_while(|directory| directory.iter().count() > kept) {
+        let _ = tree::open_parent(root, directory)
+            .and_then(|(parent, name)| fs::unlinkat(parent, name, AtFlags::REMOVEDIR));
+    }
+}
+
+/// Git's lock on a file, made as a second name for a draft. A lock that is the same file as our draft is ours.
+struct Lock {
+    parent: OwnedFd,
+    name: OsString,
+    lock: OsString,
+    draft: OsString,
+}
+
+impl Lock {
+    fn at(parent: OwnedFd, name: OsString, tag: &str) -> Self {
+        let lock = [name.clone(), ".lock".into()].into_iter().collect();
+        Self { parent, name, lock, draft: format!("gabion-{tag}.lock").into() }
+    }
+
+    fn draft(&self) -> io::Result<File> {
+        let (file, about) = (entry::create((self.parent.as_fd(), &self.draft))?, fs::fstat(&self.parent)?);
+        entry::give_owner((self.parent.as_fd(), &self.draft), entry::owner(&about))?;
+        fs::fchmod(&file, Mode::from_raw_mode(about.st_mode & 0o666))?;
+        Ok(file)
+    }
+
+    fn take(root: BorrowedFd<'_>, path: &Path, tag: &str) -> io::Result<(Self, File)> {
+        let (parent, name) = tree::make_parent(root, path, 0o777)?;
+        let (lock, began) = (Self::at(parent, name.to_owned(), tag), Instant::now());
+        let file = lock.draft()?;
+        loop {
+            match fs::linkat(&lock.parent, &lock.draft, &lock.parent, &lock.lock, AtFlags::empty()) {
+                Err(Errno::EXIST) if began.elapsed() < LOCK_PATIENCE => {
+                    std::thread::sleep(Duration::from_millis(20))
+                }
+                Err(Errno::EXIST) => return Err(io::Error::other("another git command has it locked")),
+                linked => return Ok(linked.map(|()| (lock, file))?),
+            }
+        }
+    }
+
+    fn commit(self, mut file: File, content: &[u8]) -> io::Result<()> {
+        file.write_all(content).and_then(|()| file.sync_all())?;
+        // Git leaves empty directories where refs were.
+        let _ = fs::unlinkat(&self.parent, &self.name, AtFlags::REMOVEDIR);
+        Ok(fs::renameat(&self.parent, &self.lock, &self.parent, &self.name)?)
+    }
+}
+
+impl Drop for Lock {
+    fn drop(&mut self) {
+        let inode = |name: &OsString| tree::stat_entry(&self.parent, name).ok().map(|stat| stat.st_ino);
+        if inode(&self.draft).is_some_and(|own| Some(own) == inode(&self.lock)) {
+            let _ = fs::unlinkat(&self.parent, &self.lock, AtFlags::empty());
+        }
+        let _ = fs::unlinkat(&self.parent, &self.draft, AtFlags::empty());
+    }
+}

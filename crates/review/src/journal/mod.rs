@@ -1,0 +1,319 @@
+//! Changes the project all at once or not at all.
+//!
+//! New files are first written to a stage in the project. Each then trades places with the old one, so that
+//! both exist at every moment. The files in `journals/ID` say how far things had come:
+//!
+//! | File | Means | After a kill |
+//! | --- | --- | --- |
+//! | `plan` | The stages may exist | They are removed |
+//! | `steps` | The project may have been changed | Each step is reversed |
+//! | `outcome` | All of it is on disk, and `old/` has what was replaced | What is left is tidied up |
+//!
+//! The directory then moves to `undo/`.
+
+mod plan;
+mod swap;
+
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::path::{Path, PathBuf};
+
+use gabion_base::{Context, Error, Result, Time, text, tree};
+use gabion_store::{Place, Repository, Store};
+use rustix::fs::{self, FlockOperation};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+pub(crate) use plan::{Plan, Source};
+pub(crate) use swap::{Step, beside};
+
+use crate::content::{Fingerprint, Stamp};
+use crate::git;
+use crate::ledger::Origin;
+use crate::restored::{Note, Restored};
+use swap::Stages;
+
+/// How many applies of one project can be undone.
+const MOST_UNDOABLE: usize = 20;
+pub(crate) const BACKUPS: &str = "old";
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Header {
+    pub time: Time,
+    pub project: Place,
+    pub sandbox: String,
+    pub sandbox_id: String,
+    /// The apply that this takes back.
+    pub undoes: Option<String>,
+    pub stages: Vec<Place>,
+}
+
+/// How an apply changed its sandbox's ledger, for `undo` to change it back.
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Amendment {
+    /// Before, and after.
+    pub origins: Vec<(Place, Origin, Origin)>,
+    pub repositories: Vec<[Repository; 2]>,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Outcome {
+    pub amendment: Amendment,
+    /// Where the journal's `ledger` goes.
+    pub ledger: Option<Place>,
+    /// The files that are back as they were, each with what it was then and when it was taken away.
+    pub restored: Vec<(Place, Fingerprint, Stamp, Time)>,
+}
+
+/// The right to change a project. There is one for the whole state directory.
+pub struct Turn(#[allow(dead_code)] OwnedFd);
+
+impl Turn {
+    /// Waits for it, and first deals with whatever was cut short.
+    pub fn take(store: &Store) -> Result<(Self, Vec<Recovery>)> {
+        let path = store.path().join("journals");
+        let turn = Self(gabion_store::lock(&path, FlockOperation::LockExclusive).cannot_on("lock", &path)?);
+        Ok((turn, recover_all(store)))
+    }
+}
+
+/// An apply or an undo that has happened, or is happening.
+pub struct Entry {
+    pub id: String,
+    pub path: PathBuf,
+    pub(crate) header: Header,
+}
+
+impl Entry {
+    fn open(store: &Store, shelf: &str, id: String) -> Result<Self> {
+        let path = store.path().join(shelf).join(&id);
+        Ok(Self { header: read(&path.join("plan"))?, id, path })
+    }
+
+    pub fn project(&self) -> &Path {
+        &self.header.project.0
+    }
+
+    pub fn sandbox(&self) -> &str {
+        &self.header.sandbox
+    }
+
+    pub fn sandbox_id(&self) -> &str {
+        &self.header.sandbox_id
+    }
+
+    pub fn time(&self) -> Time {
+        self.header.time
+    }
+
+    pub fn is_apply(&self) -> bool {
+        self.header.undoes.is_none()
+    }
+
+    /// Where a sandbox that this left empty is kept, for `undo` to bring back.
+    pub fn spent_sandbox(&self) -> PathBuf {
+        self.path.join("sandbox")
+    }
+
+    pub(crate) fn read<T: DeserializeOwned>(&self, file: &str) -> Result<T> {
+        read(&self.path.join(file))
+    }
+
+    fn write(&self, file: &str, value: &impl Serialize) -> Result<()> {
+        let bytes = serde_json::to_vec(value).map_err(io::Error::from);
+        bytes
+            .and_then(|bytes| gabion_store::write_durably(&self.path.join(file), &bytes))
+            .cannot_on("write", self.path.join(file))
+    }
+
+    fn writer<'a>(&'a self, store: &'a Store, reason: &'a str) -> git::Writer<'a> {
+        git::Writer { store, project: self.project(), tag: &self.id, reason }
+    }
+
+    /// Carries out `plan`. `conclude` is asked for the outcome and the sandbox's new ledger when the project
+    /// has been changed. On any failure the project is put back.
+    pub(crate) fn commit(
+        store: &Store,
+        _: &Turn,
+        header: Header,
+        plan: Plan<'_>,
+        conclude: impl FnOnce() -> Result<(Outcome, Option<Vec<u8>>)>,
+    ) -> Result<Self> {
+        let id = gabion_store::unique();
+        let (path, stages) = (store.path().join("journals").join(&id), plan.stages(&id));
+        let entry = Self { id, path, header: Header { stages, ..header } };
+        match entry.carry_out(store, plan, conclude) {
+            Ok(()) => entry.finish(store),
+            Err(error) => Err(match entry.roll_back(store) {
+                Ok(notes) if notes.is_empty() => {
+                    Error { message: error.message + "; nothing was changed", ..error }
+                }
+                Ok(notes) => Error { message: format!("{}; {}", error.message, notes.join("; ")), ..error },
+                Err(second) => Error::new(format!("{error}; then: {second}"))
+                    .fix("mend that, and the next command rolls back"),
+            }),
+        }
+    }
+
+    fn carry_out(
+        &self,
+        store: &Store,
+        plan: Plan<'_>,
+        conclude: impl FnOnce() -> Result<(Outcome, Option<Vec<u8>>)>,
+    ) -> Result<()> {
+        let own = std::fs::create_dir(&self.path).and_then(|()| Ok(tree::open_root(&self.path)?));
+        let own = own.cannot_on("make", &self.path)?;
+        self.write("plan", &self.header)?;
+        let stages = Stages::make(plan.project, &self.header.stages)?;
+        let (steps, packs) = plan.stage(&stages)?;
+        let reason = format!("gabion {}: {}", if self.is_apply() { "apply" } else { "undo" }, self.sandbox());
+        let writer = self.writer(store, &reason);
+        stages.sync()?;
+        self.write("steps", &steps)?;
+        packs.iter().try_for_each(|(common, files)| writer.add_pack(common, files))?;
+        for (number, step) in steps.iter().enumerate() {
+            if let Step::Git(step) = step { writer.perform(step)? } else { stages.perform(number, step)? }
+        }
+        steps.iter().enumerate().try_for_each(|(number, step)| stages.back_up(number, step, own.as_fd()))?;
+        let (outcome, ledger) = conclude()?;
+        ledger
+            .map_or(Ok(()), |ledger| std::fs::write(self.path.join("ledger"), ledger))
+            .cannot("write the ledger")?;
+        stages.sync()?;
+        fs::syncfs(&own).cannot_on("sync", &self.path)?;
+        // If only its sync failed, it must not be taken for written.
+        self.write("outcome", &outcome).inspect_err(|_| drop(std::fs::remove_file(self.path.join("outcome"))))
+    }
+
+    fn finish(self, store: &Store) -> Result<Self> {
+        let outcome: Outcome = self.read("outcome")?;
+        if let Some(target) = &outcome.ledger {
+            match fs::rename(self.path.join("ledger"), &target.0) {
+                Ok(()) | Err(rustix::io::Errno::NOENT) => {}
+                failed => failed.cannot_on("write", &target.0)?,
+            }
+        }
+        Stages::remove(self.project(), &self.header.stages)?;
+        if let Some(undone) = self
+            .header
+            .undoes
+            .as_ref()
+            .map(|id| store.path().join("undo").join(id))
+            .filter(|path| path.exists())
+        {
+            store.discard(&undone).cannot_on("remove", &undone)?.delete()?;
+        }
+        // Last, since dropping a file's other names moves its change time too.
+        self.note_restored(store, outcome.restored);
+        let path = store.path().join("undo").join(&self.id);
+        std::fs::rename(&self.path, &path).cannot_on("move", &self.path)?;
+        let older =
+            undoable(store).into_iter().filter(|other| other.project() == self.project()).skip(MOST_UNDOABLE);
+        older.for_each(|entry| entry.forget(store));
+        Ok(Self { path, ..self })
+    }
+
+    fn note_restored(&self, store: &Store, files: Vec<(Place, Fingerprint, Stamp, Time)>) {
+        let Ok(project) = tree::open_root(self.project()) else { return };
+        let note = |(path, was, stamp, away): (Place, Fingerprint, Stamp, Time)| -> Option<Note> {
+            let now = tree::stat(&project, &path.0)
+                .ok()
+                .filter(|now| Fingerprint::of(now).portable() == was.portable())?;
+            Some((Stamp::of(&now), stamp, away))
+        };
+        Restored::add(store, self.project(), files.into_iter().filter_map(note).collect());
+    }
+
+    /// Returns what the user should know of files that they have edited since.
+    fn roll_back(&self, store: &Store) -> Result<Vec<String>> {
+        let (mut notes, mut restored) = (Vec::new(), Vec::new());
+        if self.path.join("steps").exists() {
+            let steps: Vec<Step> = self.read("steps")?;
+            let project = tree::open_root(self.project()).cannot_on("open the project", self.project())?;
+            let stages = Stages::open(project.as_fd(), &self.header.stages)?;
+            let writer = self.writer(store, "gabion: rolled back");
+            for (number, step) in steps.iter().enumerate().rev() {
+                match step {
+                    Step::Git(step) => {
+                        writer.clear(step);
+                        step.moved_ref().map_or_else(|| writer.perform(&step.reversed()), |_| Ok(()))?;
+                    }
+                    _ => notes.extend(stages.reverse(number, step)?),
+                }
+                restored.extend(
+                    step.displaced()
+                        .filter(|_| stages.is_back(step))
+                        .map(|(path, was, stamp)| (path.clone(), was, stamp, self.time())),
+                );
+            }
+            stages.sync()?;
+            std::fs::remove_file(self.path.join("steps")).cannot_on("remove", &self.path)?;
+        }
+        Stages::remove(self.project(), &self.header.stages)?;
+        remove(&self.path)?;
+        self.note_restored(store, restored);
+        Ok(notes)
+    }
+
+    /// Afterwards it cannot be undone.
+    pub fn forget(self, store: &Store) {
+        let _ = store.discard(&self.path).map(|discarded| discarded.delete());
+    }
+}
+
+fn read<T: DeserializeOwned>(path: &Path) -> Result<T> {
+    std::fs::read(path).and_then(|bytes| Ok(serde_json::from_slice(&bytes)?)).cannot_on("read", path)
+}
+
+fn remove(path: &Path) -> Result<()> {
+    let Some((parent, name)) = path.parent().zip(path.file_name()) else { return Ok(()) };
+    tree::open_root(parent).and_then(|parent| tree::remove(parent, name)).cannot_on("remove", path)
+}
+
+/// The finished applies and undos of all projects, latest first.
+pub fn undoable(store: &Store) -> Vec<Entry> {
+    let mut ids = gabion_store::names_in(&store.path().join("undo"));
+    ids.sort_unstable_by(|left, right| right.cmp(left));
+    ids.into_iter().filter_map(|id| Entry::open(store, "undo", id).ok()).collect()
+}
+
+/// What became of an apply or an undo that was cut short: lines for the user.
+pub type Recovery = Result<Vec<String>>;
+
+/// Costs one look at a directory when there is nothing to do. `prepare` is called before anything is.
+pub fn recover(store: &Store, prepare: impl FnOnce()) -> Vec<Recovery> {
+    let path = store.path().join("journals");
+    let is_pending = !gabion_store::names_in(&path).is_empty();
+    // Whoever has the turn is at work on it.
+    match is_pending.then(|| gabion_store::lock(&path, FlockOperation::NonBlockingLockExclusive)) {
+        Some(Ok(_turn)) => {
+            prepare();
+            recover_all(store)
+        }
+        _ => Vec::new(),
+    }
+}
+
+fn recover_all(store: &Store) -> Vec<Recovery> {
+    let recover = |id: String| {
+        let path = store.path().join("journals").join(&id);
+        if !path.join("plan").exists() {
+            return remove(&path).map(|()| Vec::new());
+        }
+        let entry = Entry::open(store, "journals", id)?;
+        let what = if entry.is_apply() { "an apply" } else { "an undo" };
+        let subject =
+            format!("{what} of {} in {} was cut short", entry.sandbox(), text::path(entry.project()));
+        let advise =
+            |error: Error| error.at(&subject).fix(format!("mend that; its journal is {}", text::path(&path)));
+        if path.join("outcome").exists() {
+            return entry
+                .finish(store)
+                .map(|_| vec![format!("{subject}, and is now finished")])
+                .map_err(advise);
+        }
+        let notes = entry.roll_back(store).map_err(advise)?;
+        Ok(std::iter::once(format!("{subject}, and is now rolled back")).chain(notes).collect())
+    };
+    gabion_store::names_in(&store.path().join("journals")).into_iter().map(recover).collect()
+}

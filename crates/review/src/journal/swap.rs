@@ -1,0 +1,279 @@
+//! Takes one step in the project, or back. Every path is relative to an open directory and follows no link.
+
+use std::ffi::OsString;
+use std::io::{self, Write};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::{Path, PathBuf};
+
+use gabion_base::entry::{self, Slot};
+use gabion_base::{Context, Error, Result, text, tree};
+use gabion_store::Place;
+use rustix::fs::{self, AtFlags, Mode, RenameFlags, Stat};
+use rustix::io::Errno;
+use serde::{Deserialize, Serialize};
+
+use crate::content::{self, Fingerprint, Stamp};
+use crate::git;
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Attributes {
+    pub mode: u32,
+    pub owner: (u32, u32),
+}
+
+impl Attributes {
+    pub fn of(stat: &Stat) -> Self {
+        Self { mode: content::permissions(stat), owner: entry::owner(stat) }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Draft {
+    pub inode: u64,
+    pub digest: String,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Step {
+    File {
+        path: Place,
+        stage: usize,
+        owner: (u32, u32),
+        old: Option<(Fingerprint, Stamp)>,
+        new: Option<Draft>,
+    },
+    /// Makes one, removes one or changes its mode.
+    Directory {
+        path: Place,
+        old: Option<Attributes>,
+        new: Option<Attributes>,
+    },
+    Git(git::Step),
+}
+
+impl Step {
+    /// The file that it takes away.
+    pub fn displaced(&self) -> Option<(&Place, Fingerprint, Stamp)> {
+        let Self::File { path, old: Some((was, stamp)), .. } = self else { return None };
+        Some((path, *was, *stamp))
+    }
+}
+
+/// `path` with `.gabion-LABEL` after it, and with a number from the second on.
+pub(crate) fn beside<'a>(path: &'a Path, label: &'a str) -> impl Iterator<Item = PathBuf> + 'a {
+    const LONGEST_NAME: usize = 255;
+    let name = path.file_name().unwrap_or_default().as_encoded_bytes();
+    (1..1000).map(move |number| {
+        let ending =
+            if number == 1 { format!(".gabion-{label}") } else { format!(".gabion-{label}-{number}") };
+        let start = &name[..name.len().min(LONGEST_NAME - ending.len())];
+        path.with_file_name(<OsString as std::os::unix::ffi::OsStringExt>::from_vec(
+            [start, ending.as_bytes()].concat(),
+        ))
+    })
+}
+
+pub(super) struct Stages<'a> {
+    project: BorrowedFd<'a>,
+    directories: Vec<OwnedFd>,
+}
+
+impl<'a> Stages<'a> {
+    pub fn make(project: BorrowedFd<'a>, places: &[Place]) -> Result<Self> {
+        let make = |place: &Place| -> io::Result<()> {
+            let (parent, name) = tree::open_parent(project, &place.0)?;
+            fs::mkdirat(&parent, name, Mode::RWXU)?;
+            entry::create((tree::open_dir(&parent, name)?.as_fd(), ".gitignore".as_ref()))?.write_all(b"*\n")
+        };
+        places.iter().try_for_each(make).cannot("write to the project")?;
+        Self::open(project, places)
+    }
+
+    pub fn open(project: BorrowedFd<'a>, places: &[Place]) -> Result<Self> {
+        let open = |place: &Place| tree::open_dir(project, &place.0).cannot_on("open", &place.0);
+        Ok(Self { project, directories: places.iter().map(open).collect::<Result<_>>()? })
+    }
+
+    pub fn remove(project: &Path, places: &[Place]) -> Result<()> {
+        for place in places {
+            let holder = tree::open_root(project).and_then(|project| tree::open_parent(project, &place.0));
+            // On a read-only filesystem even what is not there cannot be removed.
+            if let Some((parent, name)) =
+                holder.ok().filter(|(parent, name)| tree::stat_entry(parent, name).is_ok())
+            {
+                tree::remove(parent, name).cannot_on("remove", project.join(&place.0))?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn sync(&self) -> Result<()> {
+        let directories = self.directories.iter().map(AsFd::as_fd);
+        directories.chain([self.project]).try_for_each(fs::syncfs).cannot("sync the project")
+    }
+
+    /// Where a step's new file waits.
+    pub fn slot(&self, stage: usize, number: usize) -> io::Result<(BorrowedFd<'_>, OsString)> {
+        Ok((self.directories.get(stage).ok_or(Errno::INVAL)?.as_fd(), number.to_string().into()))
+    }
+
+    /// Where a step's old file is, if it has been taken away.
+    fn old_slot(&self, stage: usize, number: usize, new: Option<&Draft>) -> io::Result<Option<OsString>> {
+        let (directory, draft) = self.slot(stage, number)?;
+        let holds_old = |name: &OsString| {
+            tree::stat_entry(directory, name).is_ok_and(|stat| new.is_none_or(|new| new.inode != stat.st_ino))
+        };
+        Ok([aside(number), draft].into_iter().find(holds_old))
+    }
+
+    pub fn perform(&self, number: usize, step: &Step) -> Result<()> {
+        match step {
+            Step::File { path, stage, old, new, .. } => {
+                let swapped = self.swap(&path.0, (*stage, number), old.map(|(was, _)| was), new.as_ref());
+                if swapped.cannot_on("apply", &path.0)? {
+                    return Ok(());
+                }
+                Err(Error::new(format!("{} changed on the host just now", text::path(&path.0)))
+                    .fix("try again"))
+            }
+            Step::Directory { path, old, new } => {
+                self.set_directory(&path.0, *old, *new).cannot_on("apply", &path.0)
+            }
+            Step::Git(_) => Ok(()),
+        }
+    }
+
+    /// False if what it took away is not what was expected.
+    fn swap(
+        &self,
+        path: &Path,
+        (stage, number): (usize, usize),
+        old: Option<Fingerprint>,
+        new: Option<&Draft>,
+    ) -> io::Result<bool> {
+        let ((parent, name), (directory, draft)) =
+            (tree::open_parent(self.project, path)?, self.slot(stage, number)?);
+        let (place, draft) = ((parent.as_fd(), name), (directory, draft.as_os_str()));
+        if tree::stat_entry(place.0, place.1).ok().as_ref().map(Fingerprint::of) != old {
+            return Ok(false);
+        }
+        if !(old.is_some() && new.is_some() && exchange(draft, place)?) {
+            old.map_or(Ok(()), |_| rename(place, (directory, &aside(number))))?;
+            new.map_or(Ok(()), |_| rename(draft, place))?;
+        }
+        let taken =
+            self.old_slot(stage, number, new)?.map(|name| tree::stat_entry(directory, &name)).transpose()?;
+        Ok(taken.as_ref().map(Fingerprint::of) == old)
+    }
+
+    fn set_directory(&self, path: &Path, old: Option<Attributes>, new: Option<Attributes>) -> io::Result<()> {
+        let (parent, name) = tree::open_parent(self.project, path)?;
+        let Some(new) = new else { return Ok(fs::unlinkat(parent, name, AtFlags::REMOVEDIR)?) };
+        if old.is_none() {
+            fs::mkdirat(&parent, name, Mode::RWXU)?;
+            entry::give_owner((parent.as_fd(), name), new.owner)?;
+        }
+        let directory = tree::open_dir(parent, name)?;
+        let special = fs::fstat(&directory)?.st_mode & 0o7000;
+        Ok(fs::fchmod(directory, Mode::from_raw_mode(new.mode | special))?)
+    }
+
+    /// Keeps the step's old file in the journal, under its own path.
+    pub fn back_up(&self, number: usize, step: &Step, journal: BorrowedFd<'_>) -> Result<()> {
+        let Step::File { path, stage, old: Some(_), new, .. } = step else { return Ok(()) };
+        let keep = || -> io::Result<()> {
+            let (old, backup) = (
+                self.old_slot(*stage, number, new.as_ref())?.ok_or(Errno::NOENT)?,
+                Path::new(super::BACKUPS).join(&path.0),
+            );
+            let (parent, name) = tree::make_parent(journal, &backup, 0o700)?;
+            entry::link_or_copy((self.slot(*stage, number)?.0, &old), (parent.as_fd(), name))
+        };
+        keep().cannot_on("keep a copy of", &path.0)
+    }
+
+    /// Whether the project has the step's old file, with nothing written to it.
+    pub fn is_back(&self, step: &Step) -> bool {
+        step.displaced().is_some_and(|(path, was, _)| {
+            tree::stat(self.project, &path.0).is_ok_and(|now| Fingerprint::of(&now) == was)
+        })
+    }
+
+    /// Takes a step back, however far it had come. Returns a line for the user if they have edited its file.
+    pub fn reverse(&self, number: usize, step: &Step) -> Result<Option<String>> {
+        match step {
+            Step::File { path, stage, new, .. } => {
+                self.swap_back(&path.0, (*stage, number), new.as_ref()).cannot_on("put back", &path.0)
+            }
+            Step::Directory { path, old, new } => {
+                let now = tree::stat(self.project, &path.0).ok().map(|stat| content::permissions(&stat));
+                match (old, new) {
+                    // What the user has put in it keeps it.
+                    (None, _) => drop(self.set_directory(&path.0, *new, None)),
+                    _ if now == new.map(|new| new.mode) => {
+                        self.set_directory(&path.0, *new, *old).cannot_on("put back", &path.0)?
+                    }
+                    _ => {}
+                }
+                Ok(None)
+            }
+            Step::Git(_) => Ok(None),
+        }
+    }
+
+    fn swap_back(
+        &self,
+        path: &Path,
+        (stage, number): (usize, usize),
+        new: Option<&Draft>,
+    ) -> io::Result<Option<String>> {
+        let (directory, draft) = self.slot(stage, number)?;
+        let old = self.old_slot(stage, number, new)?;
+        let is_placed =
+            |new: &&Draft| !tree::stat_entry(directory, &draft).is_ok_and(|stat| stat.st_ino == new.inode);
+        if let Some(new) = new
+            .filter(is_placed)
+            .filter(|new| content::digest_at(self.project, path).as_ref() == Some(&new.digest))
+        {
+            let (parent, name) = tree::open_parent(self.project, path)?;
+            let (place, is_ours) =
+                ((parent.as_fd(), name), tree::stat_entry(&parent, name)?.st_ino == new.inode);
+            if is_ours && old.as_ref() == Some(&draft) && exchange((directory, &draft), place)? {
+                return Ok(None);
+            }
+            if is_ours && old.as_ref() != Some(&draft) {
+                rename(place, (directory, &draft))?;
+            }
+        }
+        let Some(old) = old else { return Ok(None) };
+        let mut places = std::iter::once(path.to_owned()).chain(beside(path, "before"));
+        let free = places.find(|place| tree::stat(self.project, place).is_err()).ok_or(Errno::EXIST)?;
+        let (parent, name) = tree::make_parent(self.project, &free, 0o777)?;
+        rename((directory, &old), (parent.as_fd(), name))?;
+        Ok((free != path).then(|| {
+            format!("{} was edited since, so its old version is {}", text::path(path), text::path(&free))
+        }))
+    }
+}
+
+fn aside(number: usize) -> OsString {
+    format!("{number}.old").into()
+}
+
+/// False if the filesystem cannot, as with NFS.
+fn exchange(left: Slot<'_>, right: Slot<'_>) -> io::Result<bool> {
+    match fs::renameat_with(left.0, left.1, right.0, right.1, RenameFlags::EXCHANGE) {
+        Err(Errno::INVAL) => Ok(false),
+        exchanged => Ok(exchanged.map(|()| true)?),
+    }
+}
+
+/// Never replaces anything.
+fn rename(from: Slot<'_>, to: Slot<'_>) -> io::Result<()> {
+    match fs::renameat_with(from.0, from.1, to.0, to.1, RenameFlags::NOREPLACE) {
+        Err(Errno::INVAL) if tree::stat_entry(to.0, to.1).is_ok() => Err(Errno::EXIST.into()),
+        Err(Errno::INVAL) => Ok(fs::renameat(from.0, from.1, to.0, to.1)?),
+        renamed => Ok(renamed?),
+    }
+}

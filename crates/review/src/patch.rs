@@ -1,0 +1,273 @@
+//! What applying a change would do to the project as it is now, in git's patch format.
+
+use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use gabion_base::{text, tree};
+use gabion_policy::paths::below;
+use gabion_store::Record;
+use gabion_survey::git_refs;
+use similar::{Algorithm, DiffOp, DiffTag};
+
+use crate::change::{Change, Changes, Hold};
+use crate::content::{Fingerprint, LARGEST_READ, blob_id, is_binary, lines};
+
+const CONTEXT: usize = 3;
+/// After this the patch is still right, and only longer than it could be.
+const DIFF_TIME: Duration = Duration::from_secs(2);
+const LINK_MODE: u32 = 0o120_000;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Form {
+    /// For a person: what a terminal would act on is spelled out.
+    Readable,
+    /// For `git apply`. It is as safe to print, because a file that is not plain text goes as a binary patch.
+    Exact,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Line {
+    Header,
+    Hunk,
+    Context,
+    Removed,
+    Added,
+}
+
+type Emit<'a> = &'a mut dyn FnMut(Line, &str) -> io::Result<()>;
+
+struct Blob {
+    path: PathBuf,
+    mode: u32,
+    /// `None` if it is too large, or cannot be read.
+    bytes: Option<Vec<u8>>,
+}
+
+impl Blob {
+    fn new(path: PathBuf, file: Fingerprint, permissions: u32, bytes: Option<Vec<u8>>) -> Self {
+        let mode = if permissions & 0o100 == 0 { 0o100_644 } else { 0o100_755 };
+        Self { path, mode: if file.is_file() { mode } else { LINK_MODE }, bytes }
+    }
+}
+
+pub struct FilePatch {
+    old: Option<Blob>,
+    new: Option<Blob>,
+    sha256: bool,
+}
+
+impl Changes {
+    /// The patch of each of `chosen`, made when it is asked for. That of a rename is with its new name.
+    pub fn patches<'a>(
+        &'a self,
+        record: &Record,
+        chosen: &'a [&'a Change],
+    ) -> impl Iterator<Item = (&'a Change, FilePatch)> + use<'a> {
+        let has_renames = chosen.iter().any(|change| change.counterpart.is_some());
+        let renamed = self.all.iter().take_while(|_| has_renames).filter(|change| change.is_renamed_away());
+        let renamed: std::collections::HashMap<&PathBuf, &Change> =
+            renamed.map(|old| (&old.path, old)).collect();
+        // `git apply` takes paths from the top of the repository, wherever it is run.
+        let outermost = record.repositories.iter().find_map(|repository| {
+            let prefix =
+                repository.worktrees.iter().find_map(|worktree| below(&record.workspace, &worktree.root))?;
+            let config =
+                tree::open_absolute(&repository.common).map(|common| git_refs::read_list(common, "config"));
+            Some((prefix.to_owned(), git_refs::uses_sha256(&config.unwrap_or_default())))
+        });
+        let (prefix, sha256) = outermost.unwrap_or_default();
+        chosen.iter().filter(|change| !change.is_directory && !change.is_renamed_away()).map(move |change| {
+            let before = change.counterpart.as_ref().and_then(|old| renamed.get(old)).unwrap_or(change);
+            // The host's secret stays out of the report.
+            let is_shown = |host: &Fingerprint| {
+                !matches!(change.hold, Some(Hold::Always(_)))
+                    && ["file", "symlink"].contains(&host.type_name())
+            };
+            let old = before.host.filter(is_shown).map(|host| {
+                let bytes = self.sides.read_host(before, LARGEST_READ).ok();
+                Blob::new(prefix.join(&before.path), host, host.permissions(), bytes)
+            });
+            let new = change.own.map(|own| match &change.merged {
+                Some((bytes, mode)) => Blob::new(prefix.join(&change.path), own, *mode, Some(bytes.clone())),
+                None => {
+                    let bytes = self.sides.read_own(change, LARGEST_READ).ok();
+                    Blob::new(prefix.join(&change.path), own, own.permissions(), bytes)
+                }
+            });
+            (*change, FilePatch { old, new, sha256 })
+        })
+    }
+}
+
+impl FilePatch {
+    /// `None` if either side could not be read.
+    fn contents(&self) -> Option<[&[u8]; 2]> {
+        Some([content_of(self.old.as_ref())?, content_of(self.new.as_ref())?])
+    }
+
+    pub fn is_complete(&self) -> bool {
+        self.contents().is_some()
+    }
+
+    pub fn is_binary(&self) -> bool {
+        self.contents().is_none_or(|both| both.into_iter().any(is_binary))
+    }
+
+    /// Text that the exact form would have to encode, so that a reader could not see it.
+    pub fn is_disguised(&self) -> bool {
+        !self.is_binary() && !self.contents().is_some_and(|both| both.into_iter().all(is_plain))
+    }
+
+    /// The lines added and removed, unless it is binary.
+    pub fn line_counts(&self) -> Option<(usize, usize)> {
+        let [old, new] = self.contents().filter(|_| !self.is_binary())?.map(lines);
+        let edits = compare(&old, &new).into_iter().filter(|edit| edit.tag() != DiffTag::Equal);
+        Some(edits.fold((0, 0), |sum, edit| (sum.0 + edit.new_range().len(), sum.1 + edit.old_range().len())))
+    }
+
+    pub fn write(&self, form: Form, emit: Emit<'_>) -> io::Result<()> {
+        let (old, new) = (self.old.as_ref(), self.new.as_ref());
+        if old.zip(new).is_some_and(|(old, new)| (old.mode == LINK_MODE) != (new.mode == LINK_MODE)) {
+            return self
+                .write_pair(old, None, form, emit)
+                .and_then(|()| self.write_pair(None, new, form, emit));
+        }
+        self.write_pair(old, new, form, emit)
+    }
+
+    fn write_pair(
+        &self,
+        old: Option<&Blob>,
+        new: Option<&Blob>,
+        form: Form,
+        emit: Emit<'_>,
+    ) -> io::Result<()> {
+        let Some((from, to)) = old.or(new).zip(new.or(old)) else { return Ok(()) };
+        let name = |side: &str, blob: &Blob| quote(&Path::new(side).join(&blob.path), form);
+        let mut header = vec![format!("diff --git {} {}", name("a", from), name("b", to))];
+        match (old, new) {
+            (None, _) => header.push(format!("new file mode {:o}", to.mode)),
+            (_, None) => header.push(format!("deleted file mode {:o}", from.mode)),
+            _ if from.mode != to.mode => {
+                header.extend([format!("old mode {:o}", from.mode), format!("new mode {:o}", to.mode)])
+            }
+            _ => {}
+        }
+        if from.path != to.path {
+            header.extend([format!("rename from {}", name("", from)), format!("rename to {}", name("", to))]);
+        }
+        let contents = content_of(old).zip(content_of(new));
+        let is_same = contents.is_some_and(|(before, after)| before == after);
+        if is_same && header.len() == 1 {
+            return Ok(());
+        }
+        header.iter().try_for_each(|line| emit(Line::Header, line))?;
+        let [source, target] = [("a", old), ("b", new)]
+            .map(|(side, blob)| blob.map_or("/dev/null".into(), |blob| name(side, blob)));
+        let is_text = |bytes: &[u8]| if form == Form::Exact { is_plain(bytes) } else { !is_binary(bytes) };
+        match contents {
+            _ if is_same => Ok(()),
+            Some((before, after)) if is_text(before) && is_text(after) => {
+                emit(Line::Header, &format!("--- {source}"))?;
+                emit(Line::Header, &format!("+++ {target}"))?;
+                write_hunks(&lines(before), &lines(after), form, emit)
+            }
+            Some((before, after)) if form == Form::Exact => {
+                let id = |blob: Option<&Blob>, bytes: &[u8]| {
+                    let id = blob_id(bytes, self.sha256);
+                    if blob.is_some() { id } else { "0".repeat(id.len()) }
+                };
+                emit(Line::Header, &format!("index {}..{}", id(old, before), id(new, after)))?;
+                emit(Line::Header, "GIT binary patch")?;
+                write_literal(after, emit)
+            }
+            _ => emit(Line::Context, &format!("Binary files {source} and {target} differ")),
+        }
+    }
+}
+
+fn content_of(blob: Option<&Blob>) -> Option<&[u8]> {
+    blob.map_or(Some(&[]), |blob| blob.bytes.as_deref())
+}
+
+/// Whether it can be printed as it is. A byte-order mark and CRLF line ends do no harm.
+fn is_plain(bytes: &[u8]) -> bool {
+    let is_safe = |line: &str| !line.contains(|found: char| found != '\t' && text::is_unsafe(found));
+    std::str::from_utf8(bytes).is_ok_and(|text| text.trim_start_matches('\u{feff}').lines().all(is_safe))
+}
+
+fn compare(old: &[&[u8]], new: &[&[u8]]) -> Vec<DiffOp> {
+    similar::capture_diff_slices_deadline(Algorithm::Myers, old, new, Some(Instant::now() + DIFF_TIME))
+}
+
+fn write_hunks(old: &[&[u8]], new: &[&[u8]], form: Form, emit: Emit<'_>) -> io::Result<()> {
+    for hunk in similar::group_diff_ops(compare(old, new), CONTEXT) {
+        let span = |range: fn(&DiffOp) -> std::ops::Range<usize>| {
+            let length: usize = hunk.iter().map(|edit| range(edit).len()).sum();
+            let start =
+                hunk.iter().map(range).find(|range| !range.is_empty()).map_or(0, |range| range.start + 1);
+            format!("{start},{length}")
+        };
+        emit(Line::Hunk, &format!("@@ -{} +{} @@", span(DiffOp::old_range), span(DiffOp::new_range)))?;
+        for edit in &hunk {
+            let (before, after) = (&old[edit.old_range()], &new[edit.new_range()]);
+            let parts = match edit.tag() {
+                DiffTag::Equal => [(Line::Context, ' ', before), (Line::Context, ' ', &[])],
+                _ => [(Line::Removed, '-', before), (Line::Added, '+', after)],
+            };
+            for (kind, sign, line) in parts
+                .into_iter()
+                .flat_map(|(kind, sign, lines)| lines.iter().map(move |line| (kind, sign, *line)))
+            {
+                let content = line.strip_suffix(b"\n").unwrap_or(line);
+                let shown = match form {
+                    Form::Exact => String::from_utf8_lossy(content).into_owned(),
+                    Form::Readable => {
+                        content.split(|byte| *byte == b'\t').map(text::escape).collect::<Vec<_>>().join("\t")
+                    }
+                };
+                emit(kind, &format!("{sign}{shown}"))?;
+                if content.len() == line.len() {
+                    emit(Line::Context, "\\ No newline at end of file")?;
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Deflated, in git's base 85, with each line's length as its first letter.
+fn write_literal(bytes: &[u8], emit: Emit<'_>) -> io::Result<()> {
+    const DIGITS: &[u8; 85] =
+        b"0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz!#$%&()*+-;<=>?@^_`{|}~";
+    let mut encoder = flate2::write::ZlibEncoder::new(Vec::new(), flate2::Compression::fast());
+    encoder.write_all(bytes)?;
+    emit(Line::Header, &format!("literal {}", bytes.len()))?;
+    for chunk in encoder.finish()?.chunks(52) {
+        let mut line = String::from(char::from(DIGITS[9 + chunk.len()]));
+        for group in chunk.chunks(4) {
+            let value = (0..4).fold(0, |value: u32, index| {
+                value << 8 | group.get(index).map_or(0, |byte| u32::from(*byte))
+            });
+            line.extend(
+                (0..5).rev().map(|place| char::from(DIGITS[(value / 85_u32.pow(place) % 85) as usize])),
+            );
+        }
+        emit(Line::Context, &line)?;
+    }
+    emit(Line::Context, "")
+}
+
+fn quote(path: &Path, form: Form) -> String {
+    let bytes = path.as_os_str().as_bytes();
+    let is_bare = |byte: &u8| byte.is_ascii_graphic() && !b"\"\\".contains(byte);
+    if form == Form::Readable || bytes.iter().all(is_bare) {
+        return text::path(path);
+    }
+    let spell = |byte: &u8| {
+        if is_bare(byte) || *byte == b' ' { char::from(*byte).to_string() } else { format!("\\{byte:03o}") }
+    };
+    format!("\"{}\"", bytes.iter().map(spell).collect::<String>())
+}

@@ -1,0 +1,157 @@
+//! Layers: directories that never change, which sandboxes and snapshots share. A few are single files.
+//! Nothing counts their users. One goes when no record names it.
+
+use std::collections::HashSet;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::{Path, PathBuf};
+
+use gabion_base::{Context, Result, tree};
+use rustix::fs::{self, FlockOperation, Mode};
+use rustix::io::Errno;
+
+use crate::compose::{Composer, Method};
+use crate::record::{Area, Record};
+use crate::{Discarded, Sandbox, Stack, Store};
+
+/// A lookup of a missing file asks every layer, so an area has no more than this.
+pub const MOST_LAYERS: usize = 8;
+
+/// While one is held, no layer is removed. Hold it from making or finding a layer until a record names it.
+pub struct Lease(#[allow(dead_code)] OwnedFd);
+
+impl Store {
+    pub fn layers_path(&self) -> PathBuf {
+        self.root.join("layers")
+    }
+
+    pub fn layer_path(&self, id: &str) -> PathBuf {
+        self.layers_path().join(id)
+    }
+
+    pub fn lease_layers(&self) -> Result<Lease> {
+        crate::lock(&self.layers_path(), FlockOperation::LockShared)
+            .map(Lease)
+            .cannot_on("lock", self.layers_path())
+    }
+
+    /// The area's own directory and its layers.
+    pub fn stack(&self, sandbox: &Sandbox, area: &Area) -> Result<Stack> {
+        let own = area.upper.iter().filter_map(|upper| match tree::open_dir(sandbox, &upper.0) {
+            // A tool's directory appears in the overlay that it shares only once it is written to.
+            Err(Errno::NOENT) if area.layers.is_empty() => None,
+            opened => Some(opened.cannot_on("read", sandbox.path().join(&upper.0))),
+        });
+        let layers = area.layers.iter().map(|id| self.open_layer(id));
+        own.chain(layers).collect::<Result<Vec<_>>>().map(Stack::new)
+    }
+
+    pub fn open_layer(&self, id: &str) -> Result<OwnedFd> {
+        tree::open_root(&self.layer_path(id)).cannot_on("read", self.layer_path(id))
+    }
+
+    /// Returns the id of a layer that `fill` has written. It is not synced.
+    pub fn make_layer(
+        &self,
+        _: &Lease,
+        fill: impl FnOnce(BorrowedFd<'_>) -> io::Result<()>,
+    ) -> Result<String> {
+        let id = crate::unique();
+        let path = self.layer_path(&id);
+        let made = fs::mkdir(&path, Mode::RWXU).and_then(|()| tree::open_root(&path));
+        made.map_err(io::Error::from)
+            .and_then(|layer| fill(layer.as_fd()))
+            .cannot("save the sandbox's files")
+            .map_err(|error| {
+                // On a full disk, not even the trash may take it.
+                let _ = Discarded(path).delete();
+                error.fix("check the free space in the state directory; `gabion prune` may free some")
+            })?;
+        Ok(id)
+    }
+
+    pub fn compose(
+        &self,
+        lease: &Lease,
+        stack: &Stack,
+        method: Method<'_>,
+        leaves_out: &dyn Fn(&Path) -> bool,
+    ) -> Result<String> {
+        self.make_layer(lease, |root| {
+            let method = match method {
+                Method::Link => Method::Link,
+                Method::Copy { earlier, made } => Method::Copy { earlier, made },
+            };
+            Composer { root, method, leaves_out }.directory(stack, root, Path::new(""), false)
+        })
+    }
+
+    /// One layer for what `layers` show, sharing their files.
+    pub fn merge(
+        &self,
+        lease: &Lease,
+        layers: &[String],
+        leaves_out: &dyn Fn(&Path) -> bool,
+    ) -> Result<String> {
+        let opened = layers.iter().map(|id| self.open_layer(id)).collect::<Result<Vec<_>>>()?;
+        self.compose(lease, &Stack::new(opened), Method::Link, leaves_out)
+    }
+
+    /// Keeps an area within [`MOST_LAYERS`]. The oldest layer is usually the largest, so it is left as it is.
+    pub fn compact(&self, lease: &Lease, area: &mut Area) -> Result<()> {
+        if let [newer @ .., oldest] = area.layers.as_slice()
+            && area.layers.len() > MOST_LAYERS
+        {
+            area.layers = vec![self.merge(lease, newer, &|_| false)?, oldest.clone()];
+        }
+        Ok(())
+    }
+
+    /// Keeps a file as a layer.
+    pub fn keep_file(&self, _: &Lease, write: impl FnOnce(&Path) -> io::Result<()>) -> Result<String> {
+        let id = crate::unique();
+        write(&self.layer_path(&id)).cannot_on("write", self.layer_path(&id)).map(|()| id)
+    }
+
+    /// Turns the stopped sandbox's own directories into layers, by renaming them.
+    pub fn freeze(&self, _: &Lease, sandbox: &Sandbox, record: &mut Record) -> Result<()> {
+        for area in &mut record.areas {
+            let is_written = |upper: &crate::Place| {
+                !tree::open_dir(sandbox, &upper.0)
+                    .and_then(tree::entries)
+                    .is_ok_and(|entries| entries.is_empty())
+                    && tree::stat(sandbox, &upper.0).err() != Some(Errno::NOENT)
+            };
+            if let Some(upper) = area.upper.take().filter(is_written) {
+                area.layers.insert(0, crate::unique());
+                record.freezing.push((upper, area.layers[0].clone()));
+            }
+        }
+        sandbox.save_durably(record)?;
+        self.finish_freezing(sandbox, record)
+    }
+
+    /// The record is written first, so that a kill between two renames loses nothing.
+    pub fn finish_freezing(&self, sandbox: &Sandbox, record: &mut Record) -> Result<()> {
+        for (upper, id) in std::mem::take(&mut record.freezing) {
+            match fs::renameat(sandbox, &upper.0, fs::CWD, self.layer_path(&id)) {
+                Err(Errno::NOENT) => {}
+                moved => moved.cannot_on("move", sandbox.path().join(&upper.0))?,
+            }
+        }
+        Ok(())
+    }
+
+    /// Removes the layers that `in_use` leaves out, and says how many. It returns `None` when in doubt.
+    pub fn collect_layers(&self, in_use: impl FnOnce() -> Option<HashSet<String>>) -> usize {
+        let Ok(lock) = crate::lock(&self.layers_path(), FlockOperation::NonBlockingLockExclusive) else {
+            return 0;
+        };
+        let mut ids = crate::names_in(&self.layers_path());
+        let Some(in_use) = (!ids.is_empty()).then(in_use).flatten() else { return 0 };
+        ids.retain(|id| !in_use.contains(id));
+        drop(lock);
+        // Nothing can come to name them any more.
+        ids.iter().filter(|id| Discarded(self.layer_path(id)).delete().is_ok()).count()
+    }
+}

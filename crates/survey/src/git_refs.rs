@@ -1,0 +1,145 @@
+//! Reads where a repository is, and its refs, without running git. Anyone may have written them.
+
+use std::collections::BTreeMap;
+use std::ffi::OsStr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use gabion_base::tree;
+use gabion_policy::paths::{is_within, normalize};
+use gabion_store::{Branch, Repository, Worktree};
+use rustix::fs::FileType;
+
+pub const BRANCHES: &str = "refs/heads";
+pub const TAGS: &str = "refs/tags";
+pub const STASH_LOG: &str = "logs/refs/stash";
+/// For `packed-refs` and reflogs.
+pub const MAX_LIST_SIZE: u64 = 256 << 20;
+const MAX_POINTER_SIZE: u64 = 4096;
+
+pub fn is_object_id(text: &str) -> bool {
+    [40, 64].contains(&text.len()) && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+}
+
+/// The rules of `git check-ref-format`.
+pub fn is_ref_name(name: &str) -> bool {
+    let is_part = |part: &str| !part.is_empty() && !part.starts_with('.') && !part.ends_with(".lock");
+    name.starts_with("refs/")
+        && name.len() < 1024
+        && name.split('/').all(is_part)
+        && !(name.contains("..") || name.contains("@{") || name.ends_with('.'))
+        && !name.contains(|found: char| found.is_control() || " ~^:?*[\\".contains(found))
+}
+
+/// The content of a ref's file: an object id, or `ref: ` and a branch.
+pub fn parse_value(bytes: &[u8]) -> Option<String> {
+    let value = std::str::from_utf8(bytes).ok()?.trim_end();
+    let is_branch = |name: &str| name.starts_with("refs/heads/") && is_ref_name(name);
+    value.strip_prefix("ref: ").map_or(is_object_id(value), is_branch).then(|| value.to_owned())
+}
+
+pub fn read_value(directory: impl AsFd, name: impl AsRef<Path>) -> Option<String> {
+    parse_value(&tree::read(directory, name, MAX_POINTER_SIZE).ok()?)
+}
+
+/// The names and ids in a `packed-refs` file that are under `prefix`.
+pub fn parse_packed<'a>(bytes: &'a [u8], prefix: &'a str) -> impl Iterator<Item = (&'a str, &'a str)> {
+    bytes.split(|byte| *byte == b'\n').filter_map(move |line| {
+        let (id, name) = std::str::from_utf8(line).ok()?.split_once(' ')?;
+        (name.starts_with(prefix) && is_object_id(id) && is_ref_name(name)).then_some((name, id))
+    })
+}
+
+pub fn read_list(directory: impl AsFd, name: impl AsRef<Path>) -> Vec<u8> {
+    tree::read(directory, name, MAX_LIST_SIZE).unwrap_or_default()
+}
+
+/// The value of one ref, loose or packed.
+pub fn read_ref(directory: BorrowedFd<'_>, name: &str) -> Option<String> {
+    read_value(directory, name).or_else(|| {
+        let packed = read_list(directory, "packed-refs");
+        parse_packed(&packed, name).find(|(found, _)| *found == name).map(|(_, id)| id.to_owned())
+    })
+}
+
+/// The refs under `prefix` that name an object.
+pub fn read_refs(common: BorrowedFd<'_>, prefix: &str) -> BTreeMap<String, Branch> {
+    let mut refs = BTreeMap::new();
+    let mut waiting = vec![prefix.to_owned()];
+    while let Some(directory) = waiting.pop() {
+        for (name, file_type) in
+            tree::open_dir(common, &directory).and_then(tree::entries).unwrap_or_default()
+        {
+            let Some(name) = name.to_str().map(|name| format!("{directory}/{name}")) else { continue };
+            if file_type == FileType::Directory {
+                waiting.push(name);
+            } else if let Some(commit) =
+                read_value(common, &name).filter(|id| is_object_id(id) && is_ref_name(&name))
+            {
+                refs.insert(name, Branch { commit, packed: false });
+            }
+        }
+    }
+    // Last, because git packs a ref before it removes its file.
+    for (name, id) in parse_packed(&read_list(common, "packed-refs"), prefix) {
+        refs.entry(name.to_owned()).or_insert_with(|| Branch { commit: id.to_owned(), packed: true });
+    }
+    refs
+}
+
+/// The id that a line of a reflog moved its ref to.
+pub fn logged_id(line: &[u8]) -> Option<&str> {
+    std::str::from_utf8(line.split(|byte| *byte == b' ').nth(1)?).ok().filter(|id| is_object_id(id))
+}
+
+/// Oldest first.
+pub fn parse_stashes(log: &[u8]) -> Vec<String> {
+    log.split(|byte| *byte == b'\n').filter_map(logged_id).map(str::to_owned).collect()
+}
+
+/// Where a file such as `.git` or `commondir` leads, from the directory that holds it.
+pub fn follow_pointer(holder: &Path, name: &str, label: &str) -> Option<PathBuf> {
+    let content = tree::read(tree::open_absolute(holder).ok()?, name, MAX_POINTER_SIZE).ok()?;
+    let target = content.strip_prefix(label.as_bytes())?.trim_ascii_end();
+    Some(normalize(&holder.join(OsStr::from_bytes(target))))
+}
+
+/// The git directory of the working tree at `root`, and the one that it shares with its other working trees.
+pub fn locate(root: &Path) -> (PathBuf, PathBuf) {
+    let directory = follow_pointer(root, ".git", "gitdir: ").unwrap_or_else(|| root.join(".git"));
+    let common = follow_pointer(&directory, "commondir", "").unwrap_or_else(|| directory.clone());
+    (directory, common)
+}
+
+/// The repositories of the working trees at `roots`. One whose files lie outside `bounds` is left out.
+pub fn read_repositories<'a>(roots: impl Iterator<Item = &'a Path>, bounds: &[&Path]) -> Vec<Repository> {
+    let mut repositories: BTreeMap<PathBuf, Repository> = BTreeMap::new();
+    for root in roots {
+        let (directory, common) = locate(root);
+        let is_bounded = |path: &Path| bounds.iter().any(|bound| is_within(path, bound));
+        let opened = (is_bounded(&directory) && is_bounded(&common))
+            .then(|| tree::open_absolute(&directory).ok().zip(tree::open_absolute(&common).ok()));
+        let Some((own, shared)) = opened.flatten() else { continue };
+        let repository = repositories.entry(common.clone()).or_insert_with(|| Repository {
+            common,
+            branches: read_refs(shared.as_fd(), BRANCHES),
+            stashes: parse_stashes(&read_list(&shared, STASH_LOG)),
+            worktrees: Vec::new(),
+        });
+        let head = read_value(&own, "HEAD").unwrap_or_default();
+        let merge_base = repository.resolve(&head).filter(|id| is_object_id(id)).map(str::to_owned);
+        if repository.worktrees.iter().all(|known| known.directory != directory) {
+            repository.worktrees.push(Worktree { root: root.to_owned(), directory, head, merge_base });
+        }
+    }
+    repositories.into_values().collect()
+}
+
+/// Whether a repository with these settings names its objects by SHA-256.
+pub fn uses_sha256(config: &[u8]) -> bool {
+    String::from_utf8_lossy(config)
+        .to_ascii_lowercase()
+        .replace([' ', '\t'], "")
+        .contains("objectformat=sha256")
+}
