@@ -28,6 +28,11 @@ impl Error {
         Self { fix: Some(fix.into()), ..self }
     }
 
+    /// Also true of what git says, which is asked to speak English.
+    pub fn is_out_of_space(&self) -> bool {
+        ["No space left on device", "Disk quota exceeded"].iter().any(|words| self.message.contains(words))
+    }
+
     /// Says where the bad value came from: a flag, or a file and line.
     #[must_use]
     pub fn at(self, place: impl fmt::Display) -> Self {

@@ -64,6 +64,11 @@ pub fn apply<'c>(
             )));
     }
     let packs = history.check();
+    if let Some(error) = history.failures.iter().find(|error| error.is_out_of_space()) {
+        return Err(
+            Error::new(format!("{error}; nothing was changed")).fix("free some space in the state directory")
+        );
+    }
     let build = |(import, pack): (&Import, &Vec<PathBuf>)| {
         let place = import.is_new.then(|| import.build_new(subject, pack)).transpose()?;
         place.map(|place| tree::open_root(&place).cannot_on("read", &place)).transpose()

@@ -56,6 +56,7 @@ fn survives(command: &str, fault: &str) {
             assert!(faulted.code != 0 && !next.contains("finished"), "{call}: {faulted:?} {next}");
             world.gabion(command).ok();
         } else {
+            assert_eq!(now, after, "{call}: {faulted:?} {next}");
             assert!(
                 !next.contains("rolled back") && !faulted.stderr.contains("nothing was changed"),
                 "{call}: {faulted:?} {next}"

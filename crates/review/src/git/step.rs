@@ -118,8 +118,20 @@ impl Writer<'_> {
         for path in
             [name, &format!("logs/{name}"), "logs/HEAD", "packed-refs", "objects/pack/pack"].map(Path::new)
         {
-            if let Ok((parent, name)) = tree::open_parent(&root, path) {
-                drop(Lock::at(parent, name.to_owned(), self.tag));
+            let parent = || tree::open_parent(&root, path).map(|(parent, _)| parent);
+            let inode = |name: &OsString| {
+                parent().and_then(|parent| tree::stat_entry(parent, name)).map(|stat| stat.st_ino)
+            };
+            let draft = Lock::draft_name(self.tag);
+            if let Ok(own) = inode(&draft) {
+                let names =
+                    parent().and_then(tree::entries).unwrap_or_default().into_iter().map(|(name, _)| name);
+                let locks = names.filter(|name| {
+                    *name != draft && name.as_bytes().ends_with(b".lock") && inode(name) == Ok(own)
+                });
+                for name in locks.chain([draft.clone()]) {
+                    let _ = parent().and_then(|parent| fs::unlinkat(parent, name, AtFlags::empty()));
+                }
             }
             remove_empty_parents(root.as_fd(), path);
         }
@@ -301,7 +313,12 @@ struct Lock {
 impl Lock {
     fn at(parent: OwnedFd, name: OsString, tag: &str) -> Self {
         let lock = [name.clone(), ".lock".into()].into_iter().collect();
-        Self { parent, name, lock, draft: format!("gabion-{tag}.lock").into() }
+        Self { parent, name, lock, draft: Self::draft_name(tag) }
+    }
+
+    /// Git takes no file with this ending for a ref.
+    fn draft_name(tag: &str) -> OsString {
+        format!("gabion-{tag}.lock").into()
     }
 
     fn draft(&self) -> io::Result<File> {

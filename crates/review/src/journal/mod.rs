@@ -172,7 +172,10 @@ impl Entry {
         self.write("steps", &steps)?;
         packs.iter().try_for_each(|(common, files)| writer.add_pack(common, files))?;
         for (number, step) in steps.iter().enumerate() {
-            if let Step::Git(step) = step { writer.perform(step)? } else { stages.perform(number, step)? }
+            match step {
+                Step::Git(step) => writer.perform(step).map(|()| writer.clear(step))?,
+                _ => stages.perform(number, step)?,
+            }
         }
         steps.iter().enumerate().try_for_each(|(number, step)| stages.back_up(number, step, own.as_fd()))?;
         let (outcome, ledger) = conclude()?;
