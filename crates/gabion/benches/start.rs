@@ -1,37 +1,16 @@
 //! What a start and an idle sandbox cost, beside bubblewrap, runc and `git status` in one run.
-//! `docs/performance.md` describes the method. Run it with `cargo bench -p gabion`.
 #![allow(clippy::unwrap_used, clippy::expect_used)]
 
+mod support;
+
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Command, Stdio};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-const GABION: &str = env!("CARGO_BIN_EXE_gabion");
-const ROUNDS: usize = 15;
-
-struct Bench {
-    scratch: tempfile::TempDir,
-}
+use support::*;
 
 impl Bench {
-    /// With the user's own home and `PATH`, so that their toolchains and caches are part of the cost.
-    fn gabion(&self, project: &Path, command: &[&str]) -> Command {
-        let mut gabion = Command::new(GABION);
-        gabion.args(["run", "-q", "--"]).args(command).current_dir(project);
-        gabion.env("GABION_HOME", self.scratch.path().join("state"));
-        gabion.env("XDG_CONFIG_HOME", self.scratch.path().join("config"));
-        gabion
-    }
-
-    fn project(&self, name: &str) -> PathBuf {
-        let project = self.scratch.path().join(name);
-        fs::create_dir(&project).unwrap();
-        fs::write(project.join(".env"), "KEY=made-up\n").unwrap();
-        run(git(&project).args(["init", "-q"]));
-        project
-    }
-
     fn runc(&self) -> Command {
         let bundle = self.scratch.path().join("bundle");
         fs::create_dir_all(bundle.join("rootfs")).unwrap();
@@ -57,23 +36,15 @@ impl Bench {
 
     fn start(&self) {
         let project = self.project("small");
-        let bubblewrap = |arguments: &str| {
-            let mut bubblewrap = Command::new("bwrap");
-            bubblewrap.arg("--unshare-all").args(arguments.split(' ')).arg("/bin/true").current_dir(&project);
-            bubblewrap
-        };
-        let system =
-            "--ro-bind /usr /usr --symlink usr/bin /bin --symlink usr/lib /lib --symlink usr/lib64 /lib64";
-        let usable = bubblewrap(&format!("{system} --dev /dev --proc /proc --tmpfs /tmp --bind . /project"));
         let mut with_empty_home = self.gabion(&project, &["/bin/true"]);
         with_empty_home.env("HOME", self.project("home")).env("PATH", "/usr/bin:/bin");
         for name in ["CARGO_HOME", "RUSTUP_HOME", "PYENV_ROOT", "NVM_DIR"] {
             with_empty_home.env_remove(name);
         }
         let commands = [
-            usable,
-            bubblewrap("--ro-bind / / --dev /dev --proc /proc"),
-            bubblewrap("--ro-bind / /"),
+            bubblewrap(&project, USABLE),
+            bubblewrap(&project, "--ro-bind / / --dev /dev --proc /proc"),
+            bubblewrap(&project, "--ro-bind / /"),
             self.gabion(&project, &["/bin/true"]),
             with_empty_home,
             self.runc(),
@@ -91,29 +62,8 @@ impl Bench {
         table("Start of /bin/true", names, medians(commands, 40));
     }
 
-    /// 10,000 directories, twelve deep, with ten files in each and a secret in every tenth. All is committed.
-    fn large_project(&self) {
-        let project = self.project("large");
-        let mut directory = project.clone();
-        for index in 0..10_000 {
-            directory = if index % 12 == 0 { &project } else { &directory }.join(format!("d{index}"));
-            fs::create_dir(&directory).unwrap();
-            for file in 0..10 {
-                let name =
-                    if file == 0 && index % 120 < 12 { ".env".to_owned() } else { format!("f{file}.txt") };
-                fs::write(directory.join(name), format!("{file}\n")).unwrap();
-            }
-        }
-        run(git(&project).args(["add", "-A"]));
-        run(git(&project).args([
-            "-c",
-            "user.name=Bench",
-            "-c",
-            "user.email=bench@example.test",
-            "commit",
-            "-qm",
-            "all",
-        ]));
+    fn large_start(&self) {
+        let project = self.large_project();
         run(&mut self.gabion(&project, &["sh", "-c", "test -z \"$(find . -name .env)\""]));
         let mut status = git(&project);
         status.arg("status");
@@ -150,13 +100,9 @@ impl Bench {
         let overshoot = |_| {
             let status = self.gabion(&project, &["sh", "-c", fill]).stderr(Stdio::null()).status().unwrap();
             assert_eq!(status.code(), Some(137));
-            let state = self.scratch.path().join("state");
-            let used = Command::new("du").arg("-sm").arg(state.join("sandboxes")).output().unwrap().stdout;
-            run(Command::new(GABION)
-                .args(["prune", "--force"])
-                .env("GABION_HOME", state)
-                .stderr(Stdio::null()));
-            String::from_utf8_lossy(&used).split_whitespace().next().unwrap().parse::<i64>().unwrap() - 256
+            let used = self.disk_used("sandboxes");
+            run(&mut self.command(&project, "prune --force"));
+            (used + 1023) / 1024 - 256
         };
         println!(
             "\nOvershoot of a 256 MiB disk limit: at most {} MiB",
@@ -190,57 +136,12 @@ impl Bench {
     }
 }
 
-fn git(project: &Path) -> Command {
-    let mut git = Command::new("git");
-    git.current_dir(project).env("GIT_CONFIG_GLOBAL", "/dev/null").args(["-c", "gc.auto=0"]);
-    git
-}
-
-fn run(command: &mut Command) -> Duration {
-    let began = Instant::now();
-    let status = command.stdin(Stdio::null()).stdout(Stdio::null()).status();
-    assert!(
-        status.is_ok_and(|status| status.success()),
-        "{command:?} failed; are bubblewrap, runc and git installed?"
-    );
-    began.elapsed()
-}
-
-/// The commands take turns, each with `repeats` runs back to back. So each pays for the clean-up that it
-/// leaves to the background, and all meet the same noise.
-fn medians<const N: usize>(mut commands: [Command; N], repeats: usize) -> [Duration; N] {
-    let mut samples: [Vec<Duration>; N] = std::array::from_fn(|_| Vec::new());
-    for _ in 0..ROUNDS {
-        for (command, samples) in commands.iter_mut().zip(&mut samples) {
-            run(command);
-            samples.extend((0..repeats).map(|_| run(command)));
-        }
-    }
-    samples.map(|mut samples| *samples.select_nth_unstable(ROUNDS * repeats / 2).1)
-}
-
-fn table<const N: usize>(title: &str, names: [&str; N], medians: [Duration; N]) {
-    println!("\n{title}: the median, and its ratio to {}", names[0]);
-    for (name, median) in names.iter().zip(medians) {
-        println!(
-            "  {name:22} {:7.2} ms  {:5.2}",
-            median.as_secs_f64() * 1000.0,
-            median.div_duration_f64(medians[0])
-        );
-    }
-}
-
 fn main() {
-    let bench = Bench { scratch: tempfile::tempdir_in("/var/tmp").unwrap() };
-    let only = std::env::args().skip(1).find(|argument| !argument.starts_with('-'));
-    let parts = [
-        ("start", Bench::start as fn(&Bench)),
+    Bench::run_parts(&[
+        ("start", Bench::start),
         ("memory", Bench::idle_memory),
-        ("large", Bench::large_project),
+        ("large", Bench::large_start),
         ("disk", Bench::disk_overshoot),
         ("walk", Bench::first_walk),
-    ];
-    for (_, part) in parts.into_iter().filter(|(name, _)| only.as_deref().is_none_or(|only| only == *name)) {
-        part(&bench);
-    }
+    ]);
 }

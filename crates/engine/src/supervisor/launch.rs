@@ -22,10 +22,10 @@ use gabion_tiers::view::{Cover, Reason, Request, Sentry, View};
 use rustix::event::PollFlags;
 use rustix::process::{Resource, Rlimit};
 
-use super::clients::Stillness;
 use super::files::FileLog;
 use super::observed::{Observed, first_few};
 use super::serve::Running;
+use super::stillness::Stillness;
 use super::{Inbox, Message, Past, Run, record};
 use crate::limits::{Limit, Limits};
 use crate::news::Started;

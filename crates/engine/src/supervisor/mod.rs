@@ -10,6 +10,8 @@ mod observed;
 mod record;
 mod serve;
 mod sessions;
+mod stillness;
+mod tasks;
 
 use std::ffi::OsString;
 use std::os::unix::net::UnixStream;

@@ -23,10 +23,11 @@ use nix::sys::signalfd::{SfdFlags, SignalFd};
 use rustix::event::PollFlags;
 use rustix::io::Errno;
 
-use super::clients::{Client, Role, Stillness};
+use super::clients::{Client, Role};
 use super::files::FileLog;
 use super::observed::{Interruption, Observed};
 use super::sessions::Session;
+use super::stillness::Stillness;
 use super::{Message, Postman, Run};
 use crate::limits::{Limits, Resource};
 use crate::news::{News, Started};

@@ -1,19 +1,19 @@
 //! `apply`.
 
-use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use gabion_base::Result;
-use gabion_base::text::{self, count};
+use gabion_base::text::count;
 use gabion_engine::sandboxes::Stored;
 use gabion_policy::paths::is_within;
-use gabion_review::{Action, Change, Changes, HistoryPlan, Hold, Outcome, Prefer, RefChange, Request};
+use gabion_review::{Change, Changes, HistoryPlan, Hold, Prefer, Request};
 use gabion_store::Store;
-use serde_json::{Value, json};
+use serde_json::json;
 
+use super::applied::Report;
 use super::choose::{self, Answers};
-use super::listing::{self, change_json, change_line, names_history};
-use super::{summary, take_turn, uninterrupted};
+use super::listing::{self, names_history};
+use super::{take_turn, uninterrupted};
 use crate::arguments::{self, Side};
 use crate::{FAILED, say};
 
@@ -125,147 +125,25 @@ pub fn apply_to(mut stored: Stored, arguments: &arguments::Apply, lists: bool) -
     let applied =
         uninterrupted(|| gabion_review::apply(stored.subject(), &turn, &changes, &mut history, &request))?;
 
-    let order: Vec<&Change> = changes.listed();
-    let outcomes: std::collections::HashMap<*const Change, &Outcome> =
-        applied.outcomes.iter().map(|(change, outcome)| (std::ptr::from_ref(*change), outcome)).collect();
-    let outcome_of = |change: &Change| outcomes.get(&std::ptr::from_ref(change)).copied();
-    let done: Vec<&Change> =
-        order.iter().copied().filter(|change| outcome_of(change) == Some(&Outcome::Applied)).collect();
-    let conflicts: Vec<(&Change, Option<&PathBuf>)> = (order.iter().copied())
-        .filter_map(|change| {
-            if let Outcome::Conflict(copy) = outcome_of(change)? {
-                Some((change, copy.as_ref()))
-            } else {
-                None
-            }
-        })
-        .collect();
     let afterwards = if dry_run { None } else { Some(stored.changes()?) };
-    let is_left =
-        |change: &&Change| outcome_of(change).is_none_or(|outcome| matches!(outcome, Outcome::Conflict(_)));
-    let remaining =
-        afterwards.as_ref().map_or_else(|| order.iter().copied().filter(is_left).collect(), Changes::listed);
-    let removed = !stored.record.lasting && afterwards.as_ref().is_some_and(|left| left.tally().is_empty());
-    let (refs, held_refs): (Vec<&RefChange>, Vec<&RefChange>) =
-        history.refs().into_iter().partition(|change| change.hold.is_none());
-    let layers = (conflicts.iter().any(|(change, copy)| copy.is_none() && change.own.is_some()))
-        .then(|| format!("to look at the sandbox's versions: gabion diff {name}"));
+    let mut report = Report::new(&name, &changes, &applied, &history, afterwards.as_ref());
+    report.is_removed =
+        !stored.record.lasting && afterwards.as_ref().is_some_and(|left| left.tally().is_empty());
     if applied.entry.is_some() {
-        stored.log("applied", Some(count(done.len(), "change")));
+        stored.log("applied", Some(count(report.done.len(), "change")));
     }
-    if removed {
+    if report.is_removed {
         stored.retire(applied.entry.as_ref())?;
-    }
-
-    if arguments.format.json {
-        let list = |changes: &[&Change]| changes.iter().copied().map(change_json).collect::<Vec<_>>();
-        let conflict = |(change, copy): &(&Change, Option<&PathBuf>)| json!({ "path": listing::lossy(&change.path), "copy": copy.map(|copy| listing::lossy(copy)) });
-        say::json(&json!({
-            "name": name,
-            "applied": list(&done),
-            "remaining": list(&remaining),
-            "history": history.refs().into_iter().map(listing::ref_json).collect::<Vec<Value>>(),
-            "conflicts": conflicts.iter().map(conflict).collect::<Vec<_>>(),
-            "removed": removed,
-        }))?;
-    } else if lists {
-        say::report(|out| {
-            let done_paths: std::collections::HashSet<&PathBuf> =
-                done.iter().map(|change| &change.path).collect();
-            for change in done.iter().filter(|change| change.ignored.is_none()) {
-                match change.counterpart.as_ref().map(|other| done_paths.contains(other)) {
-                    Some(true) if change.is_renamed_away() => {}
-                    Some(false) => writeln!(out, "{:8}  {}", change.kind.name(), text::path(&change.path))?,
-                    _ => writeln!(
-                        out,
-                        "{}{}",
-                        change_line(change),
-                        if change.merged.is_some() { "  (merged with the host's edits)" } else { "" }
-                    )?,
-                }
-            }
-            refs.iter().try_for_each(|change| writeln!(out, "{}", listing::ref_line(change)))
-        })?;
-    }
-
-    let commits =
-        refs.iter().filter(|change| change.action != Action::Stashed).flat_map(|change| &change.commits);
-    let commits = commits.map(|commit| &commit.id).collect::<std::collections::HashSet<_>>().len();
-    let mut lines = vec![format!(
-        "{name}: {} {}{}{}{}",
-        if dry_run { "would apply" } else { "applied" },
-        count(done.len(), "change"),
-        if commits > 0 { format!(" and {}", count(commits, "commit")) } else { String::new() },
-        if removed { ", and removed the sandbox" } else { "" },
-        if applied.entry.is_some() { "; to take it back: gabion undo" } else { "" },
-    )];
-    lines.extend(conflicts.iter().map(|(change, copy)| {
-        let copy = copy.map(|copy| {
-            format!(
-                "; the sandbox's version {} {}",
-                if dry_run { "would be" } else { "is" },
-                text::path(copy)
-            )
-        });
-        format!(
-            "conflict: {} changed on the host meanwhile, and was left alone{}",
-            text::path(&change.path),
-            copy.unwrap_or_default()
-        )
-    }));
-    lines.extend(layers);
-    lines.extend(
-        (!conflicts.is_empty())
-            .then(|| format!("to settle one: gabion apply {name} --prefer host|sandbox -- PATH")),
-    );
-    lines.extend(refs.iter().filter_map(|change| diverted(change)));
-    lines.extend(left_over(&name, &remaining, &held_refs));
-    let unasked = afterwards.as_ref().filter(|_| history.refs().is_empty() && history.failures.is_empty());
-    lines.extend(unasked.and_then(|left| summary::history(&left.tally())).map(|history| {
-        format!("git's history stays in the sandbox ({history}); to take it: gabion apply {name}")
-    }));
-    say::lines(lines);
-    history.failures.iter().for_each(say::error);
-    let is_named_in_vain =
-        |change: &&Change| matches!(change.hold, Some(Hold::Always(_))) && chosen.contains(&change.path);
-    Ok(if conflicts.is_empty() && history.failures.is_empty() && !remaining.iter().any(is_named_in_vain) {
-        0
     } else {
-        FAILED
-    })
-}
-
-fn diverted(change: &RefChange) -> Option<String> {
-    let Action::Diverted(name, why) = &change.action else { return None };
-    Some(format!(
-        "{} stays where it is, because {why}; the sandbox's commits are on {}",
-        listing::short(&change.name),
-        listing::short(name)
-    ))
-}
-
-fn left_over(name: &str, remaining: &[&Change], held_refs: &[&RefChange]) -> Vec<String> {
-    let word = |path: &PathBuf| text::word(path.as_os_str().as_encoded_bytes());
-    let describe = |change: &&Change| match change.hold.filter(|_| change.ignored.is_none())? {
-        Hold::Always(reason) => Some(format!("never applied: {} ({reason})", text::path(&change.path))),
-        Hold::UntilNamed(reason) => {
-            Some(format!("held back, as {reason}; to take it: gabion apply {name} -- {}", word(&change.path)))
-        }
-    };
-    let mut lines: Vec<String> = remaining.iter().filter_map(describe).collect();
-    for (change, (reason, paths)) in
-        held_refs.iter().filter_map(|change| Some((change, change.hold.as_ref()?)))
-    {
-        let paths: Vec<String> = paths.iter().map(word).collect();
-        lines.push(format!(
-            "{} is held back, as {reason}; to take it: gabion apply {name} -- {}",
-            listing::short(&change.name),
-            paths.join(" ")
-        ));
+        // A slow reader of the report must keep nobody waiting.
+        drop(stored);
     }
-    let ignored = remaining.iter().filter(|change| change.ignored.is_some()).count();
-    lines.extend((ignored > 0).then(|| {
-        format!("{} left out; to take them: gabion apply --ignored {name}", count(ignored, "ignored file"))
-    }));
-    lines
+    drop(turn);
+    match arguments.format.json {
+        true => say::json(&report.json())?,
+        false if lists => say::report(|out| report.list(out))?,
+        false => {}
+    }
+    report.conclude();
+    Ok(if report.is_complete(&chosen) { 0 } else { FAILED })
 }

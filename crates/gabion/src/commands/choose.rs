@@ -53,11 +53,14 @@ pub fn sandbox(store: &Store, arguments: &arguments::Apply) -> Result<Option<Sto
     })
 }
 
+/// The version that the user saw, and how to settle it if it is a conflict.
+type Accepted = (Option<Fingerprint>, Option<Prefer>);
+
 /// What the user said yes to.
 #[derive(Default)]
 pub struct Answers {
-    /// Each with the version that they saw, and how to settle it if it is a conflict.
-    files: HashMap<(PathBuf, &'static str), (Option<Fingerprint>, Option<Prefer>)>,
+    /// By path and kind.
+    files: HashMap<(PathBuf, &'static str), Accepted>,
     /// Each `.git`, and the held-back files and refs.
     pub named: Vec<PathBuf>,
 }

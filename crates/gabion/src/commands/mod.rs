@@ -1,3 +1,4 @@
+mod applied;
 mod apply;
 mod choose;
 mod copy;

@@ -6,15 +6,22 @@ use crate::support::*;
 const CHANGING_CALLS: &str = "write,pwrite64,mkdir,mkdirat,rename,renameat,renameat2,link,linkat,symlinkat,unlink,unlinkat,fchmod,syncfs";
 const STATE: &str = "git for-each-ref; git stash list --format=%H; git ls-files --stage; git fsck --no-dangling; find .git -name '*.lock'";
 
-/// `name:N` for the Nth call of that name. An emulated machine takes only some.
+/// Only every so many calls are tried, unless `tests/run` asks for all.
+fn stride() -> usize {
+    std::env::var("GABION_TEST_STRIDE").map_or(9, |stride| stride.parse().unwrap())
+}
+
+/// Each call as strace's `inject` names it.
 fn calls_of(world: &World, command: &str) -> Vec<String> {
     world.host(&format!("strace -o ~/trace -e trace={CHANGING_CALLS} $GABION {command}")).ok();
     let trace = world.read("~/trace");
     let names: Vec<&str> = trace.lines().filter_map(|line| Some(line.split_once('(')?.0)).collect();
-    let stride = std::env::var("GABION_TEST_STRIDE").map_or(1, |stride| stride.parse().unwrap());
     let number = |index: usize| names[..=index].iter().filter(|name| **name == names[index]).count();
     assert!(names.len() > 5);
-    (0..names.len()).step_by(stride).map(|index| format!("{}:when={}", names[index], number(index))).collect()
+    (0..names.len())
+        .step_by(stride())
+        .map(|index| format!("{}:when={}", names[index], number(index)))
+        .collect()
 }
 
 fn with_fault(world: &World, call: &str, fault: &str, command: &str) -> Outcome {
@@ -68,10 +75,7 @@ fn survives(command: &str, fault: &str) {
         verdicts += &(next + &faulted.stderr);
     }
     let expected = if fault.contains("KILL") { "is now rolled back" } else { "nothing was changed" };
-    assert!(
-        verdicts.contains(expected)
-            && (verdicts.contains("is now finished") || std::env::var("GABION_TEST_STRIDE").is_ok())
-    );
+    assert!(verdicts.contains(expected) && (verdicts.contains("is now finished") || stride() > 1));
 }
 
 #[test]

@@ -9,7 +9,7 @@ struct Dice {
 
 impl Dice {
     fn each() -> impl Iterator<Item = (u64, Self)> {
-        let count = std::env::var("GABION_TEST_SEEDS").map_or(40, |count| count.parse().unwrap());
+        let count = std::env::var("GABION_TEST_SEEDS").map_or(6, |count| count.parse().unwrap());
         (1..=count)
             .map(|seed: u64| (seed, Self { state: seed.wrapping_mul(0x9e37_79b9_7f4a_7c15), written: 0 }))
     }

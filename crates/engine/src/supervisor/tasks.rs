@@ -1,0 +1,97 @@
+//! Starts a command or a copy in a sandbox that is up.
+
+use std::os::fd::AsFd;
+
+use gabion_audit::Event;
+use gabion_base::{Context, Error, Result, text, tree};
+use gabion_guest::protocol::{Job, ToGuest, Work};
+use gabion_policy::paths::{Anchors, below};
+use gabion_review::Subject;
+
+use super::clients::Role;
+use super::observed::first_few;
+use super::serve::Running;
+use super::sessions::Session;
+use crate::news::{News, Started, Task};
+
+const MOST_COMMANDS: usize = 256;
+
+impl Running<'_> {
+    /// Whether a restart would go unnoticed.
+    pub fn is_idle(&self) -> bool {
+        let is_empty = |directory| {
+            tree::open_dir(directory, "").and_then(tree::entries).is_ok_and(|entries| entries.is_empty())
+        };
+        let has_commands =
+            self.sessions.iter().any(|(id, session)| session.is_running() || session.describe(*id).is_some());
+        self.run.is_lasting()
+            && !self.record.paused
+            && !has_commands
+            && self.watch.is_empty()
+            && self.shared_memory.as_ref().is_some_and(is_empty)
+    }
+
+    pub fn run_task(&mut self, client: u32, task: Task, may_be_stale: bool) -> Result<()> {
+        let (name, config) = (&self.sandbox.name, &self.run.config);
+        if self.record.paused {
+            return Err(
+                Error::new(format!("{name} is paused")).fix(format!("let it go on: gabion resume {name}"))
+            );
+        }
+        if self.sessions.values().filter(|session| session.is_running()).count() >= MOST_COMMANDS {
+            return Err(Error::new(format!("{name} is running {MOST_COMMANDS} commands already"))
+                .fix("wait for one to end"));
+        }
+        task.user.as_deref().map_or(Ok(()), |user| self.check_user(user))?;
+        let exposed = self.sentry.exposed(self.store, &config.settings);
+        let subject = Subject { store: self.store, sandbox: &self.sandbox, record: &self.record };
+        let is_behind =
+            || gabion_review::settlement(subject, false).is_ok_and(|settlement| settlement.is_behind);
+        if may_be_stale && self.is_idle() && (!exposed.is_empty() || is_behind()) {
+            self.dismiss(client, &News::Stale);
+            return Ok(());
+        }
+        for (overlay, is_writable) in &self.overlays {
+            gabion_jail::forget_lookups(overlay.as_fd(), *is_writable)
+                .cannot("bring the project up to date")?;
+        }
+        let is_program = matches!(task.work, Work::Program(_));
+        let default =
+            config.command_timeout(task.stdio.terminal.is_some() || task.is_detached).filter(|_| is_program);
+        let directory = Anchors { base: &self.template.directory, home: &config.home };
+        let job = Job {
+            environment: [self.template.environment.clone(), task.environment].concat(),
+            directory: directory.resolve(task.directory.map(|place| place.0).unwrap_or_default()),
+            work: task.work,
+            stdio: task.stdio,
+        };
+        self.jobs_seen += 1;
+        let (id, timeout) = (self.jobs_seen, task.timeout.or(default).filter(|limit| !limit.is_zero()));
+        let exposed = first_few(exposed.iter().map(|path| below(path, &config.workspace).unwrap_or(path)));
+        self.log_copy(&job);
+        self.sessions.insert(id, Session::new(&job, timeout, (!task.is_detached).then_some(client)));
+        self.tell_guest(&ToGuest::Run(id, job));
+        self.tell(client, &News::Started(Started { command: id, exposed, ..self.started.clone() }));
+        self.set_role(client, if task.is_detached { Role::Dismissed } else { Role::Attached(id) });
+        Ok(())
+    }
+
+    fn check_user(&self, asked: &str) -> Result<()> {
+        let (name, uid) = &self.user;
+        let is_own = |part: &str| part == name || part == uid.to_string();
+        asked.split(':').next().is_some_and(is_own).then_some(()).ok_or_else(|| {
+            Error::new(format!("{} has no user {}", self.sandbox.name, text::escape(asked)))
+                .fix(format!("leave out --user: a sandbox with the host's tools has only {name} ({uid})"))
+        })
+    }
+
+    fn log_copy(&mut self, job: &Job) {
+        let (event, path) = match &job.work {
+            Work::Program(_) => return,
+            Work::Send(path) => ("copied-out", path),
+            Work::Receive(path, _) => ("copied-in", path),
+        };
+        let path = text::lossy(job.directory.join(path).as_os_str().as_encoded_bytes());
+        self.log.record(Event::lifecycle(event, &self.sandbox.name, Some(path)));
+    }
+}

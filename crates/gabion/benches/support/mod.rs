@@ -1,0 +1,136 @@
+//! What the benchmarks share. `docs/performance.md` describes the method.
+// Each benchmark uses a part of this.
+#![allow(dead_code)]
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+pub const ROUNDS: usize = 15;
+/// What a sandbox needs to be of any use.
+pub const USABLE: &str = "--ro-bind /usr /usr --symlink usr/bin /bin --symlink usr/lib /lib --symlink usr/lib64 /lib64 \
+    --dev /dev --proc /proc --tmpfs /tmp --bind . /project";
+
+pub struct Bench {
+    pub scratch: tempfile::TempDir,
+}
+
+/// Its name, and what runs it.
+pub type Part = (&'static str, fn(&Bench));
+
+impl Bench {
+    /// Runs the part that the command line names, or else all of them.
+    pub fn run_parts(parts: &[Part]) {
+        let bench = Self { scratch: tempfile::tempdir_in("/var/tmp").unwrap() };
+        let only = std::env::args().skip(1).find(|argument| !argument.starts_with('-'));
+        parts
+            .iter()
+            .filter(|(name, _)| only.as_deref().is_none_or(|only| only == *name))
+            .for_each(|(_, part)| part(&bench));
+    }
+
+    pub fn state(&self) -> PathBuf {
+        self.scratch.path().join("state")
+    }
+
+    /// With the user's own home and `PATH`, so that their toolchains and caches are part of the cost.
+    pub fn command(&self, project: &Path, words: &str) -> Command {
+        let mut gabion = Command::new(env!("CARGO_BIN_EXE_gabion"));
+        gabion.args(words.split(' ')).current_dir(project).env("GABION_HOME", self.state());
+        gabion.env("XDG_CONFIG_HOME", self.scratch.path().join("config")).stderr(Stdio::null());
+        gabion
+    }
+
+    pub fn gabion(&self, project: &Path, command: &[&str]) -> Command {
+        let mut gabion = self.command(project, "run -q --");
+        gabion.args(command);
+        gabion
+    }
+
+    pub fn project(&self, name: &str) -> PathBuf {
+        let project = self.scratch.path().join(name);
+        fs::create_dir(&project).unwrap();
+        fs::write(project.join(".env"), "KEY=made-up\n").unwrap();
+        run(git(&project).args(["init", "-q"]));
+        project
+    }
+
+    /// 10,000 directories, twelve deep, with ten files in each and a secret in every tenth. All is committed.
+    pub fn large_project(&self) -> PathBuf {
+        let project = self.project("large");
+        let mut directory = project.clone();
+        for index in 0..10_000 {
+            directory = if index % 12 == 0 { &project } else { &directory }.join(format!("d{index}"));
+            fs::create_dir(&directory).unwrap();
+            for file in 0..10 {
+                let name =
+                    if file == 0 && index % 120 < 12 { ".env".to_owned() } else { format!("f{file}.txt") };
+                fs::write(directory.join(name), format!("{file}\n")).unwrap();
+            }
+        }
+        run(git(&project).args(["add", "-A"]));
+        run(git(&project).args([
+            "-c",
+            "user.name=Bench",
+            "-c",
+            "user.email=bench@example.test",
+            "commit",
+            "-qm",
+            "all",
+        ]));
+        project
+    }
+
+    /// In KiB.
+    pub fn disk_used(&self, inner: &str) -> i64 {
+        let used = Command::new("du").arg("-sk").arg(self.state().join(inner)).output().unwrap().stdout;
+        String::from_utf8_lossy(&used).split_whitespace().next().unwrap().parse().unwrap()
+    }
+}
+
+pub fn bubblewrap(project: &Path, arguments: &str) -> Command {
+    let mut bubblewrap = Command::new("bwrap");
+    bubblewrap.arg("--unshare-all").args(arguments.split(' ')).arg("/bin/true").current_dir(project);
+    bubblewrap
+}
+
+pub fn git(project: &Path) -> Command {
+    let mut git = Command::new("git");
+    git.current_dir(project).env("GIT_CONFIG_GLOBAL", "/dev/null").args(["-c", "gc.auto=0"]);
+    git
+}
+
+pub fn run(command: &mut Command) -> Duration {
+    let began = Instant::now();
+    let status = command.stdin(Stdio::null()).stdout(Stdio::null()).status();
+    assert!(
+        status.is_ok_and(|status| status.success()),
+        "{command:?} failed; are bubblewrap, runc and git installed?"
+    );
+    began.elapsed()
+}
+
+/// The commands take turns, each with `repeats` runs back to back. So each pays for the clean-up that it
+/// leaves to the background, and all meet the same noise.
+pub fn medians<const N: usize>(mut commands: [Command; N], repeats: usize) -> [Duration; N] {
+    let mut samples: [Vec<Duration>; N] = std::array::from_fn(|_| Vec::new());
+    for _ in 0..ROUNDS {
+        for (command, samples) in commands.iter_mut().zip(&mut samples) {
+            run(command);
+            samples.extend((0..repeats).map(|_| run(command)));
+        }
+    }
+    samples.map(|mut samples| *samples.select_nth_unstable(ROUNDS * repeats / 2).1)
+}
+
+pub fn table<const N: usize>(title: &str, names: [&str; N], medians: [Duration; N]) {
+    println!("\n{title}: the median, and its ratio to {}", names[0]);
+    for (name, median) in names.iter().zip(medians) {
+        println!(
+            "  {name:22} {:7.2} ms  {:5.2}",
+            median.as_secs_f64() * 1000.0,
+            median.div_duration_f64(medians[0])
+        );
+    }
+}

@@ -1,0 +1,175 @@
+//! What `apply` says when it is done.
+
+use std::collections::{HashMap, HashSet};
+use std::io::{self, Write};
+use std::path::PathBuf;
+
+use gabion_base::text::{self, count};
+use gabion_review::{Action, Applied, Change, Changes, HistoryPlan, Hold, Outcome, RefChange};
+use serde_json::{Value, json};
+
+use super::listing::{self, change_json, change_line, short};
+use super::summary;
+use crate::say;
+
+pub struct Report<'a> {
+    name: &'a str,
+    pub done: Vec<&'a Change>,
+    /// Each with where the sandbox's version was put.
+    conflicts: Vec<(&'a Change, Option<&'a PathBuf>)>,
+    remaining: Vec<&'a Change>,
+    history: &'a HistoryPlan,
+    /// `None` after a dry run.
+    afterwards: Option<&'a Changes>,
+    can_be_undone: bool,
+    pub is_removed: bool,
+}
+
+impl<'a> Report<'a> {
+    pub fn new(
+        name: &'a str,
+        changes: &'a Changes,
+        applied: &'a Applied<'a>,
+        history: &'a HistoryPlan,
+        afterwards: Option<&'a Changes>,
+    ) -> Self {
+        let key = |change: &'a Change| (&change.path, change.kind.name());
+        let outcomes: HashMap<_, _> =
+            applied.outcomes.iter().map(|(change, outcome)| (key(change), outcome)).collect();
+        let (mut done, mut conflicts, mut left) = (Vec::new(), Vec::new(), Vec::new());
+        for change in changes.listed() {
+            match outcomes.get(&key(change)) {
+                Some(Outcome::Applied) => done.push(change),
+                Some(Outcome::Declined) => {}
+                Some(Outcome::Conflict(copy)) => {
+                    conflicts.push((change, copy.as_ref()));
+                    left.push(change);
+                }
+                None => left.push(change),
+            }
+        }
+        let (remaining, can_be_undone) = (afterwards.map_or(left, Changes::listed), applied.entry.is_some());
+        Self { name, done, conflicts, remaining, history, afterwards, can_be_undone, is_removed: false }
+    }
+
+    /// Whether all that was asked for has happened.
+    pub fn is_complete(&self, named: &[PathBuf]) -> bool {
+        let is_named_in_vain =
+            |change: &&Change| matches!(change.hold, Some(Hold::Always(_))) && named.contains(&change.path);
+        self.conflicts.is_empty()
+            && self.history.failures.is_empty()
+            && !self.remaining.iter().any(is_named_in_vain)
+    }
+
+    fn moved_refs(&self) -> impl Iterator<Item = &'a RefChange> {
+        self.history.refs().into_iter().filter(|change| change.hold.is_none())
+    }
+
+    pub fn json(&self) -> Value {
+        let list = |changes: &[&Change]| changes.iter().copied().map(change_json).collect::<Value>();
+        let conflict = |(change, copy): &(&Change, Option<&PathBuf>)| json!({ "path": listing::lossy(&change.path), "copy": copy.map(|copy| listing::lossy(copy)) });
+        json!({
+            "name": self.name,
+            "applied": list(&self.done),
+            "remaining": list(&self.remaining),
+            "history": self.history.refs().into_iter().map(listing::ref_json).collect::<Value>(),
+            "conflicts": self.conflicts.iter().map(conflict).collect::<Value>(),
+            "removed": self.is_removed,
+        })
+    }
+
+    pub fn list(&self, out: &mut dyn Write) -> io::Result<()> {
+        let paths: HashSet<&PathBuf> = self.done.iter().map(|change| &change.path).collect();
+        for change in self.done.iter().filter(|change| change.ignored.is_none()) {
+            let note = if change.merged.is_some() { "  (merged with the host's edits)" } else { "" };
+            match change.counterpart.as_ref().map(|other| paths.contains(other)) {
+                Some(true) if change.is_renamed_away() => {}
+                Some(false) => writeln!(out, "{:8}  {}", change.kind.name(), text::path(&change.path))?,
+                _ => writeln!(out, "{}{note}", change_line(change))?,
+            }
+        }
+        self.moved_refs().try_for_each(|change| writeln!(out, "{}", listing::ref_line(change)))
+    }
+
+    /// What was done, and how to get what was not.
+    pub fn conclude(&self) {
+        let commits = self
+            .moved_refs()
+            .filter(|change| change.action != Action::Stashed)
+            .flat_map(|change| &change.commits);
+        let commits = commits.map(|commit| &commit.id).collect::<HashSet<_>>().len();
+        let first = format!(
+            "{}: {} {}{}{}{}",
+            self.name,
+            if self.afterwards.is_some() { "applied" } else { "would apply" },
+            count(self.done.len(), "change"),
+            if commits > 0 { format!(" and {}", count(commits, "commit")) } else { String::new() },
+            if self.is_removed { ", and removed the sandbox" } else { "" },
+            if self.can_be_undone { "; to take it back: gabion undo" } else { "" },
+        );
+        say::lines([vec![first], self.about_conflicts(), self.about_files(), self.about_history()].concat());
+        self.history.failures.iter().for_each(say::error);
+    }
+
+    fn about_conflicts(&self) -> Vec<String> {
+        let (name, verb) = (self.name, if self.afterwards.is_some() { "is" } else { "would be" });
+        let describe = |(change, copy): &(&Change, Option<&PathBuf>)| {
+            let own = match (copy, change.own) {
+                (Some(copy), _) => format!("the sandbox's version {verb} {}", text::path(copy)),
+                (None, Some(_)) => format!("the sandbox's version is in: gabion diff {name}"),
+                (None, None) => "the sandbox deleted it".to_owned(),
+            };
+            format!(
+                "conflict: {} changed on the host meanwhile, and was left alone; {own}",
+                text::path(&change.path)
+            )
+        };
+        let advice = format!("to settle one: gabion apply {name} --prefer host|sandbox -- PATH");
+        self.conflicts.iter().map(describe).chain((!self.conflicts.is_empty()).then_some(advice)).collect()
+    }
+
+    fn about_files(&self) -> Vec<String> {
+        let name = self.name;
+        let describe = |change: &&Change| match change.hold.filter(|_| change.ignored.is_none())? {
+            Hold::Always(reason) => Some(format!("never applied: {} ({reason})", text::path(&change.path))),
+            Hold::UntilNamed(reason) => Some(format!(
+                "held back, as {reason}; to take it: gabion apply {name} -- {}",
+                word(&change.path)
+            )),
+        };
+        let ignored = self.remaining.iter().filter(|change| change.ignored.is_some()).count();
+        let advice = format!(
+            "{} left out; to take them: gabion apply --ignored {name}",
+            count(ignored, "ignored file")
+        );
+        self.remaining.iter().filter_map(describe).chain((ignored > 0).then_some(advice)).collect()
+    }
+
+    fn about_history(&self) -> Vec<String> {
+        let (name, refs) = (self.name, self.history.refs());
+        let describe = |change: &&RefChange| match (&change.hold, &change.action) {
+            (Some((reason, paths)), _) => {
+                let paths = paths.iter().map(word).collect::<Vec<_>>().join(" ");
+                Some(format!(
+                    "{} is held back, as {reason}; to take it: gabion apply {name} -- {paths}",
+                    short(&change.name)
+                ))
+            }
+            (None, Action::Diverted(other, why)) => Some(format!(
+                "{} stays where it is, because {why}; the sandbox's commits are on {}",
+                short(&change.name),
+                short(other)
+            )),
+            _ => None,
+        };
+        let unasked = self.afterwards.filter(|_| refs.is_empty() && self.history.failures.is_empty());
+        let advice = unasked.and_then(|left| summary::history(&left.tally())).map(|history| {
+            format!("git's history stays in the sandbox ({history}); to take it: gabion apply {name}")
+        });
+        refs.iter().filter_map(describe).chain(advice).collect()
+    }
+}
+
+fn word(path: impl AsRef<std::ffi::OsStr>) -> String {
+    text::word(path.as_ref().as_encoded_bytes())
+}
