@@ -159,6 +159,15 @@ impl Receiver<'_> {
         let (mode, owner) =
             (Mode::from_raw_mode(mode & 0o777), entry::owner(&fs::fstat(to.0).cannot_on("write", path)?));
         if !matches!(kind, Kind::Directory) {
+            let is_plain = |there: FileType| {
+                [FileType::RegularFile, FileType::Symlink, FileType::Directory].contains(&there)
+            };
+            if tree::stat_entry(to.0, to.1).is_ok_and(|there| !is_plain(tree::kind(&there))) {
+                return Err(Error::new(format!(
+                    "cannot replace {}: it is a device, pipe or socket",
+                    text::path(path)
+                )));
+            }
             let draft = OsString::from(format!(".gabion-copy-{}", Time::now().0));
             let written = self.write_draft(&kind, (to.0, &draft), mode).and_then(|()| {
                 entry::give_owner((to.0, &draft), owner)?;

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use gabion_base::channel::Channel;
 use gabion_base::{Error, Result};
 
+use crate::config::Config;
 use crate::news::{Ask, News, Started, Status, Task, VERSION};
 use crate::sandboxes::Stored;
 use crate::supervisor::MAX_FRAME;
@@ -16,7 +17,13 @@ const PATIENCE: Duration = Duration::from_secs(120);
 impl Stored {
     pub fn not_running(&self) -> Error {
         let name = &self.sandbox.name;
-        Error::new(format!("{name} is not running")).fix(format!("start it: gabion start {name}"))
+        let has_failed = self.record.lasting && self.record.ending.is_some_and(|ending| ending.code != 0);
+        let why = if has_failed {
+            format!("; `gabion log {name} --type limit,lifecycle` says why")
+        } else {
+            String::new()
+        };
+        Error::new(format!("{name} is not running{why}")).fix(format!("start it: gabion start {name}"))
     }
 
     /// The channel and the first answer. `None` if the sandbox is stopped, or stops before it answers. It
@@ -74,10 +81,10 @@ impl Stored {
 
     /// The rest of the channel's news is the task's. An idle sandbox that has fallen behind the project is
     /// restarted first.
-    pub fn run(&mut self, task: Task) -> Result<(Channel, Started)> {
+    pub fn run(&mut self, task: Task, on_restart: impl FnOnce(&Config)) -> Result<(Channel, Started)> {
         let mut answer = self.ask(&Ask::Run { task: task.clone(), may_be_stale: self.busy.is_none() })?;
         if let Some((_, News::Stale)) = answer {
-            self.catch_up()?;
+            self.catch_up()?.as_ref().map(on_restart);
             answer = self.ask(&Ask::Run { task, may_be_stale: false })?;
         }
         match answer {

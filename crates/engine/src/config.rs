@@ -12,7 +12,7 @@ use gabion_jail::mount_table::MountTable;
 use gabion_jail::{Identity, sys};
 use gabion_policy::paths::{Anchors, is_within, normalize};
 use gabion_policy::{Key, Settings, WorkspaceMode, file};
-use gabion_store::{Launch, Record, Store};
+use gabion_store::{Launch, Place, Record, Store};
 use gabion_tiers::view::{Past, Request, kept_names, kept_variables};
 
 use crate::limits;
@@ -83,7 +83,11 @@ impl Config {
             environment: kept_variables().map(|(name, value)| assignment(name, &value)).collect(),
             ..Launch::default()
         };
-        Self::of_launch(store, launch, workspace)
+        let mut config = Self::of_launch(store, launch, workspace)?;
+        let named = config.settings.mounts.iter().map(|mount| &mount.source).chain(&config.settings.show);
+        let resolved = named.filter_map(|path| Some((Place(path.clone()), Place(path.canonicalize().ok()?))));
+        config.launch.resolved = resolved.collect();
+        Ok(config)
     }
 
     /// Gives this process the variables that the sandbox was created with, and then the `carried` ones.
@@ -102,6 +106,14 @@ impl Config {
         changes
             .try_for_each(|(name, value)| sys::set_variable(name, value))
             .cannot("restore the environment")?;
+        // A link that has appeared since may be a sandbox's work.
+        let named = launch.resolved.iter().map(|(path, then)| (&path.0, &then.0));
+        for (path, then) in named.chain([(&record.workspace, &record.workspace)]) {
+            if let Some(now) = path.canonicalize().ok().filter(|now| now != then) {
+                return Err(Error::new(format!("{} now leads to {}", text::path(path), text::path(&now)))
+                    .fix(format!("make it lead to {} again, or create a new sandbox", text::path(then))));
+            }
+        }
         let mut config = Self::of_launch(store, launch.clone(), record.workspace.clone())?;
         if config.mode() < record.workspace_mode {
             return Err(Error::new(format!(

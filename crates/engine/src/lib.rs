@@ -22,5 +22,5 @@ pub use gabion_jail::{Settling, reach_own_files};
 pub use limits::{Enforcement, Limit, Resource};
 pub use news::{Blocked, CommandStatus, News, Started, Status, Summary, Task, Usage};
 pub use saving::prepare;
-pub use supervisor::{Past, Run, start, start_lasting};
+pub use supervisor::{Past, Restart, Run, start, start_lasting};
 pub use usage::snapshot_size;

@@ -82,6 +82,8 @@ pub struct Started {
     pub tracked_secrets: (Vec<String>, usize),
     /// Secrets that appeared after the start, and that the sandbox can read.
     pub exposed: (Vec<String>, usize),
+    /// A restart would show it commits or applied files that it does not see. Said once.
+    pub is_behind: bool,
     /// The git directory that is shared from outside the project.
     pub outer_git: Option<String>,
 }

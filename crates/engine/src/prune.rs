@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use gabion_base::Time;
 use gabion_review::Turn;
-use gabion_store::Store;
+use gabion_store::{Record, Saved, Store};
 
 use crate::sandboxes::{self, Stored, delete, release_cgroups};
 
@@ -33,7 +33,14 @@ pub struct Pruned {
 pub fn prune(store: &Store, force: bool, _: &Turn) -> Pruned {
     let mut seen = HashSet::new();
     let undos = gabion_review::undoable(store).into_iter();
-    let old = undos.filter(|entry| force || !entry.is_apply() || !seen.insert(entry.project().to_owned()));
+    let old = undos.filter(|entry| {
+        force
+            || if entry.is_apply() {
+                !seen.insert(entry.project().to_owned())
+            } else {
+                !entry.has_only_copy()
+            }
+    });
     let undos_removed = old.map(|entry| entry.forget(store)).count();
     let pruned = sweep(store, force, Duration::ZERO, Duration::ZERO);
     Pruned { undos_removed, ..pruned }
@@ -48,20 +55,22 @@ pub(crate) fn keep_house(store: &Store) {
 /// Removes the layers that no sandbox or snapshot has. A record that cannot be read may name any.
 pub fn collect_layers(store: &Store) -> usize {
     store.collect_layers(|| {
-        let spent = || {
-            gabion_review::undoable(store)
-                .into_iter()
-                .filter_map(|entry| store.sandbox_at(&entry.spent_sandbox(), ""))
-        };
         let mut in_use = HashSet::new();
         // `apply` and `undo` move a sandbox from one place to the other, so one of them is looked at twice.
-        for sandbox in
-            store.sandboxes().chain(spent()).chain(std::iter::once(()).flat_map(|()| store.sandboxes()))
-        {
-            in_use.extend(sandbox.record().ok()?.iter().flat_map(|record| record.references()).cloned());
+        for (shelf, inner) in [("sandboxes", ""), ("undo", "sandbox"), ("sandboxes", "")] {
+            for name in gabion_store::list(&store.path().join(shelf)).ok()? {
+                let path = store.path().join(shelf).join(name).join(inner);
+                match store.sandbox_at(&path, "") {
+                    Some(sandbox) => {
+                        in_use.extend(sandbox.record().ok()?.iter().flat_map(Record::references).cloned())
+                    }
+                    None => (!path.try_exists().ok()?).then_some(())?,
+                }
+            }
         }
-        for name in store.snapshot_names() {
-            in_use.extend(store.snapshot(&name).ok()?.references().cloned());
+        for file in gabion_store::list(&store.path().join("snapshots")).ok()? {
+            let saved = file.strip_suffix(".json").map(|name| store.snapshot(name)).transpose().ok()?;
+            in_use.extend(saved.iter().flat_map(Saved::references).cloned());
         }
         Some(in_use)
     })
@@ -99,7 +108,8 @@ fn sweep(store: &Store, force: bool, sandbox_age: Duration, cache_age: Duration)
     store.clean_cache(|name, age| match name {
         "housekept" => false,
         _ if name.contains("draft") => age >= DAY,
-        _ => age >= if name.starts_with("restored") { LOG_EXPIRY } else { cache_age },
+        _ if name.starts_with("scratch") => age >= UNFINISHED_EXPIRY,
+        _ => age >= if name.starts_with("restored") && !force { LOG_EXPIRY } else { cache_age },
     });
     store.empty_trash();
     pruned

@@ -14,7 +14,7 @@ use gabion_store::{Area, Lease, Record, Stack, Store};
 use crate::config::Config;
 use crate::news::{Ask, Started};
 use crate::sandboxes::{Stored, release_cgroups};
-use crate::supervisor::{Past, Run, start_lasting};
+use crate::supervisor::{Past, Restart, Run, start_held};
 
 impl Stored {
     /// The settings that it would get now: its own flags, over the files as they are.
@@ -36,10 +36,10 @@ impl Stored {
         }
         let config = self.config(&[])?;
         self.stop(Duration::ZERO)?;
-        self.come_up(config, false).map(Some)
+        self.come_up(config, Restart::Asked).map(Some)
     }
 
-    /// Starts it for a moment, with no change to what it is. False if it is running already.
+    /// Starts it for copies, until this value is dropped. False if it is running already.
     pub fn wake(&mut self) -> Result<bool> {
         self.occupy()?;
         if self.status()?.is_some() {
@@ -49,15 +49,7 @@ impl Stored {
         let mut config = self.config(&[])?;
         config.settings.publish.clear();
         self.stop(Duration::ZERO)?;
-        self.asleep = Some((self.record.lasting, self.record.ending));
-        self.come_up(config, true).map(|_| true)
-    }
-
-    pub fn put_back_to_sleep(&mut self) -> Result<()> {
-        self.stop(Duration::ZERO)?;
-        (self.record.lasting, self.record.ending) =
-            self.asleep.take().unwrap_or((self.record.lasting, self.record.ending));
-        self.sandbox.save_durably(&self.record)
+        self.come_up(config, Restart::Brief).map(|_| true)
     }
 
     /// Stops it if nothing would notice, and returns the settings to bring it back up with.
@@ -69,19 +61,19 @@ impl Stored {
         Ok((self.ask(&Ask::StopIfIdle)?.is_none() && self.lock(Duration::from_secs(60))?).then_some(config))
     }
 
-    pub(crate) fn catch_up(&mut self) -> Result<()> {
-        let restarted = self.stop_if_idle()?.map(|config| self.come_up(config, true));
+    /// Returns the settings that it has now, if it was restarted.
+    pub(crate) fn catch_up(&mut self) -> Result<Option<Config>> {
+        let restarted = self.stop_if_idle()?.map(|config| self.come_up(config, Restart::Unnoticed));
         self.busy = None;
-        restarted.transpose().map(drop)
+        Ok(restarted.transpose()?.map(|(run, _)| run.config))
     }
 
-    /// The caller has it locked. With `keeps_base`, the user's edits since its last start still count as made
-    /// meanwhile.
-    pub(crate) fn come_up(&mut self, config: Config, keeps_base: bool) -> Result<(Run, Started)> {
+    /// The caller has it locked.
+    pub(crate) fn come_up(&mut self, config: Config, restart: Restart) -> Result<(Run, Started)> {
         gabion_jail::reach_own_files()?;
-        let keeps_base = keeps_base || self.record.project.is_some();
+        let keeps_base = restart.keeps_base(&self.record);
         let known = Ledger::load(self.subject())?.repositories(&self.record);
-        let repositories = self.settle(&self.store.lease_layers()?, !keeps_base)?;
+        let repositories = self.settle(&self.store.lease_layers()?, false)?;
         self.sandbox.tidy(&self.record);
         release_cgroups(&self.record);
         let (subject, epoch) = (self.subject(), self.record.epoch + 1);
@@ -94,11 +86,12 @@ impl Stored {
 
         let record = Record { repositories: known, ..self.record.clone() };
         let directory = record.launch.as_ref().and_then(|launch| Some(launch.workdir.clone()?.0));
-        let past = Past::Own { record: Box::new(record), repositories, keeps_base };
+        let past = Past::Own { record: Box::new(record), repositories, restart };
         let run = Run::lasting(config, Some(self.sandbox.name.clone()), directory, past);
         self.sandbox.unlock();
         self.is_locked_here = false;
-        let started = start_lasting(&self.store, &run)?;
+        let (channel, started) = start_held(&self.store, &run)?;
+        self.hold = Some(channel).filter(|_| restart == Restart::Brief);
         self.reload().map(|()| (run, started))
     }
 

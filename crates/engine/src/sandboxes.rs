@@ -8,7 +8,7 @@ use gabion_base::channel::Channel;
 use gabion_base::{Context, Error, Result};
 use gabion_policy::paths::is_within;
 use gabion_review::{Changes, Subject, Tally, Undoable};
-use gabion_store::{Busy, Ending, Record, Sandbox, Store};
+use gabion_store::{Busy, Record, Sandbox, Store};
 use rustix::process::{Pid, PidfdFlags, Signal};
 
 use crate::news::Ask;
@@ -20,10 +20,8 @@ pub struct Stored {
     pub(crate) busy: Option<Busy>,
     /// This process has the lock that a supervisor would have.
     pub(crate) is_locked_here: bool,
-    /// The sandbox is paused for as long as this is open.
+    /// The sandbox is paused, or awake for copies, for as long as this is open.
     pub(crate) hold: Option<Channel>,
-    /// Whether it was lasting and how it had ended, before it was woken for a moment.
-    pub(crate) asleep: Option<(bool, Option<Ending>)>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -55,7 +53,6 @@ impl Stored {
             busy: None,
             is_locked_here: false,
             hold: None,
-            asleep: None,
         }))
     }
 
@@ -184,7 +181,17 @@ pub fn all(store: &Store) -> (Vec<Stored>, Vec<String>) {
 /// The sandboxes of the innermost project that holds `directory`, oldest first.
 pub fn of_project(store: &Store, directory: &Path) -> Vec<Stored> {
     let mut found = all(store).0;
-    found.retain(|stored| stored.belongs_to(directory) && stored.record.is_reviewed());
+    found.retain(|stored| stored.record.is_reviewed());
+    if !found.iter().any(|stored| stored.belongs_to(directory)) {
+        // Those of the repository's subdirectories will do.
+        let is_in_repository = |stored: &Stored| {
+            let mut trees = stored.record.repositories.iter().flat_map(|repository| &repository.worktrees);
+            is_within(&stored.record.workspace, directory)
+                && trees.any(|tree| is_within(directory, &tree.root))
+        };
+        return found.into_iter().filter(is_in_repository).collect();
+    }
+    found.retain(|stored| stored.belongs_to(directory));
     let innermost = found.iter().map(|stored| stored.record.workspace.clone()).max();
     found.retain(|stored| Some(&stored.record.workspace) == innermost.as_ref());
     found
@@ -222,9 +229,7 @@ pub fn remove(store: &Store, name: &str, force: bool, may_lose: impl Fn(&Tally) 
                 .status()?
                 .is_some_and(|status| status.commands.iter().any(|command| command.code.is_none())))
         };
-        if stored.record.lasting && has_command(&stored)?
-            || !stored.record.lasting && !stored.lock(Duration::from_millis(200))?
-        {
+        if stored.state() != State::Stopped && (!stored.record.lasting || has_command(&stored)?) {
             return if stored.sandbox.is_in_place() { Err(running()) } else { Ok(()) };
         }
         let refusal = || {

@@ -17,7 +17,7 @@ use crate::config::Config;
 use crate::prune::collect_layers;
 use crate::restart::leave_out_of_layers;
 use crate::sandboxes::{State, Stored};
-use crate::supervisor::{Past, ProjectFacts, Run, start_lasting};
+use crate::supervisor::{Past, ProjectFacts, Restart, Run, start_lasting};
 
 /// File times advance in ticks of at most this.
 const TICK: Duration = Duration::from_millis(11);
@@ -30,10 +30,13 @@ impl Stored {
         let store = self.store.clone();
         store.check_snapshot_name(name, may_replace)?;
         let lease = store.lease_layers()?;
-        let saved = self.save(&lease).and_then(|saved| {
+        let saved = self.save(&lease).and_then(|(saved, resumed)| {
             let saved = if with_project { self.take_in_project(&lease, saved)? } else { saved };
             let saved = Saved { name: Some(name.to_owned()), ..saved };
-            store.save_snapshot(name, &saved, may_replace).map(|()| saved)
+            store.save_snapshot(name, &saved, may_replace)?;
+            resumed
+                .map(|()| saved)
+                .map_err(|error| error.at(format!("{name} is saved, but its source is stopped")))
         });
         drop(lease);
         if saved.is_err() || may_replace {
@@ -54,7 +57,8 @@ impl Stored {
         config.settings.publish.clear();
         let directory = self.record.launch.as_ref().and_then(|launch| Some(launch.workdir.clone()?.0));
         let lease = store.lease_layers()?;
-        let saved = self.save(&lease)?;
+        let (saved, resumed) = self.save(&lease)?;
+        resumed?;
         self.busy = None;
         rustix::fs::syncfs(&self.sandbox).cannot_on("sync", self.sandbox.path())?;
         let mut run = Run::lasting(config, None, directory, Past::Saved(Box::new(saved)));
@@ -113,17 +117,18 @@ impl Stored {
         self.sandbox.tidy(&self.record);
         drop(lease);
         collect_layers(&store);
-        config.map_or(Ok(()), |config| self.come_up(config, false).map(drop))
+        config.map_or(Ok(()), |config| self.come_up(config, Restart::Asked).map(drop))
     }
 
-    /// A stopped or idle sandbox gives its directories up as layers. One that is at work is copied.
-    fn save(&mut self, lease: &Lease) -> Result<Saved> {
+    /// A stopped or idle sandbox gives its directories up as layers. One that is at work is copied. Also
+    /// returns whether an idle one came back up.
+    fn save(&mut self, lease: &Lease) -> Result<(Saved, Result<()>)> {
         let idle = self.stop_if_idle()?;
         self.hold_still()?;
         let saved = if self.hold.is_some() { self.capture(lease) } else { self.freeze(lease) };
         self.hold = None;
-        let resumed = idle.map(|config| self.come_up(config, true)).transpose();
-        saved.and_then(|saved| resumed.map(|_| saved))
+        let resumed = idle.map_or(Ok(()), |config| self.come_up(config, Restart::Unnoticed).map(drop));
+        saved.map(|saved| (saved, resumed))
     }
 
     fn saved(&self, lease: &Lease, mut areas: Vec<Area>, repositories: Vec<Repository>) -> Result<Saved> {
@@ -204,6 +209,7 @@ impl Stored {
         }
         let (mut config, since) = (self.config(&[])?, Time::now());
         config.settings.workspace_mode = Some(WorkspaceMode::Review);
+        config.settings.show.clear();
         let (mounts, past) =
             (MountTable::read()?, view::Past { repositories: &saved.repositories, ..view::Past::default() });
         let request = view::Request {

@@ -19,7 +19,8 @@ pub fn forget_typed() {
 
 /// One line, or `None` at the end of the input. It reads no further, so the rest stays for the next question.
 pub fn line(question: &str) -> Option<String> {
-    let _ = write!(io::stderr(), "{question} ");
+    // In one write, so that the echo of a quick answer cannot land in the middle.
+    let _ = io::stderr().write_all(format!("{question} ").as_bytes());
     let (mut answer, mut byte) = (Vec::new(), [0]);
     while byte != *b"\n" {
         if rustix::io::retry_on_intr(|| rustix::io::read(stdin(), &mut byte)) != Ok(1) {

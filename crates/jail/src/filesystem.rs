@@ -8,8 +8,8 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
-use gabion_base::{Context, Error, Result, tree};
-use rustix::fs::{self, CWD, FileType, Mode, OFlags};
+use gabion_base::{Context, Error, Result, Time, entry, tree};
+use rustix::fs::{self, AtFlags, CWD, FileType, Mode, OFlags, StatxFlags};
 use rustix::io::Errno;
 use rustix::mount::{self, MountAttrFlags, MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags};
 
@@ -44,6 +44,8 @@ pub(crate) fn detach_from_host() -> io::Result<()> {
 pub(crate) struct Root {
     /// Directories made here, with no mount or link at or above them. Paths in these need no checking.
     plain: Vec<PathBuf>,
+    /// The sandbox's own directories, where they have a past.
+    own: Vec<PathBuf>,
     spares: usize,
 }
 
@@ -53,7 +55,7 @@ impl Root {
         rustix::process::chdir(STAGE)?;
         fs::mkdir(ROOT, DIRECTORY_MODE)?;
         mount::mount_bind(ROOT, ROOT)?;
-        Ok(Self { plain: vec![ROOT.into()], spares: 0 })
+        Ok(Self { plain: vec![ROOT.into()], own: Vec::new(), spares: 0 })
     }
 
     pub fn place_all(&mut self, entries: &[Entry]) -> Result<()> {
@@ -97,6 +99,11 @@ impl Root {
             }
         }
         stage_sources(Some(usize::MAX))?;
+        self.own = plan
+            .inherited
+            .iter()
+            .filter_map(|path| Some(Path::new(ROOT).join(path.strip_prefix("/").ok()?)))
+            .collect();
         self.place_all(&plan.entries)?;
         enter().cannot("move into the sandbox's root").map(|()| handles)
     }
@@ -105,7 +112,7 @@ impl Root {
         let path = &Path::new(ROOT).join(entry.path.strip_prefix("/").map_err(io::Error::other)?);
         match &entry.content {
             Content::File(content) => {
-                unless_taken(self.make_parent(path).and_then(|()| write_new(CWD, path, 0o644, content)))
+                unless_taken(self.make_parent(path).and_then(|()| self.generate(path, content)))
             }
             Content::Symlink(target) => {
                 unless_taken(self.make_parent(path).and_then(|()| Ok(fs::symlink(target, path)?)))
@@ -142,6 +149,40 @@ impl Root {
                 self.fresh(path, "tmpfs", MountFlags::NODEV, &format!("mode=1777,size={size}"))
             }
         }
+    }
+
+    /// In a directory that lasts, a file of an earlier start is renewed unless the sandbox has written to it.
+    fn generate(&self, path: &Path, content: &[u8]) -> io::Result<()> {
+        const UNTOUCHED: Time = Time(1_000_000_000_000_000_000);
+        if path.parent().is_some_and(|parent| self.is_plain(parent)) {
+            return write_new(CWD, path, 0o644, content);
+        }
+        let is_ours = tree::stat(CWD, path).is_ok_and(|there| Time::modified(&there) == UNTOUCHED);
+        if is_ours && !tree::read(CWD, path, content.len() as u64).is_ok_and(|earlier| earlier == content) {
+            fs::unlink(path)?;
+        }
+        write_new(CWD, path, 0o644, content)
+            .and_then(|()| entry::set_time((CWD, path.as_os_str()), UNTOUCHED))
+    }
+
+    /// Moves aside what the sandbox has put in its own directories, where a mount needs a directory or a file.
+    fn clear_way(&self, path: &Path, is_directory: bool) -> io::Result<()> {
+        let mount_of = |path: &Path| {
+            fs::statx(CWD, path, AtFlags::SYMLINK_NOFOLLOW, StatxFlags::MNT_ID).map(|about| about.stx_mnt_id)
+        };
+        let Some(own) = self.own.iter().filter(|own| path.starts_with(own)).max() else { return Ok(()) };
+        let steps: Vec<&Path> = path.ancestors().take_while(|above| above != own).collect();
+        for step in steps.into_iter().rev() {
+            let wanted =
+                if is_directory || step != path { FileType::Directory } else { FileType::RegularFile };
+            let Some(there) = tree::stat(CWD, step).ok().filter(|_| mount_of(step) == mount_of(own)) else {
+                break;
+            };
+            if tree::kind(&there) != wanted {
+                return Ok(fs::rename(step, step.with_added_extension(format!("aside-{}", there.st_ino)))?);
+            }
+        }
+        Ok(())
     }
 
     /// An unused name in the stage.
@@ -181,6 +222,7 @@ impl Root {
     }
 
     fn make_mount_point(&mut self, path: &Path, is_directory: bool) -> io::Result<()> {
+        self.clear_way(path, is_directory)?;
         self.make_parent(path)?;
         // Making it fails on a read-only mount too, where the plan has seen to it that it exists.
         if let Err(errno) = make(path, is_directory) {

@@ -14,6 +14,9 @@ pub struct Plan {
     pub overlays: Vec<Overlay>,
     /// The root filesystem, with each entry after those that contain it.
     pub entries: Vec<Entry>,
+    /// Directories of the sandbox's own that it has written to before, and where it may be in the way of a mount.
+    #[serde(with = "raw::list")]
+    pub inherited: Vec<PathBuf>,
     pub largest_file: u64,
     /// For a file that reaches the host directly, where a set-id bit would outlive the sandbox.
     pub forbid_set_id: bool,

@@ -13,9 +13,9 @@ use crate::Subject;
 use crate::base::Base;
 use crate::change::{Change, Changes, Kind, Sides};
 use crate::content::{self, Fingerprint, Stamp};
-use crate::git::{HistoryPlan, Import};
+use crate::git::{self, HistoryPlan, Import};
 use crate::journal::{self, Amendment, Entry, Header, Plan, Source, Turn};
-use crate::ledger::{LARGEST_TEXT, Ledger, Origin, Taken, Texts};
+use crate::ledger::{LARGEST_TEXT, Ledger, MOST_TEXT, Origin, Taken, Texts};
 
 /// Whose version settles a conflict.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -69,7 +69,7 @@ pub fn apply<'c>(
             Error::new(format!("{error}; nothing was changed")).fix("free some space in the state directory")
         );
     }
-    let build = |(import, pack): (&Import, &Vec<PathBuf>)| {
+    let build = |(import, pack): (&Import, &git::Objects)| {
         let place = import.is_new.then(|| import.build_new(subject, pack)).transpose()?;
         place.map(|place| tree::open_root(&place).cannot_on("read", &place)).transpose()
     };
@@ -84,7 +84,7 @@ pub fn apply<'c>(
             let is_due = outcomes.last().is_some_and(|(last, _)| is_within(&last.path, &change.path))
                 || (request.wanted)(change);
             settled.extend((is_due && planner.plan.remove_if_emptied(&change.path)).then_some(change));
-        } else if (request.wanted)(change) {
+        } else if (request.wanted)(change) && (!change.on_branch || history.failures.is_empty()) {
             let outcome = planner.one(change, (request.prefer)(change).filter(|_| change.conflict));
             settled.extend((!matches!(outcome, Outcome::Conflict(_))).then_some(change));
             outcomes.push((change, outcome));
@@ -119,15 +119,18 @@ pub fn apply<'c>(
     let entry = Entry::commit(subject.store, turn, header, plan, || {
         let (mut ledger, mut texts) = (Ledger::load(subject)?, Ledger::texts(subject)?);
         let origins = Base::with(subject, &ledger, |base| {
-            Ok(Amender { base, sides: &changes.sides, project, texts: &mut texts }.amend(&settled, &configs))
+            Ok(Amender { base, sides: &changes.sides, project, texts: &mut texts, room: MOST_TEXT }
+                .amend(&settled, &configs))
         })?;
         ledger.origins.extend(origins.iter().map(|(path, _, after)| (path.clone(), after.clone())));
         repositories.iter().for_each(|[_, after]| ledger.set_repository(after.clone()));
         let ledger =
             ledger.encode(texts, &origins.iter().map(|(_, before, _)| before).collect::<Vec<_>>())?;
+        let heads = repositories.iter().flat_map(|[before, _]| git::heads(&before.common));
+        let heads = heads.map(|(directory, head)| (Place(directory), head)).collect();
         let (amendment, target) =
             (Amendment { origins, repositories }, Place(sandbox.ledger_path(record.epoch)));
-        Ok((journal::Outcome { amendment, ledger: Some(target), restored: Vec::new() }, Some(ledger)))
+        Ok((journal::Outcome { amendment, ledger: Some(target), restored: Vec::new(), heads }, Some(ledger)))
     })?;
     Ok(Applied { outcomes, entry: Some(entry) })
 }
@@ -240,6 +243,8 @@ struct Amender<'a> {
     sides: &'a Sides,
     project: BorrowedFd<'a>,
     texts: &'a mut Texts,
+    /// For more texts.
+    room: u64,
 }
 
 impl Amender<'_> {
@@ -258,7 +263,7 @@ impl Amender<'_> {
             origins.push((
                 Place(path.clone()),
                 Origin::Absent,
-                Origin::File { stamp, commit: None, taken: None },
+                Origin::File { stamp, commit: None, taken: None, text: None },
             ));
         }
         let added = settled
@@ -304,7 +309,9 @@ impl Amender<'_> {
             .unwrap_or_default();
         let now = tree::stat(self.project, &change.path).ok().as_ref().map(Stamp::of);
         let is_equal = content::digest_at(self.project, &change.path).as_ref() == Some(&digest);
-        if self.base.subject.record.lasting && change.ignored.is_none() && own.is_file() {
+        self.room =
+            self.room.saturating_sub(if change.ignored.is_none() { own.size.min(LARGEST_TEXT) } else { 0 });
+        if self.room > 0 && change.ignored.is_none() && own.is_file() {
             let text = self
                 .sides
                 .read_own(change, LARGEST_TEXT)
@@ -312,9 +319,13 @@ impl Amender<'_> {
                 .and_then(|bytes| String::from_utf8(bytes).ok());
             self.texts.extend(text.map(|text| (digest.clone(), text)));
         }
-        let commit = if let Origin::File { commit, .. } = &change.origin { commit.clone() } else { None };
         let host = now.filter(|_| is_equal || change.merged.is_some());
-        let taken = Taken { digest, executable: own.permissions() & 0o100 != 0, host };
-        Origin::File { stamp: now.filter(|_| is_equal), commit, taken: Some(taken) }
+        let text = Some((digest.clone(), own.permissions() & 0o100 != 0));
+        Origin::File {
+            stamp: now.filter(|_| is_equal),
+            commit: None,
+            taken: Some(Taken { digest, host }),
+            text,
+        }
     }
 }

@@ -136,6 +136,7 @@ impl Base<'_> {
                     stamp: now.filter(|now| self.is_unchanged(path, now, side)).as_ref().map(Stamp::of),
                     commit: self.worktree_of(path).and_then(|(_, worktree)| worktree.merge_base.clone()),
                     taken: None,
+                    text: None,
                 }
             }
         };

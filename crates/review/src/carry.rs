@@ -1,6 +1,6 @@
 //! Writes down what each of a sandbox's changes is based on, so that a new start can take a new survey.
 
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 
 use gabion_base::{Context, Result, tree};
@@ -9,8 +9,9 @@ use gabion_survey::Kind as FileKind;
 use rustix::fs::FileType;
 
 use crate::base::{Base, HostSide};
+use crate::bases::{self, Bases, Text};
 use crate::content::{self, Stamp};
-use crate::ledger::{Ledger, Origin, Taken};
+use crate::ledger::{Ledger, MOST_TEXT, Origin, Taken, Texts};
 use crate::{Subject, compare, git};
 
 /// The ledger's file for the sandbox's files as they are. `None` if they need none.
@@ -18,7 +19,15 @@ pub fn carry_over(subject: Subject<'_>) -> Result<Option<Vec<u8>>> {
     let sides = compare::open_sides(subject)?;
     let Some(project) = &sides.project else { return Ok(None) };
     Base::with(subject, &Ledger::load(subject)?, |base| {
-        let mut carrier = Carrier { base, ledger: Ledger::default() };
+        let (bases, texts) = (bases::load(subject), Ledger::texts(subject)?);
+        let mut carrier = Carrier {
+            base,
+            ledger: Ledger::default(),
+            project: project.as_fd(),
+            bases,
+            texts,
+            room: MOST_TEXT,
+        };
         for (prefix, stack) in &sides.areas {
             carrier.directory(
                 stack,
@@ -26,7 +35,7 @@ pub fn carry_over(subject: Subject<'_>) -> Result<Option<Vec<u8>>> {
                 &base.side(prefix, tree::open_dir(project, prefix).ok(), None),
             )?;
         }
-        carrier.ledger.encode(Ledger::texts(subject)?, &[]).map(Some)
+        carrier.ledger.encode(carrier.texts, &[]).map(Some)
     })
 }
 
@@ -39,6 +48,11 @@ pub fn renew(subject: Subject<'_>) -> Result<Option<Vec<u8>>> {
 struct Carrier<'a> {
     base: &'a Base<'a>,
     ledger: Ledger,
+    project: BorrowedFd<'a>,
+    bases: Bases,
+    texts: Texts,
+    /// For more texts.
+    room: u64,
 }
 
 impl Carrier<'_> {
@@ -59,6 +73,9 @@ impl Carrier<'_> {
                 self.covered(&path, was, host);
                 if let Some(origin) = settled(own, level, &path, host) {
                     self.note(&path, origin);
+                }
+                if file_type == FileType::RegularFile {
+                    self.keep_text(&path);
                 }
                 continue;
             }
@@ -90,6 +107,25 @@ impl Carrier<'_> {
         Ok(())
     }
 
+    /// The file that the sandbox's was made from, if that is known.
+    fn keep_text(&mut self, path: &Path) {
+        let Some(Origin::File { stamp, commit, text: text @ None, .. }) = self.ledger.origins.get_mut(path)
+        else {
+            return;
+        };
+        let kept = self.bases.remove(path).filter(|_| self.base.ledger.origin(path).is_none());
+        commit.take_if(|_| kept.is_some());
+        let is_there = stamp.is_some() && self.room > 0 && self.base.subject.record.project.is_none();
+        if let Some(Text { content, executable }) =
+            kept.flatten().or_else(|| is_there.then(|| Text::read(self.project, path))?)
+        {
+            let digest = gabion_base::digest(content.as_bytes());
+            self.room = self.room.saturating_sub(content.len() as u64);
+            *text = Some((digest.clone(), executable));
+            self.texts.insert(digest, content);
+        }
+    }
+
     /// Notes all that was at `path`, which the sandbox no longer sees.
     fn covered(&mut self, path: &Path, was: Option<FileKind>, host: &HostSide) {
         if git::holds_only_bookkeeping(path)
@@ -118,10 +154,6 @@ fn settled(own: &Stack, level: usize, path: &Path, host: &HostSide) -> Option<Or
     content::are_same(((layer, name), &ours), ((host.directory.as_ref()?.as_fd(), name), &there))
         .then_some(())?;
     let stamp = Some(Stamp::of(&there));
-    let taken = Taken {
-        digest: content::digest((layer, name)).ok()?,
-        executable: ours.st_mode & 0o100 != 0,
-        host: stamp,
-    };
-    Some(Origin::File { stamp, commit: None, taken: Some(taken) })
+    let taken = Taken { digest: content::digest((layer, name)).ok()?, host: stamp };
+    Some(Origin::File { stamp, commit: None, taken: Some(taken), text: None })
 }

@@ -91,7 +91,12 @@ impl Walk<'_> {
     }
 
     fn add(&mut self, mut change: Change, host: Option<&Stat>, conflict: bool) {
-        if self.base.subject.record.trusted.iter().any(|trusted| change.path.starts_with(trusted)) {
+        // A link in the place of a directory above a trusted path would lead the host elsewhere.
+        let is_link = change.own.is_some_and(|own| own.file_type() == FileType::Symlink);
+        let leads_to_trusted = |trusted: &PathBuf| {
+            change.path.starts_with(trusted) || (is_link && trusted.starts_with(&change.path))
+        };
+        if self.base.subject.record.trusted.iter().any(leads_to_trusted) {
             change.hold = Some(Hold::UntilNamed("git's settings or a start-up file lead to it"));
         }
         if self.is_withheld(&change.path) {

@@ -14,8 +14,11 @@ use serde::{Deserialize, Serialize};
 use crate::Subject;
 use crate::content::Stamp;
 
-/// The largest applied file that is kept as the base of later merges.
+/// The largest file that is kept as the base of later merges.
 pub(crate) const LARGEST_TEXT: u64 = 1 << 20;
+
+/// How much text is kept for that at one time.
+pub(crate) const MOST_TEXT: u64 = 32 << 20;
 
 /// What the project had at a path.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -28,6 +31,8 @@ pub(crate) enum Origin {
         /// Where git may have its content.
         commit: Option<String>,
         taken: Option<Taken>,
+        /// Which of the texts is its content, and whether it was executable.
+        text: Option<(String, bool)>,
     },
     Directory {
         mode: u32,
@@ -40,12 +45,11 @@ pub(crate) enum Origin {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Taken {
     pub digest: String,
-    pub executable: bool,
     /// The host's file just afterwards.
     pub host: Option<Stamp>,
 }
 
-/// By the digests of their files.
+/// By digest.
 pub(crate) type Texts = BTreeMap<String, String>;
 
 #[derive(Default, Serialize, Deserialize)]
@@ -95,7 +99,7 @@ impl Ledger {
     /// The file's content. Texts are left out unless it names them, or an undo would bring back what does.
     pub(crate) fn encode(&self, mut texts: Texts, replaced: &[&Origin]) -> Result<Vec<u8>> {
         let origins = self.origins.values().chain(replaced.iter().copied());
-        let named: HashSet<&String> = origins.filter_map(|origin| Some(&origin.taken()?.digest)).collect();
+        let named: HashSet<&String> = origins.filter_map(|origin| Some(&origin.text()?.0)).collect();
         texts.retain(|digest, _| named.contains(digest));
         let lines = serde_json::to_vec(self).and_then(|first| Ok([first, serde_json::to_vec(&texts)?]));
         lines.map(|lines| lines.join(&b'\n')).cannot("write the ledger")
@@ -129,6 +133,10 @@ impl Origin {
     pub(crate) fn is_like(&self, other: &Self) -> bool {
         std::mem::discriminant(self) == std::mem::discriminant(other)
             && self.taken().map(|taken| &taken.digest) == other.taken().map(|taken| &taken.digest)
+    }
+
+    pub(crate) fn text(&self) -> Option<&(String, bool)> {
+        if let Self::File { text, .. } = self { text.as_ref() } else { None }
     }
 
     pub(crate) fn taken(&self) -> Option<&Taken> {

@@ -2,6 +2,7 @@
 
 mod apply;
 mod base;
+mod bases;
 mod carry;
 mod change;
 mod compare;
@@ -21,6 +22,7 @@ mod undo;
 use gabion_store::{Record, Sandbox, Store};
 
 pub use apply::{Applied, Outcome, Prefer, Request, apply};
+pub use bases::{keep_modified, keep_uncommitted};
 pub use carry::{carry_over, renew};
 pub use change::{Change, Changes, Hold, Kind, Tally};
 pub use compare::changes;
@@ -31,7 +33,7 @@ pub use ledger::Ledger;
 pub use live::live_changes;
 pub use patch::{FilePatch, Form, Line};
 pub use settle::{Settlement, settlement};
-pub use undo::{Undone, undo};
+pub use undo::{Undone, UndoneRef, undo};
 
 /// The sandbox under review.
 #[derive(Clone, Copy)]

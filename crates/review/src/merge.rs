@@ -13,7 +13,7 @@ use crate::base::Base;
 use crate::change::{Change, Hold, Kind, Sides};
 use crate::content::{self, Fingerprint, LARGEST_READ, is_binary, lines};
 use crate::ledger::{Ledger, Origin};
-use crate::{compare, git};
+use crate::{bases, compare, git};
 
 const LARGEST_MERGE: usize = 4 << 20;
 
@@ -52,17 +52,20 @@ pub(crate) fn reconcile(base: &Base<'_>, sides: &Sides, all: &mut Vec<Change>) -
 
 fn ancestors(base: &Base<'_>, open: &[&Change]) -> Result<BTreeMap<PathBuf, Ancestor>> {
     let (subject, texts) = (base.subject, Ledger::texts(base.subject)?);
-    let (mut found, copy) = (BTreeMap::new(), compare::project_copy(subject));
+    let (mut found, copy, bases) = (BTreeMap::new(), compare::project_copy(subject), bases::load(subject));
     let mut in_git: BTreeMap<(&Path, &Path, &str), Vec<PathBuf>> = BTreeMap::new();
     for change in open {
-        let Origin::File { commit, taken, .. } = &change.origin else { continue };
-        let kept = taken.as_ref().and_then(|taken| {
-            Some(Ancestor {
-                bytes: texts.get(&taken.digest)?.clone().into(),
-                executable: taken.executable,
-                is_link: false,
-            })
+        let Origin::File { commit, text, .. } = &change.origin else { continue };
+        let noted = bases.get(change.path.as_path()).filter(|_| base.ledger.origin(&change.path).is_none());
+        let in_ledger =
+            text.as_ref().and_then(|(digest, executable)| Some((texts.get(digest)?, *executable)));
+        let kept = in_ledger.or(noted.and_then(Option::as_ref).map(|text| (&text.content, text.executable)));
+        let kept = kept.map(|(text, executable)| Ancestor {
+            bytes: text.clone().into(),
+            executable,
+            is_link: false,
         });
+        let commit = commit.as_ref().filter(|_| noted.is_none());
         let copied = || {
             let copy = copy.as_ref().filter(|_| base.ledger.origin(&change.path).is_none())?;
             let file = Fingerprint::of(&tree::stat(copy, &change.path).ok()?);
@@ -71,9 +74,7 @@ fn ancestors(base: &Base<'_>, open: &[&Change]) -> Result<BTreeMap<PathBuf, Ance
         };
         if let Some(ancestor) = kept.or_else(copied) {
             found.insert(change.path.clone(), ancestor);
-        } else if let Some((commit, (repository, worktree))) =
-            commit.as_ref().zip(base.worktree_of(&change.path))
-        {
+        } else if let Some((commit, (repository, worktree))) = commit.zip(base.worktree_of(&change.path)) {
             let path =
                 below(&subject.record.workspace.join(&change.path), &worktree.root).map(Path::to_owned);
             in_git.entry((&repository.common, &worktree.root, commit)).or_default().extend(path);
@@ -97,8 +98,9 @@ fn settle(sides: &Sides, change: &mut Change, ancestor: Option<&Ancestor>) -> bo
     let is_ancestor = |side: &Option<(Fingerprint, Vec<u8>)>| {
         side.as_ref().zip(ancestor).is_some_and(|((file, bytes), ancestor)| ancestor.is(*file, bytes))
     };
+    // If it was written after the user's edit, the sandbox may have meant to take that back.
     if is_ancestor(&ours) {
-        return false;
+        return !is_ancestor(&theirs) && is_born_later(sides, change);
     }
     let is_untouched = is_ancestor(&theirs);
     let both = ours.zip(theirs).filter(|((own, _), (host, _))| own.is_file() && host.is_file());
@@ -108,7 +110,8 @@ fn settle(sides: &Sides, change: &mut Change, ancestor: Option<&Ancestor>) -> bo
     };
     let ancestor = ancestor.filter(|ancestor| !ancestor.is_link);
     let merged = ancestor.and_then(|ancestor| merge(&ancestor.bytes, &theirs, &ours));
-    let is_built_upon = || is_copied_later(sides, change) && extends(&ours, &theirs);
+    let is_built_upon =
+        || is_born_later(sides, change) && is_copy_of_hosts(sides, change) && extends(&ours, &theirs);
     let Some(bytes) = merged.or_else(|| is_built_upon().then(|| ours.clone())) else { return true };
     let mode = match ancestor.is_none_or(|ancestor| ancestor.executable != is_executable(own)) {
         true => host.permissions() & !0o111 | own.permissions() & 0o111,
@@ -116,7 +119,7 @@ fn settle(sides: &Sides, change: &mut Change, ancestor: Option<&Ancestor>) -> bo
     };
     let is_change = bytes != theirs || mode != host.permissions();
     change.conflict = false;
-    change.merged = (bytes != ours || mode != own.permissions()).then_some((bytes, mode));
+    change.merged = (!is_untouched || mode != own.permissions()).then_some((bytes, mode));
     is_change
 }
 
@@ -155,7 +158,7 @@ fn extends(ours: &[u8], theirs: &[u8]) -> bool {
 }
 
 /// Whether the sandbox's file came into being after the user's last edit.
-fn is_copied_later(sides: &Sides, change: &Change) -> bool {
+fn is_born_later(sides: &Sides, change: &Change) -> bool {
     let times = || -> Option<bool> {
         let (layer, path) = sides.own(change).ok()?;
         let own =
@@ -168,6 +171,19 @@ fn is_copied_later(sides: &Sides, change: &Change) -> bool {
         Some(born.min(change.own?.portable().0) >= Time::changed(&host))
     };
     times().unwrap_or(false)
+}
+
+/// Whether the overlay made the sandbox's file by copying the host's. One that a program made, or that came from a
+/// layer, may have any age's content.
+fn is_copy_of_hosts(sides: &Sides, change: &Change) -> bool {
+    let check = || -> Option<bool> {
+        let ((layer, path), (area, _)) = (sides.own(change).ok()?, sides.area(&change.path).ok()?);
+        let is_copied_up =
+            rustix::fs::fgetxattr(tree::open_file(layer, path).ok()?, gabion_store::ORIGIN, &mut [0_u8; 0])
+                .is_ok();
+        Some(is_copied_up && area.descend(path.parent()?).ok()?.count(path.file_name()?) == 1)
+    };
+    check().unwrap_or(false)
 }
 
 #[cfg(test)]

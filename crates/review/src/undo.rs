@@ -1,127 +1,216 @@
 //! Puts back what an apply changed, and gives the changes back to their sandbox.
 
-use std::os::fd::AsFd;
+use std::collections::HashSet;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
 
 use gabion_base::{Context, Error, Result, Time, text, tree};
 use gabion_store::{Place, Record, Sandbox, Store};
+use gabion_survey::git_refs;
 
-use crate::Subject;
-use crate::content::{self, Fingerprint};
-use crate::git;
-use crate::journal::{self, Amendment, BACKUPS, Entry, Header, Plan, Source, Step, Turn};
+use crate::content::{self, Fingerprint, Stamp};
+use crate::journal::{self, Amendment, BACKUPS, Entry, Header, Outcome, Plan, Source, Step, Turn};
 use crate::ledger::Ledger;
+use crate::{Subject, compare, git};
 
 #[derive(Default)]
 pub struct Undone {
     /// The files that are back, and those that are gone again.
     pub restored: Vec<PathBuf>,
     pub removed: Vec<PathBuf>,
-    /// Each ref, and the value that it had until now.
-    pub refs: Vec<(String, Option<String>)>,
+    pub refs: Vec<UndoneRef>,
     /// What was edited since, and so left alone.
     pub edited: Vec<String>,
-    /// The sandbox that has the changes again, or else where the files that were taken out are.
+    /// The sandbox that the changes went back to.
     pub sandbox: Option<String>,
-    pub displaced: PathBuf,
+    /// Where the files that were taken out are, if no sandbox has them all.
+    pub only_copy: Option<PathBuf>,
+}
+
+pub struct UndoneRef {
+    pub directory: PathBuf,
+    pub name: String,
+    /// Its value until now, and from now on.
+    pub from: Option<String>,
+    pub to: Option<String>,
+    /// The ref that keeps its commits, if no sandbox has them.
+    pub kept_as: Option<String>,
 }
 
 /// Unless `keep_edited`, refuses if anything that the apply changed has been changed again.
 pub fn undo(store: &Store, turn: &Turn, entry: &Entry, keep_edited: bool, dry_run: bool) -> Result<Undone> {
     let project = tree::open_root(entry.project()).cannot_on("open the project", entry.project())?;
     let own = tree::open_root(&entry.path).cannot_on("read", &entry.path)?;
-    let (steps, applied): (Vec<Step>, journal::Outcome) = (entry.read("steps")?, entry.read("outcome")?);
-    let (mut plan, mut undone, mut restored) = (Plan::new(project.as_fd()), Undone::default(), Vec::new());
-    let is_moved = |step: &Step| matches!(step, Step::Git(step) if step.moved_ref().is_some());
-    let moved: Vec<&Path> = steps.iter().filter(|step| is_moved(step)).filter_map(common_of).collect();
-    let new_history_has_moved = steps.iter().any(|step| {
-        matches!(step, Step::File { path, new, .. } if git::is_bookkeeping(&path.0) && !is_index(&path.0)
-            && content::digest_at(project.as_fd(), &path.0).as_ref() != new.as_ref().map(|new| &new.digest))
-    });
-    for step in steps.iter().rev() {
-        match step {
-            Step::Git(step) if moved.contains(&step.common()) => {
-                undone.edited.extend(step.moved_ref().map(text::escape))
-            }
-            Step::Git(step) => {
-                undone.refs.extend(match step {
-                    git::Step::Ref { name, new, .. } => Some((name.clone(), new.clone())),
-                    git::Step::Stash { id, .. } => Some(("refs/stash".to_owned(), Some(id.clone()))),
-                    git::Step::Index { .. } => None,
-                });
-                plan.git([step.reversed()]);
-            }
-            Step::Directory { path, old: None, .. } => _ = plan.remove_if_emptied(&path.0),
-            Step::Directory { path, old: Some(old), new: None } => {
-                _ = plan.make_directory(&path.0, &|_| old.mode)
-            }
-            Step::Directory { path, old: Some(old), new: Some(new) } => {
-                if plan.existing(&path.0).is_some_and(|now| content::permissions(&now) == new.mode) {
-                    plan.set_mode(&path.0, old.mode);
-                }
-            }
-            // A repository that has been used since must stay whole.
-            Step::File { path, .. } if new_history_has_moved && git::is_in_repository(&path.0) => {
-                undone.edited.extend(
-                    path.0.ends_with("config").then(|| text::path(path.0.parent().unwrap_or(&path.0))),
-                );
-            }
-            Step::File { path: Place(path), old, new, .. } => {
-                let now = plan.existing(path).as_ref().map(Fingerprint::of);
-                let digest = now.and_then(|_| content::digest_at(project.as_fd(), path));
-                let backup = || old.map(|_| Source::Backup(own.as_fd(), Path::new(BACKUPS).join(path)));
-                let is_as_before = || {
-                    digest.is_some()
-                        && digest == content::digest_at(own.as_fd(), &Path::new(BACKUPS).join(path))
-                };
-                let is_as_applied = match new {
-                    Some(new) => digest.as_ref() == Some(&new.digest) || (is_index(path) && now.is_some()),
-                    None => now.is_none(),
-                };
-                let has_parent = |plan: &mut Plan<'_>| {
-                    path.parent().is_some_and(|parent| plan.make_directory(parent, &|_| 0o755))
-                };
-                if is_as_applied && has_parent(&mut plan) && plan.file(path, now, backup()) {
-                    let list = if old.is_some() { &mut undone.restored } else { &mut undone.removed };
-                    list.extend((!git::is_bookkeeping(path)).then(|| path.clone()));
-                    restored.extend(old.map(|(was, stamp)| (Place(path.clone()), was, stamp, entry.time())));
-                } else if (old.is_some() || now.is_some()) && !is_as_before() {
-                    let place = journal::beside(path, "before")
-                        .find(|place| plan.is_free(place))
-                        .filter(|_| old.is_some());
-                    let place = place.filter(|place| {
-                        keep_edited && has_parent(&mut plan) && plan.file(place, None, backup())
-                    });
-                    let note = place.map(|place| format!(" (its old version is {})", text::path(&place)));
-                    undone.edited.push(text::path(path) + &note.unwrap_or_default());
-                }
-            }
-        }
-    }
+    let (steps, applied): (Vec<Step>, Outcome) = (entry.read("steps")?, entry.read("outcome")?);
+    let mut reverser = Reverser {
+        plan: Plan::new(project.as_fd()),
+        journal: own.as_fd(),
+        applied_at: entry.time(),
+        keep_edited,
+        undone: Undone::default(),
+        notes: Vec::new(),
+        in_use: Vec::new(),
+    };
+    reverser.find_repositories_in_use(entry.project(), &steps, &applied);
+    steps.iter().rev().for_each(|step| reverser.reverse(entry.project(), step));
+    let Reverser { plan, mut undone, notes, in_use, .. } = reverser;
     if !undone.edited.is_empty() && !keep_edited {
+        let edited = undone.edited.join(", ");
         return Err(Error::new(format!(
-            "nothing was undone, because these have changed since the apply: {}",
-            undone.edited.join(", ")
+            "nothing was undone, because these have changed since the apply: {edited}"
         ))
         .fix("to leave them as they are and undo the rest: gabion undo --keep-edited"));
     }
     if dry_run {
         return Ok(undone);
     }
-    let sandbox = bring_back_sandbox(store, entry)?;
-    undone.sandbox = sandbox.as_ref().map(|(sandbox, _)| sandbox.name.clone());
     let header = Header { time: Time::now(), undoes: Some(entry.id.clone()), ..entry.header.clone() };
     let finished = Entry::commit(store, turn, header, plan, || {
+        let sandbox = find_sandbox(store, entry);
         let subject = sandbox.as_ref().map(|(sandbox, record)| Subject { store, sandbox, record });
-        let ledger = subject.map(|subject| unamended(subject, applied.amendment, &moved)).transpose()?;
+        let ledger = subject.map(|subject| unamended(subject, &applied.amendment, &in_use)).transpose()?;
         let target = subject.map(|subject| Place(subject.sandbox.ledger_path(subject.record.epoch)));
-        Ok((journal::Outcome { amendment: Amendment::default(), ledger: target, restored }, ledger))
+        Ok((Outcome { ledger: target, restored: notes, ..Outcome::default() }, ledger))
     })?;
-    Ok(Undone { displaced: finished.path.join(BACKUPS), ..undone })
+    let sandbox = find_sandbox(store, entry);
+    undone.sandbox = sandbox.as_ref().map(|(sandbox, _)| sandbox.name.clone());
+    let subject = sandbox.as_ref().map(|(sandbox, record)| Subject { store, sandbox, record });
+    keep_what_no_sandbox_has(store, subject, &finished, &applied.amendment, &mut undone).map(|()| undone)
 }
 
-fn common_of(step: &Step) -> Option<&Path> {
-    if let Step::Git(step) = step { Some(step.common()) } else { None }
+struct Reverser<'a> {
+    plan: Plan<'a>,
+    journal: BorrowedFd<'a>,
+    applied_at: Time,
+    keep_edited: bool,
+    undone: Undone,
+    /// For [`Outcome::restored`].
+    notes: Vec<(Place, Fingerprint, Stamp, Time)>,
+    /// The repositories that the user has gone on with, which stay whole.
+    in_use: Vec<PathBuf>,
+}
+
+impl<'a> Reverser<'a> {
+    fn find_repositories_in_use(&mut self, project: &Path, steps: &[Step], applied: &Outcome) {
+        let git_steps =
+            || steps.iter().filter_map(|step| if let Step::Git(step) = step { Some(step) } else { None });
+        for step in git_steps() {
+            let git::Step::Ref { name, .. } = step else { continue };
+            // The user has switched to it or away from it, so the index no longer goes with it.
+            let (now, then) = (git::heads(step.common()), &applied.heads);
+            let value = format!("ref: {name}");
+            let is_switched = now.iter().any(|(directory, head)| {
+                (*head == value) != then.iter().any(|(known, head)| known.0 == *directory && *head == value)
+            });
+            if step.moved_ref().is_some() || is_switched {
+                self.in_use.push(step.common().to_owned());
+                self.undone.edited.push(text::escape(name));
+            }
+        }
+        let written = steps.iter().filter_map(|step| match step {
+            Step::File { path, new: Some(new), .. } if git::is_bookkeeping(&path.0) => {
+                Some((project.join(&path.0), (&path.0, new)))
+            }
+            _ => None,
+        });
+        let written: std::collections::HashMap<_, _> = written.collect();
+        for [made, _] in applied
+            .amendment
+            .repositories
+            .iter()
+            .filter(|[made, _]| written.contains_key(&made.common.join("HEAD")))
+        {
+            let refs =
+                tree::open_absolute(&made.common).map(|common| git_refs::read_refs(common.as_fd(), "refs"));
+            let has_more =
+                refs.unwrap_or_default().keys().any(|name| !written.contains_key(&made.common.join(name)));
+            let mut own = written
+                .iter()
+                .filter(|(whole, (path, _))| whole.starts_with(&made.common) && !is_index(path));
+            let is_edited = own.any(|(_, (path, new))| {
+                content::digest_at(self.plan.project, path).as_ref() != Some(&new.digest)
+            });
+            if has_more || is_edited || git::heads(&made.common).len() > 1 {
+                self.in_use.push(made.common.clone());
+                self.undone
+                    .edited
+                    .push(text::path(made.common.strip_prefix(project).unwrap_or(&made.common)));
+            }
+        }
+    }
+
+    fn reverse(&mut self, project: &Path, step: &Step) {
+        let place = match step {
+            Step::Git(step) => step.common().to_owned(),
+            Step::File { path, .. } | Step::Directory { path, .. } => project.join(&path.0),
+        };
+        let is_history =
+            !matches!(step, Step::File { path, old: Some(_), .. } if git::is_in_repository(&path.0));
+        if is_history && self.in_use.iter().any(|common| place.starts_with(common)) {
+            return;
+        }
+        match step {
+            Step::Git(step) => {
+                let moved = match step.clone() {
+                    git::Step::Ref { directory, name, old, new, .. } => Some((directory.0, name, new, old)),
+                    git::Step::Stash { common, id, .. } => {
+                        Some((common.0, "refs/stash".to_owned(), Some(id), None))
+                    }
+                    git::Step::Index { .. } => None,
+                };
+                self.undone.refs.extend(moved.map(|(directory, name, from, to)| UndoneRef {
+                    directory,
+                    name,
+                    from,
+                    to,
+                    kept_as: None,
+                }));
+                self.plan.git([step.reversed()]);
+            }
+            Step::Directory { path, old: None, .. } => _ = self.plan.remove_if_emptied(&path.0),
+            Step::Directory { path, old: Some(old), new: None } => {
+                _ = self.plan.make_directory(&path.0, &|_| old.mode)
+            }
+            Step::Directory { path, old: Some(old), new: Some(new) } => {
+                if self.plan.existing(&path.0).is_some_and(|now| content::permissions(&now) == new.mode) {
+                    self.plan.set_mode(&path.0, old.mode);
+                }
+            }
+            Step::File { path, old, new, .. } => {
+                self.file(&path.0, *old, new.as_ref().map(|new| &new.digest))
+            }
+        }
+    }
+
+    fn put(&mut self, place: &Path, expected: Option<Fingerprint>, backup: Option<PathBuf>) -> bool {
+        place.parent().is_some_and(|parent| self.plan.make_directory(parent, &|_| 0o755))
+            && self.plan.file(place, expected, backup.map(|backup| Source::Backup(self.journal, backup)))
+    }
+
+    fn file(&mut self, path: &Path, old: Option<(Fingerprint, Stamp)>, new: Option<&String>) {
+        let (now, backup) = (
+            self.plan.existing(path).as_ref().map(Fingerprint::of),
+            old.map(|_| Path::new(BACKUPS).join(path)),
+        );
+        let digest = now.and_then(|_| content::digest_at(self.plan.project, path));
+        let is_as_applied = new
+            .map_or(now.is_none(), |new| digest.as_ref() == Some(new) || (is_index(path) && now.is_some()));
+        if is_as_applied && self.put(path, now, backup.clone()) {
+            let list = if old.is_some() { &mut self.undone.restored } else { &mut self.undone.removed };
+            list.extend((!git::is_bookkeeping(path)).then(|| path.to_owned()));
+            self.notes.extend(old.map(|(was, stamp)| (Place(path.to_owned()), was, stamp, self.applied_at)));
+            return;
+        }
+        let before = backup.as_ref().and_then(|backup| content::digest_at(self.journal, backup));
+        if now.is_some() != old.is_some() || digest != before {
+            let place = journal::beside(path, "before")
+                .find(|place| self.plan.is_free(place))
+                .filter(|_| old.is_some());
+            let place = place.filter(|place| self.keep_edited && self.put(place, None, backup));
+            let note = place.map(|place| format!(" (its old version is {})", text::path(&place)));
+            self.undone.edited.push(text::path(path) + &note.unwrap_or_default());
+        }
+    }
 }
 
 /// Of a repository that the apply made. Even `git status` rewrites it.
@@ -129,28 +218,75 @@ fn is_index(path: &Path) -> bool {
     git::is_bookkeeping(path) && path.ends_with("index") && !path.iter().any(|part| part == "refs")
 }
 
-fn bring_back_sandbox(store: &Store, entry: &Entry) -> Result<Option<(Sandbox, Record)>> {
-    if entry.spent_sandbox().exists() {
-        store.restore_sandbox(&entry.spent_sandbox(), entry.sandbox())?;
-    }
-    let with_record = |sandbox: Sandbox| sandbox.record().ok().flatten().map(|record| (sandbox, record));
-    Ok(store.sandboxes().filter_map(with_record).find(|(_, record)| record.id == entry.header.sandbox_id))
+fn find_sandbox(store: &Store, entry: &Entry) -> Option<(Sandbox, Record)> {
+    let all = store.sandbox_at(&entry.spent_sandbox(), entry.sandbox()).into_iter().chain(store.sandboxes());
+    let mut all = all.filter_map(|sandbox| sandbox.record().ok().flatten().map(|record| (sandbox, record)));
+    all.find(|(_, record)| record.id == entry.sandbox_id())
 }
 
 /// What a reset, a rollback or a later apply has replaced is left as it is.
-fn unamended(subject: Subject<'_>, amendment: Amendment, moved: &[&Path]) -> Result<Vec<u8>> {
+fn unamended(subject: Subject<'_>, amendment: &Amendment, in_use: &[PathBuf]) -> Result<Vec<u8>> {
     let mut ledger = Ledger::load(subject)?;
-    for (path, before, after) in amendment.origins.into_iter().rev() {
-        if ledger.origin(&path.0).is_some_and(|now| now.is_like(&after)) {
-            ledger.origins.insert(path, before);
+    for (path, before, after) in amendment.origins.iter().rev() {
+        if ledger.origin(&path.0).is_some_and(|now| now.is_like(after)) {
+            ledger.origins.insert(path.clone(), before.clone());
         }
     }
     for [before, after] in
-        amendment.repositories.into_iter().filter(|[before, _]| !moved.contains(&before.common.as_path()))
+        amendment.repositories.iter().filter(|[before, _]| !in_use.contains(&before.common))
     {
-        if ledger.repositories(subject.record).iter().any(|now| now.has_the_refs_of(&after)) {
-            ledger.set_repository(before);
+        if ledger.repositories(subject.record).iter().any(|now| now.has_the_refs_of(after)) {
+            ledger.set_repository(before.clone());
         }
     }
     ledger.encode(Ledger::texts(subject)?, &[])
+}
+
+/// The sandbox may have been reset or removed since, or have given up what it took to be on the host.
+fn keep_what_no_sandbox_has(
+    store: &Store,
+    subject: Option<Subject<'_>>,
+    finished: &Entry,
+    amendment: &Amendment,
+    undone: &mut Undone,
+) -> Result<()> {
+    let changes = subject.and_then(|subject| compare::changes(subject).ok()).unwrap_or_default();
+    let offered: HashSet<&PathBuf> =
+        changes.all.iter().filter(|change| change.own.is_some()).map(|change| &change.path).collect();
+    let taken_out: HashSet<&PathBuf> = undone.restored.iter().chain(&undone.removed).collect();
+    let mut applied = amendment
+        .origins
+        .iter()
+        .filter(|(path, _, after)| after.taken().is_some() && taken_out.contains(&path.0));
+    let has_lost_repository = amendment.repositories.iter().any(|[made, _]| {
+        !made.common.exists() && changes.drifts.iter().all(|drift| drift.base.common != made.common)
+    });
+    if has_lost_repository || applied.any(|(path, ..)| !offered.contains(&path.0)) {
+        undone.only_copy = Some(finished.path.join(BACKUPS));
+        finished.mark_only_copy()?;
+    }
+    let tips = changes
+        .drifts
+        .iter()
+        .flat_map(|drift| drift.refs.values().flatten().chain(&drift.heads).chain(&drift.stashes));
+    let (tips, writer): (HashSet<&String>, _) = (tips.collect(), finished.writer(store, "gabion undo"));
+    for moved in &mut undone.refs {
+        let Some(tip) = moved.from.clone().filter(|tip| git_refs::is_object_id(tip) && !tips.contains(tip))
+        else {
+            continue;
+        };
+        let name = format!("refs/gabion/undone/{}", &tip[..12]);
+        let common = Place(
+            git_refs::follow_pointer(&moved.directory, "commondir", "").unwrap_or(moved.directory.clone()),
+        );
+        writer.perform(&git::Step::Ref {
+            directory: common.clone(),
+            common,
+            name: name.clone(),
+            old: None,
+            new: Some(tip),
+        })?;
+        moved.kept_as = Some(name);
+    }
+    Ok(())
 }

@@ -21,7 +21,7 @@ impl AsFd for CachedDirectory {
     }
 }
 
-pub struct Scratch(pub PathBuf);
+pub struct Scratch(pub PathBuf, #[allow(dead_code)] OwnedFd);
 
 impl Drop for Scratch {
     fn drop(&mut self) {
@@ -40,8 +40,9 @@ impl Store {
 
     /// An empty directory, which goes when the value is dropped.
     pub fn scratch(&self) -> Result<Scratch> {
-        let path = self.root.join(format!("cache/draft-{}", crate::unique()));
-        fs::mkdir(&path, Mode::RWXU).cannot_on("make", &path).map(|()| Scratch(path))
+        let path = self.root.join(format!("cache/scratch-{}", crate::unique()));
+        let lock = fs::mkdir(&path, Mode::RWXU).and_then(|()| crate::lock(&path, FlockOperation::LockShared));
+        lock.cannot_on("make", &path).map(|lock| Scratch(path, lock))
     }
 
     /// The directory for `key`, which `fill` makes if need be. It replaces unused ones of the same `slot`.

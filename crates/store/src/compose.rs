@@ -12,7 +12,7 @@ use rustix::fs::{self, AtFlags, FileType, Mode, Stat, XattrFlags};
 use serde::{Deserialize, Serialize};
 
 use crate::record::Place;
-use crate::stack::{OPAQUE, Stack};
+use crate::stack::{OPAQUE, ORIGIN, Stack};
 
 /// Where a layer has the copy of each file of a running sandbox, by that file's inode and change time.
 #[derive(Default, Serialize, Deserialize)]
@@ -45,6 +45,7 @@ impl Composer<'_> {
                 tree::MAX_DEPTH
             )));
         }
+        let mut has_whiteout = false;
         for (name, (file_type, level)) in stack.entries()? {
             let path = path.join(&name);
             // Where nothing shows through, an overlay would list a whiteout as a file.
@@ -57,10 +58,21 @@ impl Composer<'_> {
                 self.directory(&stack.child(&name)?, made.as_fd(), &path, stack.opaque)?;
             } else {
                 self.file((stack.at(level)?, &name), (to, &name), path)?;
+                has_whiteout |= file_type == FileType::CharacterDevice;
+                // A file that stood over another layer's, or that is copied here, is no longer known to be the host's.
+                if file_type == FileType::RegularFile
+                    && (stack.count(&name) > 1 || matches!(self.method, Method::Copy { .. }))
+                {
+                    let _ = tree::open_file(to, &name).map(|file| fs::fremovexattr(file, ORIGIN));
+                }
             }
         }
         let Some(top) = stack.top() else { return Ok(()) };
         entry::copy_attributes(top, to);
+        // Without it, a directory that no other layer has would list its whiteouts.
+        if has_whiteout {
+            fs::fsetxattr(to, ORIGIN, b"", XattrFlags::empty())?;
+        }
         if stack.opaque && !is_under_opaque {
             fs::fsetxattr(to, OPAQUE, b"y", XattrFlags::empty())?;
         }

@@ -6,12 +6,12 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
-use gabion_base::{Context, Result, tree};
+use gabion_base::{Context, Error, Result, tree};
 use rustix::fs::{self, FlockOperation, Mode};
 use rustix::io::Errno;
 
 use crate::compose::{Composer, Method};
-use crate::record::{Area, Record};
+use crate::record::{Area, Record, Saved};
 use crate::{Discarded, Sandbox, Stack, Store};
 
 /// A lookup of a missing file asks every layer, so an area has no more than this.
@@ -33,6 +33,15 @@ impl Store {
         crate::lock(&self.layers_path(), FlockOperation::LockShared)
             .map(Lease)
             .cannot_on("lock", self.layers_path())
+    }
+
+    /// A lease for layers that were found without one.
+    pub fn lease_again(&self, saved: &Saved) -> Result<Lease> {
+        let lease = self.lease_layers()?;
+        let is_whole = saved.references().all(|id| self.layer_path(id).exists());
+        is_whole
+            .then_some(lease)
+            .ok_or_else(|| Error::new("the snapshot was removed or replaced just now").fix("try again"))
     }
 
     /// The area's own directory and its layers.
@@ -150,8 +159,13 @@ impl Store {
         let mut ids = crate::names_in(&self.layers_path());
         let Some(in_use) = (!ids.is_empty()).then(in_use).flatten() else { return 0 };
         ids.retain(|id| !in_use.contains(id));
+        // They are out of sight before anyone can take a lease. On a full disk the trash may have no room.
+        let discard = |id: &String| {
+            self.discard(&self.layer_path(id)).inspect_err(|_| _ = Discarded(self.layer_path(id)).delete())
+        };
+        let discarded: Vec<Discarded> = ids.iter().filter_map(|id| discard(id).ok()).collect();
         drop(lock);
-        // Nothing can come to name them any more.
-        ids.iter().filter(|id| Discarded(self.layer_path(id)).delete().is_ok()).count()
+        discarded.into_iter().for_each(|layer| _ = layer.delete());
+        ids.len()
     }
 }

@@ -31,7 +31,7 @@ pub use record::{
     Area, Branch, Ending, Launch, Part, Place, ProjectCopy, Record, Repository, Saved, Worktree,
 };
 pub use sandbox::{Busy, Sandbox};
-pub use stack::Stack;
+pub use stack::{ORIGIN, Stack};
 
 const FORMAT: &str = "2\n";
 /// It lacks some directories, and its records are upgraded as they are read.
@@ -193,7 +193,12 @@ fn age(path: &Path) -> Option<Duration> {
     Some(Time::now().since(Time::modified(&rustix::fs::lstat(path).ok()?)))
 }
 
+pub fn list(directory: &Path) -> io::Result<Vec<String>> {
+    let entries = tree::open_root(directory).and_then(tree::entries)?;
+    Ok(entries.into_iter().filter_map(|(name, _)| name.into_string().ok()).collect())
+}
+
+/// The same, for where a directory that cannot be read may count as empty.
 pub fn names_in(directory: &Path) -> Vec<String> {
-    let entries = tree::open_root(directory).and_then(tree::entries).unwrap_or_default();
-    entries.into_iter().filter_map(|(name, _)| name.into_string().ok()).collect()
+    list(directory).unwrap_or_default()
 }

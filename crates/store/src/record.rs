@@ -37,6 +37,9 @@ pub struct Record {
     pub lasting: bool,
     #[serde(default)]
     pub paused: bool,
+    /// It was started with more than `--disk` allows.
+    #[serde(default)]
+    pub is_over_disk: bool,
     /// When `--timeout` ends it.
     #[serde(default)]
     pub deadline: Option<Time>,
@@ -124,6 +127,8 @@ pub struct Launch {
     /// The variables that chose its tools. None of them holds a credential.
     #[serde(with = "raw::list")]
     pub environment: Vec<OsString>,
+    /// Each path that it is given, and where that led.
+    pub resolved: Vec<(Place, Place)>,
     pub workdir: Option<Place>,
     /// A fork leaves the host's ports to its source.
     pub is_fork: bool,

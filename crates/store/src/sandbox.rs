@@ -116,6 +116,11 @@ impl Sandbox {
         self.path.join(format!("ledger-{epoch}"))
     }
 
+    /// Copies of the project's files as they were at the survey.
+    pub fn bases_path(&self, record: &Record) -> PathBuf {
+        self.path.join(format!("bases-{}", record.since.0))
+    }
+
     /// The supervisor's socket, by a path that is short however long the state directory's is.
     pub fn socket_path(&self) -> PathBuf {
         Path::new(&tree::proc_path(&self.directory)).join("socket")
@@ -153,7 +158,7 @@ impl Sandbox {
         let mut needed: Vec<PathBuf> =
             uppers.filter_map(|upper| upper.0.iter().next().map(PathBuf::from)).collect();
         needed.extend([RECORD, "busy", "copies", "socket"].map(PathBuf::from));
-        let files = [self.survey_path(record.epoch), self.ledger_path(record.epoch)];
+        let files = [self.survey_path(record.epoch), self.ledger_path(record.epoch), self.bases_path(record)];
         needed.extend(files.iter().filter_map(|path| path.file_name().map(PathBuf::from)));
         for name in crate::names_in(&self.path).iter().map(Path::new) {
             if !needed.iter().any(|needed| needed == name) {

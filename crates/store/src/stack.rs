@@ -11,6 +11,9 @@ use rustix::io::{Errno, Result};
 
 pub(crate) const OPAQUE: &str = "user.overlay.opaque";
 
+/// An overlay marks what it has copied up with this.
+pub const ORIGIN: &str = "user.overlay.origin";
+
 pub struct Stack {
     /// The directory in each layer that has it, topmost first, with that layer's position.
     levels: Vec<(usize, OwnedFd)>,
@@ -56,6 +59,11 @@ impl Stack {
         let stat =
             |(level, directory): &(usize, OwnedFd)| Some((tree::stat_entry(directory, name).ok()?, *level));
         self.levels.iter().find_map(stat)
+    }
+
+    /// How many layers have that name.
+    pub fn count(&self, name: &OsStr) -> usize {
+        self.levels.iter().filter(|(_, directory)| tree::stat_entry(directory, name).is_ok()).count()
     }
 
     pub fn child(&self, name: &OsStr) -> Result<Self> {

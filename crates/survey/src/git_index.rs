@@ -3,6 +3,11 @@
 //! A tracked file that is hidden would look deleted, and `git add -A` would commit that. Git leaves alone
 //! an entry that has the skip-worktree bit.
 
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use gabion_base::Time;
 use sha1::Digest;
 
 pub const MAX_SIZE: u64 = 1 << 30;
@@ -75,6 +80,16 @@ impl<'a> Index<'a> {
         let mut found = Vec::new();
         self.walk(|path, _| found.extend(wanted(path).then(|| path.to_vec())));
         found
+    }
+
+    /// Visits each path with the time and the size that its file had when git last looked.
+    pub fn each_file(&self, mut visit: impl FnMut(&Path, (Time, u32))) {
+        self.walk(|path, entry| {
+            let field =
+                |index: usize| entry.fixed.as_chunks().0.get(index).copied().map_or(0, u32::from_be_bytes);
+            let modified = Time(i64::from(field(2)) * 1_000_000_000 + i64::from(field(3)));
+            visit(Path::new(OsStr::from_bytes(path)), (modified, field(9)));
+        });
     }
 
     /// Whether git has noted the tree that the entries make up. Staging anything drops that note.
@@ -153,13 +168,8 @@ fn varint(bytes: &[u8]) -> Option<(usize, usize)> {
 }
 
 /// The git directory that a `.git` file of the project names, unless it is outside the project.
-pub fn linked_directory(
-    content: &[u8],
-    holder: &std::path::Path,
-    project: &std::path::Path,
-) -> Option<std::path::PathBuf> {
-    use std::os::unix::ffi::OsStrExt;
-    let target = std::ffi::OsStr::from_bytes(content.strip_prefix(b"gitdir: ")?.trim_ascii_end());
+pub fn linked_directory(content: &[u8], holder: &Path, project: &Path) -> Option<PathBuf> {
+    let target = OsStr::from_bytes(content.strip_prefix(b"gitdir: ")?.trim_ascii_end());
     let target = gabion_policy::paths::normalize(&holder.join(target));
     gabion_policy::paths::is_within(&target, project).then_some(target)
 }

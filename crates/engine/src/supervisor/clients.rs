@@ -93,6 +93,10 @@ impl Running<'_> {
                 return self.observed.interruption = Some(Interruption::Abandoned);
             }
             Some(Role::Attached(job)) => self.detach(*job),
+            // The starter is the first client. A copy gets a moment to take its draft away.
+            _ if self.run.is_brief() && id == 1 => {
+                self.stop_by = Some(self.began.elapsed() + Duration::from_secs(2))
+            }
             _ => {}
         }
         self.clients.remove(&id);

@@ -1,4 +1,4 @@
-//! Logs the files that a sandbox changed, each once for each version.
+//! Logs the files that a sandbox changed, each once for each version, and keeps what merging them will need.
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -13,6 +13,7 @@ use super::serve::Running;
 
 /// How long after a command of a lasting sandbox its files are looked at, so that a burst costs one look.
 const DELAY: Duration = Duration::from_millis(200);
+const SCAN_DELAY: Duration = Duration::from_millis(50);
 /// The looks take up at most about one part in this many of the time.
 const SHARE: u32 = 20;
 
@@ -22,6 +23,7 @@ pub(super) struct FileLog {
     due: Option<Instant>,
     last_look: Duration,
     is_looking: bool,
+    has_scanned: bool,
 }
 
 impl FileLog {
@@ -44,18 +46,35 @@ impl Running<'_> {
         if self.files.time_left() != Some(Duration::ZERO) {
             return;
         }
-        let (store, name, record, inbox) =
-            (self.store.clone(), self.sandbox.name.clone(), self.record.clone(), self.inbox.clone());
-        let look = move || {
-            let began = Instant::now();
-            let changes = store.sandbox(&name).and_then(|sandbox| {
-                gabion_review::changes(Subject { store: &store, sandbox: &sandbox, record: &record })
-            });
-            let listed = changes.map(|changes| changes.listed().into_iter().cloned().collect());
-            inbox.post(Message::Files(listed.unwrap_or_default(), began.elapsed()));
-        };
-        (self.files.due, self.files.is_looking) =
-            (None, std::thread::Builder::new().name("files".into()).spawn(look).is_ok());
+        let (inbox, began) = (self.inbox.clone(), Instant::now());
+        self.files.due = None;
+        self.files.is_looking = self.in_background(move |subject| {
+            let changes = gabion_review::changes(subject).unwrap_or_default();
+            gabion_review::keep_modified(subject, changes.listed());
+            inbox.post(Message::Files(changes.listed().into_iter().cloned().collect(), began.elapsed()));
+        });
+    }
+
+    /// A command that ends sooner leaves little time for an edit, and its end keeps what a merge needs.
+    pub fn first_scan_in(&self) -> Option<Duration> {
+        let is_wanted =
+            !self.files.has_scanned && self.record.is_reviewed() && !self.record.repositories.is_empty();
+        is_wanted.then(|| SCAN_DELAY.saturating_sub(self.began.elapsed()))
+    }
+
+    pub fn scan_when_due(&mut self) {
+        if self.first_scan_in() == Some(Duration::ZERO) {
+            self.files.has_scanned = true;
+            self.in_background(gabion_review::keep_uncommitted);
+        }
+    }
+
+    /// False if it could not be started.
+    fn in_background(&self, work: impl FnOnce(Subject<'_>) + Send + 'static) -> bool {
+        let (store, record) = (self.store.clone(), self.record.clone());
+        let Ok(sandbox) = store.sandbox(&self.sandbox.name) else { return false };
+        let run = move || work(Subject { store: &store, sandbox: &sandbox, record: &record });
+        std::thread::Builder::new().name("files".into()).spawn(run).is_ok()
     }
 
     pub fn hear_files(&mut self, changes: &[Change], took: Duration) {

@@ -6,7 +6,7 @@ use gabion_audit::Event;
 use gabion_base::{Context, Error, Result, Time, tree};
 use gabion_guest::protocol::FIRST_JOB;
 use gabion_policy::WorkspaceMode;
-use gabion_review::Changes;
+use gabion_review::{Changes, Subject};
 use gabion_store::{Area, Ending, Part};
 
 use super::clients::Role;
@@ -14,6 +14,7 @@ use super::files::file_event;
 use super::observed::{Interruption, Refusals, first_few};
 use super::serve::Running;
 use super::sessions::{KILLED, Session};
+use super::{Past, Restart};
 use crate::limits::Resource;
 use crate::news::{Blocked, News, Summary};
 use crate::{presets, prune};
@@ -150,6 +151,10 @@ impl Running<'_> {
     /// Logs each changed file of the project by its relative path, and of a writable mount by its full one.
     fn record_changes(&mut self, summary: &mut Summary) -> Result<()> {
         let mut project = if self.has_written() { self.changes()? } else { Changes::default() };
+        if !self.run.remove {
+            let subject = Subject { store: self.store, sandbox: &self.sandbox, record: &self.record };
+            gabion_review::keep_modified(subject, project.listed());
+        }
         for (root, survey) in std::mem::take(&mut self.live) {
             let Some(survey) = survey else {
                 if rustix::fs::stat(&root).is_ok_and(|stat| Time::changed(&stat) >= self.began_at) {
@@ -181,6 +186,9 @@ impl Running<'_> {
         self.log.record(Event::lifecycle("stopped", name, message));
         (self.record.ending, self.record.paused) =
             (Some(Ending { time: Time::now(), code: summary.code }), false);
+        if let Past::Own { record, restart: Restart::Brief, .. } = &self.run.past {
+            self.record.ending = record.ending.or(self.record.ending);
+        }
         let closed = match (summary.kept, self.run.is_lasting()) {
             (true, true) => self.sandbox.save_durably(&self.record).map(|()| None),
             (true, false) => self.sandbox.save(&self.record).map(|()| None),

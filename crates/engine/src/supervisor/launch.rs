@@ -45,7 +45,7 @@ pub(super) fn launch<'a>(store: &'a Store, run: &'a Run, client: &Channel) -> Re
     gabion_jail::reach_own_files()?;
     let jail = process::spawn(identity)?;
 
-    let _lease = matches!(run.past, Past::Saved(_)).then(|| store.lease_layers()).transpose()?;
+    let _lease = if let Past::Saved(saved) = &run.past { Some(store.lease_again(saved)?) } else { None };
     let (sandbox, id) = match (&run.past, run.name.as_deref()) {
         (Past::Own { record, .. }, Some(name)) => {
             let sandbox = store.sandbox(name)?;
@@ -92,8 +92,11 @@ impl<'a> Launcher<'a> {
 
         let created = Time::now();
         let mut record = record::begin(run, &self.id, created);
-        let limits =
-            Limits::new(settings, store.path(), record.deadline.map(|deadline| deadline.since(created)));
+        let limits = Limits::new(
+            settings,
+            store.path(),
+            record.deadline.filter(|_| !run.is_brief()).map(|deadline| deadline.since(created)),
+        );
         let mounts = MountTable::read()?;
         let request = Request {
             past: run.past.for_view(),
@@ -165,8 +168,9 @@ impl<'a> Launcher<'a> {
         gateway.publish(ports.into_iter().flatten().collect())?;
         let live_paths = live.iter().map(|(path, _)| path.as_path());
         let watch = Watch::new(limits, settings, cgroup.clone(), sandbox.path(), live_paths, created)?;
-        if let Past::Own { record, .. } = &run.past {
-            watch.take_over(record.ending.is_some_and(|ending| ending.code != 0));
+        if let Past::Own { record: last, .. } = &run.past {
+            record.is_over_disk =
+                watch.take_over(last.is_over_disk || last.ending.is_some_and(|ending| ending.code != 0));
         }
         let _ = rustix::process::chdir("/");
         Ok(Running {
@@ -202,6 +206,7 @@ impl<'a> Launcher<'a> {
             stop_by: None,
             files: FileLog::default(),
             is_closing: false,
+            has_said_behind: false,
         })
     }
 

@@ -50,12 +50,28 @@ pub struct Run {
 pub enum Past {
     None,
     Saved(Box<Saved>),
-    /// It has run before. It keeps `repositories` as it knows them, and with `keeps_base` its survey too.
+    /// It has run before. It keeps `repositories` as it knows them.
     Own {
         record: Box<Record>,
         repositories: Vec<Repository>,
-        keeps_base: bool,
+        restart: Restart,
     },
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Restart {
+    Asked,
+    /// Of a sandbox that was idle.
+    Unnoticed,
+    /// Of a stopped one, only for copies, and only while its starter stays.
+    Brief,
+}
+
+impl Restart {
+    /// Whether the user's edits since its last start still count as made meanwhile.
+    pub(crate) fn keeps_base(self, record: &Record) -> bool {
+        self != Self::Asked || record.project.is_some()
+    }
 }
 
 impl Run {
@@ -66,12 +82,21 @@ impl Run {
     pub fn is_lasting(&self) -> bool {
         self.command.is_empty()
     }
+
+    pub(crate) fn is_brief(&self) -> bool {
+        matches!(self.past, Past::Own { restart: Restart::Brief, .. })
+    }
 }
 
 /// Returns once its walls stand. It then needs no other process.
 pub fn start_lasting(store: &Store, run: &Run) -> Result<Started> {
-    match start(store, run)?.receive().cannot("hear the supervisor")? {
-        Some(News::Started(started)) => Ok(started),
+    start_held(store, run).map(|(_, started)| started)
+}
+
+pub(crate) fn start_held(store: &Store, run: &Run) -> Result<(Channel, Started)> {
+    let mut channel = start(store, run)?;
+    match channel.receive().cannot("hear the supervisor")? {
+        Some(News::Started(started)) => Ok((channel, started)),
         Some(News::Failed(error)) => Err(error),
         _ => Err(Error::new("the supervisor ended before the sandbox was up")),
     }

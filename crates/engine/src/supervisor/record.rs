@@ -8,7 +8,7 @@ use gabion_policy::paths::below;
 use gabion_store::{Launch, Place, Record, Sandbox, Store};
 use gabion_tiers::view::{self, View};
 
-use super::{Past, Run};
+use super::{Past, Restart, Run};
 use crate::config::Config;
 
 impl Past {
@@ -59,12 +59,12 @@ pub(super) fn begin(run: &Run, id: &str, now: Time) -> Record {
     let deadline =
         config.timeout_of_flag.or_else(default).filter(|limit| !limit.is_zero()).map(|limit| now.plus(limit));
     let record = match &run.past {
-        Past::Own { record, keeps_base, .. } => Record {
+        Past::Own { record, restart, .. } => Record {
             generation: record.generation + 1,
             epoch: record.epoch + 1,
-            since: if *keeps_base { record.since } else { now },
+            since: if restart.keeps_base(record) { record.since } else { now },
             // A restart that nobody asked for gives it no more time. A run's limit was for its command.
-            deadline: match record.deadline.filter(|earlier| *keeps_base && *earlier > now) {
+            deadline: match record.deadline.filter(|_| *restart != Restart::Asked) {
                 Some(earlier) => Some(earlier),
                 None => deadline.filter(|_| record.command.is_empty()),
             },
@@ -93,7 +93,7 @@ pub(super) fn begin(run: &Run, id: &str, now: Time) -> Record {
         supervisor: rustix::process::getpid().as_raw_nonzero().get(),
         boot: crate::sandboxes::boot_id(),
         remove_afterwards: run.remove,
-        lasting: run.is_lasting(),
+        lasting: if run.is_brief() { record.lasting } else { run.is_lasting() },
         paused: false,
         ending: None,
         ..record
@@ -108,7 +108,10 @@ pub(super) fn complete(
     view: &View,
     record: &mut Record,
 ) -> Result<()> {
-    let kept = if let Past::Own { record, keeps_base: true, .. } = &run.past { Some(record) } else { None };
+    let kept = match &run.past {
+        Past::Own { record, restart, .. } if restart.keeps_base(record) => Some(record),
+        _ => None,
+    };
     let ProjectFacts { withheld, trusted } = match &record.project {
         Some(copy) => ProjectFacts { withheld: copy.withheld.clone(), trusted: copy.trusted.clone() },
         None => ProjectFacts::of(view, &run.config),

@@ -78,6 +78,7 @@ pub(super) struct Running<'a> {
     pub files: FileLog,
     /// News waits until other commands can have the sandbox.
     pub is_closing: bool,
+    pub has_said_behind: bool,
 }
 
 impl Running<'_> {
@@ -104,7 +105,12 @@ impl Running<'_> {
         let deadlines = [self.limits.timeout, self.watch.first_check().filter(|_| self.observed.is_ready)];
         let left =
             deadlines.into_iter().flatten().map(|deadline| deadline.saturating_sub(self.began.elapsed()));
-        let others = [self.stop_by.map(|_| STOP_CHECK), self.stillness.time_left(), self.files.time_left()];
+        let others = [
+            self.stop_by.map(|_| STOP_CHECK),
+            self.stillness.time_left(),
+            self.files.time_left(),
+            self.first_scan_in(),
+        ];
         left.chain(others.into_iter().flatten())
             .chain(self.sessions.values().filter_map(Session::time_left))
             .min()
@@ -173,6 +179,7 @@ impl Running<'_> {
         }
         self.enforce_timeouts();
         self.look_at_files_when_due();
+        self.scan_when_due();
         if self.log.size() > MAX_LOG_SIZE {
             return Err(Error::new("the audit log passed 1 GiB, so the sandbox was stopped")
                 .fix("split the work into several runs"));

@@ -19,6 +19,9 @@ pub(super) const KILLED: u8 = nix::libc::SIGKILL as u8;
 const FILE_TOO_LARGE: u8 = nix::libc::SIGXFSZ as u8;
 /// How many commands that ended with nobody attached are remembered.
 const MOST_UNCLAIMED: usize = 32;
+/// Of the command line that `inspect` shows. The log has all of it.
+const MOST_WORDS: usize = 16;
+const LONGEST_WORD: usize = 200;
 const STREAMS: [Stream; 3] = [Stream::Stdout, Stream::Stderr, Stream::Terminal];
 
 pub(super) struct Session {
@@ -49,8 +52,10 @@ pub(super) struct Session {
 impl Session {
     pub fn new(job: &Job, timeout: Option<Duration>, client: Option<u32>) -> Self {
         let words = if let Work::Program(argv) = &job.work { argv.as_slice() } else { &[] };
+        let shorten =
+            |word: &std::ffi::OsString| text::lossy(&word.as_encoded_bytes()[..word.len().min(LONGEST_WORD)]);
         Self {
-            argv: words.iter().map(|word| text::lossy(word.as_encoded_bytes())).collect(),
+            argv: words.iter().take(MOST_WORDS).map(shorten).collect(),
             has_terminal: job.stdio.terminal.is_some(),
             pid: 0,
             started: Time::now(),
@@ -153,7 +158,8 @@ impl Running<'_> {
         let Some(session) = self.sessions.get_mut(&job) else { return };
         session.client = None;
         if session.argv.is_empty() {
-            self.tell_guest(&ToGuest::Kill(job));
+            self.tell_guest(&ToGuest::Control(job, Control::Input(Vec::new())));
+            self.tell_guest(&ToGuest::Control(job, Control::Close(Stream::Stdout)));
         }
         STREAMS
             .into_iter()

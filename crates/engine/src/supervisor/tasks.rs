@@ -17,7 +17,8 @@ use crate::news::{News, Started, Task};
 const MOST_COMMANDS: usize = 256;
 
 impl Running<'_> {
-    /// Whether a restart would go unnoticed.
+    /// Whether a restart would go unnoticed. One that can write to the host could steer the next start, so it is
+    /// restarted only when the user says so.
     pub fn is_idle(&self) -> bool {
         let is_empty = |directory| {
             tree::open_dir(directory, "").and_then(tree::entries).is_ok_and(|entries| entries.is_empty())
@@ -25,6 +26,7 @@ impl Running<'_> {
         let has_commands =
             self.sessions.iter().any(|(id, session)| session.is_running() || session.describe(*id).is_some());
         self.run.is_lasting()
+            && self.live.is_empty()
             && !self.record.paused
             && !has_commands
             && self.watch.is_empty()
@@ -33,6 +35,11 @@ impl Running<'_> {
 
     pub fn run_task(&mut self, client: u32, task: Task, may_be_stale: bool) -> Result<()> {
         let (name, config) = (&self.sandbox.name, &self.run.config);
+        if self.run.is_brief() && matches!(task.work, Work::Program(_)) {
+            return Err(
+                Error::new(format!("{name} is not running")).fix(format!("start it: gabion start {name}"))
+            );
+        }
         if self.record.paused {
             return Err(
                 Error::new(format!("{name} is paused")).fix(format!("let it go on: gabion resume {name}"))
@@ -45,12 +52,16 @@ impl Running<'_> {
         task.user.as_deref().map_or(Ok(()), |user| self.check_user(user))?;
         let exposed = self.sentry.exposed(self.store, &config.settings);
         let subject = Subject { store: self.store, sandbox: &self.sandbox, record: &self.record };
-        let is_behind =
-            || gabion_review::settlement(subject, false).is_ok_and(|settlement| settlement.is_behind);
-        if may_be_stale && self.is_idle() && (!exposed.is_empty() || is_behind()) {
+        let may_restart = may_be_stale && self.is_idle();
+        let is_news = !self.has_said_behind && matches!(task.work, Work::Program(_));
+        let is_behind = (may_restart || is_news)
+            && gabion_review::settlement(subject, false).is_ok_and(|settlement| settlement.is_behind);
+        if may_restart && (!exposed.is_empty() || is_behind) {
             self.dismiss(client, &News::Stale);
             return Ok(());
         }
+        let is_behind = is_behind && is_news;
+        self.has_said_behind |= is_behind;
         for (overlay, is_writable) in &self.overlays {
             gabion_jail::forget_lookups(overlay.as_fd(), *is_writable)
                 .cannot("bring the project up to date")?;
@@ -71,7 +82,10 @@ impl Running<'_> {
         self.log_copy(&job);
         self.sessions.insert(id, Session::new(&job, timeout, (!task.is_detached).then_some(client)));
         self.tell_guest(&ToGuest::Run(id, job));
-        self.tell(client, &News::Started(Started { command: id, exposed, ..self.started.clone() }));
+        self.tell(
+            client,
+            &News::Started(Started { command: id, exposed, is_behind, ..self.started.clone() }),
+        );
         self.set_role(client, if task.is_detached { Role::Dismissed } else { Role::Attached(id) });
         Ok(())
     }

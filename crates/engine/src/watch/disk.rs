@@ -83,13 +83,12 @@ impl DiskMeter {
         })
     }
 
-    pub fn take_over(&mut self, may_be_over: bool) {
+    pub fn take_over(&mut self, may_be_over: bool) -> bool {
         self.next_walk = Instant::now();
-        if may_be_over {
-            let limit = std::mem::replace(&mut self.limit, UNLIMITED);
-            let used = self.walk(&Processes(None));
-            self.limit = if used >= limit { used + ROOM_TO_TIDY } else { limit };
-        }
+        let limit = std::mem::replace(&mut self.limit, UNLIMITED);
+        let used = if may_be_over { self.walk(&Processes(None)) } else { 0 };
+        self.limit = if used >= limit { used + ROOM_TO_TIDY } else { limit };
+        used >= limit
     }
 
     /// How much more may be written at least. `None` once the limit is reached.

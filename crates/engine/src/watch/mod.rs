@@ -95,8 +95,9 @@ impl Watch {
     }
 
     /// For a sandbox that has files already. One that `may_be_over` its limit gets the room to delete some.
-    pub fn take_over(&self, may_be_over: bool) {
-        lock(&self.gauges).disk.take_over(may_be_over);
+    /// Returns whether it is.
+    pub fn take_over(&self, may_be_over: bool) -> bool {
+        lock(&self.gauges).disk.take_over(may_be_over)
     }
 
     /// Whether nothing runs but the guest.

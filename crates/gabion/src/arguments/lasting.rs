@@ -57,7 +57,7 @@ pub struct CommandOptions {
     /// End it and all that it started after this long; 0 for never [default: 1h, or none with a terminal or --detach]
     #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]
     pub timeout: Option<String>,
-    /// Do not name the hosts that were blocked
+    /// Print no notes, such as of the hosts that were blocked
     #[arg(short, long)]
     pub quiet: bool,
 }
@@ -66,7 +66,7 @@ pub struct CommandOptions {
 pub struct Attach {
     /// The sandbox
     pub name: String,
-    /// The command's number [default: the latest that nobody is attached to]
+    /// The command's number [default: the latest, and one that is detached before any other]
     pub number: Option<u32>,
 }
 
@@ -169,6 +169,9 @@ pub struct Rollback {
     /// The snapshot
     #[arg(value_name = "SNAP")]
     pub snapshot: String,
+    /// Do not ask about unapplied changes
+    #[arg(short, long)]
+    pub force: bool,
 }
 
 #[derive(Args)]

@@ -197,7 +197,11 @@ impl Relay {
                     }
                     News::Report(report) => self.hear(report),
                     News::Failed(error) => return Err(error),
-                    News::Detached => return Ok(None),
+                    News::Detached => {
+                        return Err(Error::new(
+                            "another `gabion attach` has taken the command over, and it goes on there",
+                        ));
+                    }
                     News::Stale | News::Status(_) | News::Done => {}
                     News::Finished(summary) => {
                         self.input
@@ -332,7 +336,7 @@ impl Relay {
             }
             Signal::SIGHUP if self.terminal.as_ref().is_some_and(Terminal::is_gone) => self.hang_up(),
             Signal::SIGQUIT if self.quit_detaches => self.is_detached = true,
-            Signal::SIGHUP if self.can_detach => self.is_detached = true,
+            Signal::SIGHUP if self.can_detach => self.hang_up(),
             // With no terminal the command's process group is an orphan, for which the kernel drops SIGTSTP.
             Signal::SIGTSTP if self.terminal.is_none() => {
                 self.signal_command(Signal::SIGSTOP);
@@ -344,9 +348,9 @@ impl Relay {
 
     fn hang_up(&mut self) {
         (self.terminal, self.outputs[Stream::Terminal as usize]) = (None, None);
-        self.is_detached = self.can_detach;
-        if self.is_detached {
-            return;
+        // The command goes on, and whoever waits for this process must not take it for done.
+        if self.can_detach {
+            std::process::exit(128 + Signal::SIGHUP as i32);
         }
         self.hung_up = Some(Instant::now());
         self.signal_command(Signal::SIGHUP);

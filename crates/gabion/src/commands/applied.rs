@@ -2,18 +2,19 @@
 
 use std::collections::{HashMap, HashSet};
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use gabion_base::text::{self, count};
-use gabion_review::{Action, Applied, Change, Changes, HistoryPlan, Hold, Outcome, RefChange};
+use gabion_review::{Action, Applied, Change, Changes, HistoryPlan, Hold, Kind, Outcome, RefChange};
 use serde_json::{Value, json};
 
-use super::listing::{self, change_json, change_line, short};
+use super::listing::{self, as_typed, change_json, change_line, short};
 use super::summary;
 use crate::say;
 
 pub struct Report<'a> {
     name: &'a str,
+    project: &'a Path,
     pub done: Vec<&'a Change>,
     /// Each with where the sandbox's version was put.
     conflicts: Vec<(&'a Change, Option<&'a PathBuf>)>,
@@ -28,6 +29,7 @@ pub struct Report<'a> {
 impl<'a> Report<'a> {
     pub fn new(
         name: &'a str,
+        project: &'a Path,
         changes: &'a Changes,
         applied: &'a Applied<'a>,
         history: &'a HistoryPlan,
@@ -49,7 +51,17 @@ impl<'a> Report<'a> {
             }
         }
         let (remaining, can_be_undone) = (afterwards.map_or(left, Changes::listed), applied.entry.is_some());
-        Self { name, done, conflicts, remaining, history, afterwards, can_be_undone, is_removed: false }
+        Self {
+            name,
+            project,
+            done,
+            conflicts,
+            remaining,
+            history,
+            afterwards,
+            can_be_undone,
+            is_removed: false,
+        }
     }
 
     /// Whether all that was asked for has happened.
@@ -119,10 +131,12 @@ impl<'a> Report<'a> {
                 (None, Some(_)) => format!("the sandbox's version is in: gabion diff {name}"),
                 (None, None) => "the sandbox deleted it".to_owned(),
             };
-            format!(
-                "conflict: {} changed on the host meanwhile, and was left alone; {own}",
-                text::path(&change.path)
-            )
+            let what = match (change.host, change.kind) {
+                (None, Kind::Modified) => "was removed on the host meanwhile",
+                (None, _) => "has no place, as the host has removed or filled its directory meanwhile",
+                _ => "changed on the host meanwhile, and was left alone",
+            };
+            format!("conflict: {} {what}; {own}", text::path(&change.path))
         };
         let advice = format!("to settle one: gabion apply {name} --prefer host|sandbox -- PATH");
         self.conflicts.iter().map(describe).chain((!self.conflicts.is_empty()).then_some(advice)).collect()
@@ -134,7 +148,7 @@ impl<'a> Report<'a> {
             Hold::Always(reason) => Some(format!("never applied: {} ({reason})", text::path(&change.path))),
             Hold::UntilNamed(reason) => Some(format!(
                 "held back, as {reason}; to take it: gabion apply {name} -- {}",
-                word(&change.path)
+                as_typed(&change.path, self.project)
             )),
         };
         let ignored = self.remaining.iter().filter(|change| change.ignored.is_some()).count();
@@ -149,7 +163,8 @@ impl<'a> Report<'a> {
         let (name, refs) = (self.name, self.history.refs());
         let describe = |change: &&RefChange| match (&change.hold, &change.action) {
             (Some((reason, paths)), _) => {
-                let paths = paths.iter().map(word).collect::<Vec<_>>().join(" ");
+                let paths =
+                    paths.iter().map(|path| as_typed(path, self.project)).collect::<Vec<_>>().join(" ");
                 Some(format!(
                     "{} is held back, as {reason}; to take it: gabion apply {name} -- {paths}",
                     short(&change.name)
@@ -166,10 +181,12 @@ impl<'a> Report<'a> {
         let advice = unasked.and_then(|left| summary::history(&left.tally())).map(|history| {
             format!("git's history stays in the sandbox ({history}); to take it: gabion apply {name}")
         });
-        refs.iter().filter_map(describe).chain(advice).collect()
+        let diverted = refs.iter().find_map(|change| {
+            if let Action::Diverted(other, _) = &change.action { Some(short(other)) } else { None }
+        });
+        let merge = diverted.filter(|_| !self.done.is_empty() && self.can_be_undone).map(|other| {
+            format!("to merge them instead of having their files uncommitted: gabion undo && gabion apply {name} -- .git && git merge {other}")
+        });
+        refs.iter().filter_map(describe).chain(merge).chain(advice).collect()
     }
-}
-
-fn word(path: impl AsRef<std::ffi::OsStr>) -> String {
-    text::word(path.as_ref().as_encoded_bytes())
 }

@@ -90,6 +90,7 @@ fn ask_about_each(stored: &Stored, selection: &Selection<'_>) -> Result<Answers>
 /// Unless `lists`, standard output is left to the sandbox's command.
 pub fn apply_to(mut stored: Stored, arguments: &arguments::Apply, lists: bool) -> Result<u8> {
     let (name, dry_run) = (stored.sandbox.name.clone(), arguments.dry_run);
+    let project = stored.record.workspace.clone();
     let chosen = listing::in_project(&arguments.paths, &stored)?;
     let selection = Selection { chosen: &chosen, ignored: arguments.ignored };
     let answers = arguments.interactive.then(|| ask_about_each(&stored, &selection)).transpose()?;
@@ -126,7 +127,7 @@ pub fn apply_to(mut stored: Stored, arguments: &arguments::Apply, lists: bool) -
         uninterrupted(|| gabion_review::apply(stored.subject(), &turn, &changes, &mut history, &request))?;
 
     let afterwards = if dry_run { None } else { Some(stored.changes()?) };
-    let mut report = Report::new(&name, &changes, &applied, &history, afterwards.as_ref());
+    let mut report = Report::new(&name, &project, &changes, &applied, &history, afterwards.as_ref());
     report.is_removed =
         !stored.record.lasting && afterwards.as_ref().is_some_and(|left| left.tally().is_empty());
     if applied.entry.is_some() {

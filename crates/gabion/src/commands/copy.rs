@@ -18,7 +18,7 @@ use gabion_policy::paths::below;
 use gabion_store::Store;
 use rustix::fs::{Mode, OFlags, ResolveFlags};
 
-use super::current_directory;
+use super::{current_directory, summary};
 use crate::arguments;
 
 /// The sandbox's name and the path in it, unless this is a path of the host. `./a:b` is one.
@@ -47,7 +47,7 @@ pub fn copy(store: &Store, arguments: &arguments::Cp) -> Result<()> {
     } else {
         copy_out(&mut stored, inside, destination)
     };
-    let stopped = was_stopped.then(|| stored.put_back_to_sleep()).transpose();
+    let stopped = was_stopped.then(|| stored.stop(Duration::ZERO)).transpose();
     copied.and(stopped.map(drop))
 }
 
@@ -100,6 +100,13 @@ fn copy_in(stored: &mut Stored, source: &Path, destination: PathBuf) -> Result<(
 
 fn copy_out(stored: &mut Stored, source: PathBuf, destination: &Path) -> Result<()> {
     let (open, name) = (opener(&stored.record.workspace)?, transfer::own_name(&source).map(OsStr::to_owned));
+    // A file is replaced by a rename, which would be the end of a device.
+    let is_special = destination.metadata().is_ok_and(|about| !about.is_file() && !about.is_dir());
+    let parent = std::path::absolute(destination).ok().and_then(|whole| whole.parent()?.canonicalize().ok());
+    if is_special || parent.is_some_and(|parent| parent == Path::new("/dev") || parent.starts_with("/proc")) {
+        return Err(Error::new(format!("{} is not a file or a directory", text::path(destination)))
+            .fix(format!("to print a file: gabion exec {} -- cat PATH", stored.sandbox.name)));
+    }
     let mut job = Job::start(stored, Work::Send(source))?;
     let received = transfer::receive(&mut job, destination, name.as_deref(), &open);
     job.finish(received)
@@ -125,7 +132,12 @@ impl Job {
             user: None,
             is_detached: false,
         };
-        Ok(Self { channel: stored.run(task)?.0, output: VecDeque::new(), is_input_taken: true, end: None })
+        Ok(Self {
+            channel: stored.run(task, summary::warn_untrusted)?.0,
+            output: VecDeque::new(),
+            is_input_taken: true,
+            end: None,
+        })
     }
 
     fn hear(&mut self) -> io::Result<()> {

@@ -14,7 +14,7 @@ use gabion_store::{Place, Store};
 
 use super::summary;
 use crate::attach::{Attachment, Interrupt};
-use crate::{arguments, say};
+use crate::{arguments, ask, say};
 
 /// The user's own, if the sandbox has it.
 const START_SHELL: &str =
@@ -51,8 +51,8 @@ pub fn exec(store: &Store, arguments: arguments::Exec) -> Result<u8> {
         is_detached: arguments.detach,
     };
 
-    let (channel, started) = Stored::open(store, &arguments.name)?.run(task)?;
-    summary::warn_exposed(&started);
+    let (channel, started) = Stored::open(store, &arguments.name)?.run(task, summary::warn_untrusted)?;
+    summary::warn_stale(&started, options.quiet);
     if arguments.detach {
         return say::report(|out| writeln!(out, "{}", started.command)).map(|()| 0);
     }
@@ -65,12 +65,12 @@ pub fn attach(store: &Store, arguments: &arguments::Attach) -> Result<u8> {
     let attachable = || status.commands.iter().rev().filter(|command| command.id > 0);
     let found = match arguments.number {
         Some(number) => attachable().find(|command| command.id == number),
-        None => attachable().find(|command| !command.is_attached),
+        None => attachable().min_by_key(|command| command.is_attached),
     };
     let command = found.ok_or_else(|| {
         let which = arguments
             .number
-            .map_or("no detached command".to_owned(), |number| format!("no command {number}"));
+            .map_or("no command to attach to".to_owned(), |number| format!("no command {number}"));
         let known: Vec<String> = attachable()
             .map(|command| format!("{} ({})", command.id, text::command_line(&command.argv)))
             .collect();
@@ -81,6 +81,9 @@ pub fn attach(store: &Store, arguments: &arguments::Attach) -> Result<u8> {
     })?;
     let attachment = if command.has_terminal { Attachment::new()? } else { Attachment::without_terminal() };
     let (channel, started) = stored.attach(command.id)?;
+    if command.has_terminal && ask::is_possible() {
+        say::line(format!("attached to command {}; Ctrl-P and then Ctrl-Q leaves it running", command.id));
+    }
     follow(attachment.resumed(), channel, &started, false)
 }
 

@@ -52,10 +52,24 @@ pub fn set_paused(store: &Store, arguments: &arguments::Names, paused: bool) -> 
 }
 
 pub fn reset(store: &Store, arguments: &arguments::Reset) -> Result<()> {
-    let (name, mut stored) = (&arguments.name, Stored::open(store, &arguments.name)?);
-    let at_stake = (!arguments.force && ask::is_possible()).then(|| stored.unapplied().ok()).flatten();
-    if at_stake.is_some_and(|tally| tally.has_work() && !ask::confirm(&summary::throw_away(name, &tally))) {
-        return Err(Error::new(format!("{name} was not reset")));
+    go_back(store, &arguments.name, None, arguments.force)
+}
+
+/// To a snapshot, or to how it was created. Only a terminal is asked, since losing changes is the point.
+pub fn go_back(store: &Store, name: &str, snapshot: Option<&str>, force: bool) -> Result<()> {
+    let mut stored = Stored::open(store, name)?;
+    snapshot.map(|snapshot| store.snapshot(snapshot)).transpose()?;
+    let at_stake = stored.unapplied().ok().filter(|tally| tally.has_work());
+    if at_stake.is_some_and(|tally| {
+        !force && ask::is_possible() && !ask::confirm(&summary::throw_away(name, &tally))
+    }) {
+        return Err(Error::new(format!("{name} stays as it is")));
     }
-    stored.go_back(None).map(|()| say::line(format!("{name} is as it was created")))
+    stored.go_back(snapshot)?;
+    let place = snapshot.map_or("as it was created".to_owned(), |snapshot| {
+        format!("back at {snapshot}, with its files and no processes")
+    });
+    let dropped = at_stake.map(|tally| format!("; until now it had {}", summary::describe(&tally)));
+    say::line(format!("{name} is {place}{}", dropped.unwrap_or_default()));
+    Ok(())
 }

@@ -16,6 +16,9 @@ use super::current_directory;
 pub fn named(store: &Store, name: &str) -> Result<Option<Stored>> {
     match Stored::open(store, name) {
         Err(_) if store.sandbox(name).is_err() && store.logs().iter().any(|log| log.name == name) => Ok(None),
+        Err(error) if store.sandbox(name).is_err() && Path::new(name).symlink_metadata().is_ok() => {
+            Err(error.fix(format!("put -- before a path: -- {}", text::word(name))))
+        }
         found => found.map(Some),
     }
 }
@@ -26,6 +29,15 @@ pub fn in_project(paths: &[PathBuf], stored: &Stored) -> Result<Vec<PathBuf>> {
     let base = if stored.belongs_to(&current) { &current } else { project };
     let relative = |whole: PathBuf| below(&whole, project).map_or(whole.clone(), Path::to_owned);
     Ok(paths.iter().map(|path| relative(normalize(&base.join(path)))).collect())
+}
+
+/// A path of the project, as the user would type it here.
+pub fn as_typed(path: &Path, project: &Path) -> String {
+    let current = std::env::current_dir().unwrap_or_default();
+    let here = below(&current, project).unwrap_or(Path::new(""));
+    let shared = here.ancestors().find(|above| is_within(path, above)).unwrap_or(Path::new(""));
+    let up = std::iter::repeat_n(Path::new(".."), here.iter().count() - shared.iter().count());
+    text::word(up.chain(below(path, shared)).collect::<PathBuf>().as_os_str().as_encoded_bytes())
 }
 
 /// Whether naming `path` asks for the history of the repository at `dot_git`.

@@ -10,7 +10,7 @@ use gabion_store::{Saved, Store};
 use serde_json::{Value, json};
 
 use super::inspect::size;
-use super::{for_each, listing, summary};
+use super::{for_each, lifecycle, listing, summary};
 use crate::arguments::{self, SnapshotsAction};
 use crate::say;
 
@@ -67,10 +67,8 @@ pub fn snapshots(store: &Store, arguments: &arguments::Snapshots) -> Result<u8> 
     say::table(&std::iter::once(heading).chain(all.iter().map(row)).collect::<Vec<_>>()).map(|()| 0)
 }
 
-pub fn rollback(store: &Store, arguments::Rollback { name, snapshot }: &arguments::Rollback) -> Result<()> {
-    Stored::open(store, name)?.go_back(Some(snapshot))?;
-    say::line(format!("{name} is back at {snapshot}: its {FILES_ALONE}"));
-    Ok(())
+pub fn rollback(store: &Store, arguments: &arguments::Rollback) -> Result<()> {
+    lifecycle::go_back(store, &arguments.name, Some(&arguments.snapshot), arguments.force)
 }
 
 pub fn fork(store: &Store, arguments: &arguments::Fork) -> Result<()> {

@@ -116,13 +116,18 @@ pub fn conclude_command(summary: &Summary, quiet: bool) {
     say::lines(limits.map(|(_, message)| message.clone()).chain(network));
 }
 
-pub fn warn_exposed(Started { name, exposed: (exposed, total), .. }: &Started) {
-    if *total > 0 {
+pub fn warn_stale(Started { name, exposed: (exposed, total), is_behind, .. }: &Started, quiet: bool) {
+    if *is_behind && !quiet {
         say::lines([
             format!(
-                "{name} can read {}, which appeared while it had processes running",
-                some_of(exposed, *total)
+                "{name} has not caught up with your latest commit, or with your edits to files that you applied"
             ),
+            format!("fix: gabion stop {name} && gabion start {name}"),
+        ]);
+    }
+    if *total > 0 {
+        say::lines([
+            format!("{name} can read {}, which appeared after its start", some_of(exposed, *total)),
             format!("fix: gabion stop {name} && gabion start {name}"),
         ]);
     }

@@ -1,13 +1,15 @@
 //! `undo`.
 
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use gabion_base::text::{self, count};
 use gabion_base::{Error, Result};
+use gabion_engine::prune::EXPIRY;
 use gabion_engine::sandboxes;
 use gabion_policy::paths::is_within;
-use gabion_review::Undoable;
+use gabion_policy::units::show_duration;
+use gabion_review::{Undoable, UndoneRef};
 use gabion_store::Store;
 use serde_json::json;
 
@@ -20,7 +22,12 @@ fn latest(store: &Store, name: Option<&str>) -> Result<Undoable> {
     applies.retain(Undoable::is_apply);
     let project = match name {
         Some(name) => applies.iter().find(|apply| apply.sandbox() == name).map(Undoable::project),
-        None => applies.iter().map(Undoable::project).filter(|project| is_within(&current, project)).max(),
+        None => {
+            let projects = || applies.iter().map(Undoable::project);
+            let in_repository =
+                || projects().find(|project| is_within(project, &current) && current.join(".git").exists());
+            projects().filter(|project| is_within(&current, project)).max().or_else(in_repository)
+        }
     };
     let Some(index) = applies.iter().position(|apply| Some(apply.project()) == project) else {
         let meant = name.and_then(|name| gabion_policy::nearest(name, applies.iter().map(Undoable::sandbox)));
@@ -54,23 +61,35 @@ pub fn undo(store: &Store, arguments: &arguments::Undo) -> Result<()> {
     own().filter(|_| !arguments.dry_run).inspect(|stored| stored.log("undone", None));
     if arguments.format.json {
         let list = |paths: &[PathBuf]| paths.iter().map(|path| listing::lossy(path)).collect::<Vec<_>>();
-        let refs: Vec<_> =
-            undone.refs.iter().map(|(name, was)| json!({ "ref": name, "from": was })).collect();
+        let describe = |moved: &UndoneRef| json!({ "ref": moved.name, "from": moved.from, "to": moved.to, "kept_as": moved.kept_as });
+        let refs: Vec<_> = undone.refs.iter().map(describe).collect();
         say::json(&json!({
             "name": undone.sandbox,
             "restored": list(&undone.restored),
             "removed": list(&undone.removed),
             "history": refs,
             "edited": undone.edited,
+            "only_copy": undone.only_copy.as_deref().map(listing::lossy),
         }))?;
     } else {
         say::report(|out| {
             for (word, paths) in [("removed", &undone.removed), ("restored", &undone.restored)] {
                 paths.iter().rev().try_for_each(|path| writeln!(out, "{word:8}  {}", text::path(path)))?;
             }
-            undone.refs.iter().try_for_each(|(name, was)| {
-                let was = was.as_ref().map(|was| format!("  (was at {})", listing::short(was)));
-                writeln!(out, "{:8}  {}{}", "put back", listing::short(name), was.unwrap_or_default())
+            undone.refs.iter().try_for_each(|moved| {
+                let word = if moved.to.is_some() { "put back" } else { "removed" };
+                let place = moved
+                    .directory
+                    .strip_prefix(apply.project())
+                    .ok()
+                    .filter(|inner| *inner != Path::new(".git"));
+                let place = place.map(|inner| format!(" in {}", text::path(inner))).unwrap_or_default();
+                let was = moved
+                    .from
+                    .as_ref()
+                    .map(|was| format!("  (was at {})", listing::short(was)))
+                    .unwrap_or_default();
+                writeln!(out, "{word:8}  {}{place}{was}", text::escape(&moved.name))
             })
         })?;
     }
@@ -80,14 +99,21 @@ pub fn undo(store: &Store, arguments: &arguments::Undo) -> Result<()> {
     );
     let mut lines = vec![format!("{verb} the apply of {}: {}", apply.sandbox(), count(files, "file"))];
     lines.extend(undone.edited.iter().map(|edited| format!("left alone, as it has changed since: {edited}")));
-    lines.extend(match &undone.sandbox {
-        _ if arguments.dry_run => None,
-        Some(name) => Some(format!("the changes are in the sandbox again: gabion diff {name}")),
-        None => Some(format!(
-            "the sandbox is gone, so the files that were taken out are in {}",
-            text::path(&undone.displaced)
-        )),
-    });
+    let kept =
+        undone.refs.iter().filter_map(|moved| Some((listing::short(&moved.name), moved.kept_as.as_ref()?)));
+    let mut elsewhere: Vec<String> = kept
+        .map(|(name, kept)| format!("no sandbox has the commits of {name}, so they are kept as {kept}"))
+        .collect();
+    elsewhere.extend(undone.only_copy.as_ref().map(|path| {
+        format!(
+            "no sandbox has all the files that were taken out, so for {} they are in {}",
+            show_duration(EXPIRY),
+            text::path(path)
+        )
+    }));
+    let back = undone.sandbox.as_ref().filter(|_| elsewhere.is_empty());
+    lines.extend(back.map(|name| format!("the changes are in the sandbox again: gabion diff {name}")));
+    lines.extend(elsewhere);
     say::lines(lines);
     Ok(())
 }

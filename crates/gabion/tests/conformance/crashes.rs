@@ -161,3 +161,25 @@ fn a_full_or_read_only_project_is_left_as_it_was() {
     assert_eq!(world.snapshot(), before);
     world.host("umount -l $PWD").ok();
 }
+
+#[test]
+fn a_rollback_does_without_a_stage_that_git_has_cleaned_away() {
+    let world = World::new();
+    world.host("echo old > a; echo old > b; echo old > c").ok();
+    let before = world.snapshot();
+    world.run("", "rm a; echo new > b; echo new > c").ok();
+    with_fault(&world, "renameat2:when=3", "signal=KILL", "apply").exits(137);
+    world.host("grep -q new b; rm -r .gabion-apply-*; $GABION ls").exits(0).says("rolled back");
+    assert_eq!(world.snapshot(), before);
+}
+
+#[test]
+fn a_directory_that_cannot_be_listed_costs_no_layer() {
+    let world = World::new();
+    world.run("--name box", "echo a > file").ok();
+    world.host("$GABION snapshot box saved; $GABION rm --force box").ok();
+    world
+        .host("strace -o /dev/null -P $GABION_HOME/snapshots -e inject=getdents64:error=EIO $GABION prune")
+        .ok();
+    assert_eq!(world.run("--snapshot saved", "cat file").ok(), "a\n");
+}

@@ -258,3 +258,96 @@ fn what_the_user_staged_and_stashed_is_kept() {
     world.host("git commit -qm mine").ok();
     world.gabion("undo").exits(125).says("refs/heads/main");
 }
+
+#[test]
+fn a_branch_stays_while_its_commits_are_held_back_elsewhere() {
+    let world = repository();
+    world.host("git switch -qc feature; git commit -q --allow-empty -m mine; git switch -q main").ok();
+    world
+        .run(
+            "",
+            "git merge -q feature; touch .bashrc; git add .; git commit -qm planted; git branch -qd feature",
+        )
+        .ok();
+    world.gabion("apply").exits(0).says("feature is held back");
+    assert_eq!(subjects(&world, "feature"), "mine start");
+}
+
+#[test]
+fn only_what_the_user_has_seen_approves_a_commit() {
+    for (script, named) in [
+        ("echo unseen > .bashrc; git add .; git commit -qm planted; echo harmless > .bashrc", ".bashrc"),
+        (
+            "mkdir bare; touch bare/HEAD bare/config bare/plain; git add .; git commit -qm planted",
+            "bare/plain",
+        ),
+    ] {
+        let world = repository();
+        world.run("--name box", script).ok();
+        world.gabion(&format!("apply box -- {named} .git")).exits(0).says("main is held back");
+        assert_eq!(subjects(&world, "main"), "start");
+    }
+}
+
+#[test]
+fn a_diverted_branch_that_the_user_has_checked_out_stays_where_it_is() {
+    let world = repository();
+    world.create("box", "");
+    world.exec("box", "git commit -q --allow-empty -m first; sleep 600 &").ok();
+    world.host("git commit -q --allow-empty -m user; $GABION apply; git switch -q gabion/box/main").ok();
+    world.exec("box", "touch .bashrc; git add .; git commit -qm planted").says("has not caught up").ok();
+    world.gabion("apply").exits(0).says("gabion-box-");
+    assert_eq!(subjects(&world, "HEAD"), "first start");
+}
+
+#[test]
+fn the_advice_for_a_diverted_branch_works() {
+    let world = repository();
+    world.run("--name box", "echo new > file; git commit -qam agent").ok();
+    let applied = world.host("echo mine > outer; git commit -qam user; $GABION apply").exits(0).stderr;
+    let advice = applied.lines().find_map(|line| line.split_once("uncommitted: ")).unwrap().1;
+    world.host(&advice.replace("gabion ", "$GABION ")).ok();
+    assert_eq!(
+        world.host("git status --short; git rev-list --count HEAD; cat file outer").ok(),
+        "4\nnew\nmine\n"
+    );
+}
+
+#[test]
+fn an_unfinished_rebase_leaves_the_users_head_alone() {
+    let world = repository();
+    world.host("git branch topic; echo main > file; git commit -qam main; git switch -q topic; echo topic > file; git commit -qam topic").ok();
+    world.run("", "git rebase main").fails();
+    world.gabion("apply").exits(0).says("in the middle of a rebase").never_says("removed the sandbox");
+    assert_eq!(world.host("git symbolic-ref HEAD").ok(), "refs/heads/topic\n");
+}
+
+#[test]
+fn large_files_and_new_repositories_arrive_under_an_agents_directory_too() {
+    let mut world = World::new();
+    world.write("~/.claude/worktrees/one/file", "");
+    world.project = world.path("~/.claude/worktrees/one");
+    let script = "git init -q sub; cd sub; git commit -q --allow-empty -m inside; id=$(echo large | sha256sum | cut -c-64)
+        mkdir -p .git/lfs/objects/aa/bb; cd .git/lfs/objects/aa/bb; echo large > $id; echo forged > $(echo $id | tr 0-9 1-90)";
+    world.run("--apply", script).ok();
+    assert_eq!(world.host("cd sub; git log --format=%s; cat .git/lfs/objects/*/*/*").ok(), "inside\nlarge\n");
+}
+
+#[test]
+fn undo_leaves_a_repository_that_is_in_use() {
+    for (script, meanwhile) in [
+        ("git init -q; git commit -q --allow-empty -m inside", "git worktree add -q ../linked"),
+        (
+            "git commit -q --allow-empty -m inside; git branch topic; git reset -q HEAD~",
+            "git switch -q topic",
+        ),
+    ] {
+        let world = World::new();
+        (!script.contains("init")).then(|| world.commit_all());
+        world.run("--apply", script).ok();
+        world.host(meanwhile).ok();
+        world.gabion("undo").exits(125).says("nothing was undone");
+        world.gabion("undo --keep-edited").ok();
+        assert_eq!(subjects(&world, "-1"), "inside");
+    }
+}

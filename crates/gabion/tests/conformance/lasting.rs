@@ -93,7 +93,7 @@ fn a_detached_command_can_be_attached_to_again() {
         world.host(&format!("echo typed | $GABION attach box {number}")).exits(5).stdout,
         "early\ntyped\n"
     );
-    world.gabion("attach box").exits(125).says("no detached command");
+    world.gabion("attach box").exits(125).says("no command");
 
     let mut command = world.command(&*GABION);
     let mut running = Running::of(command.args([
@@ -325,6 +325,61 @@ fn a_sandbox_that_filled_its_disk_can_be_started_and_tidied() {
         .exec("box", "for i in $(seq 8); do head -c 3m /dev/zero > $i; done; sleep 30")
         .exits(137)
         .says("disk limit");
-    world.gabion("start box").ok();
+    world.host("$GABION start box; $GABION stop box; $GABION start box").ok();
     world.exec("box", "sleep 0.5; rm *").ok();
+}
+
+#[test]
+fn a_link_that_appears_later_opens_nothing_at_a_restart() {
+    let world = World::new();
+    world.write("~/private/decoy", SECRET);
+    world.write("~/data/inner/file", "");
+    world.write("sub/file", "");
+    world.create("box", "--mount ~/data:/data:rw --mount ~/data/inner:/inner:rw");
+    world.exec("box", "mv /data/inner /data/aside; ln -s ../private /data/inner; touch /data/.env").ok();
+    world.exec("box", "cat /inner/decoy").fails();
+    world.host("$GABION stop box; $GABION start box").exits(125).says("now leads to");
+    world
+        .host(
+            "cd sub; $GABION create --name below; $GABION stop below; cd ..; rm -r sub; ln -s ../private sub",
+        )
+        .ok();
+    world.gabion("start below").exits(125).says("now leads to");
+}
+
+#[test]
+fn a_restart_copes_with_what_either_side_did_to_the_home_directory() {
+    let mut world = World::new();
+    world.write("~/code/shop/file", "");
+    world.project = world.path("~/code/shop");
+    world.write("~/.npmrc", "fund=old\n");
+    world.create("box", "");
+    world.exec("box", "cd; mv code moved; ln -s moved code; mkdir -p .cache/pip; echo own > .cache/pip/file; echo '# own' >> .gitconfig").ok();
+    world.host("mkdir -p ~/.cache/pip; echo fund=new > ~/.npmrc; $GABION snapshot box saved").ok();
+    assert_eq!(
+        world.exec("box", "test -e file; cd; cat .cache/pip/file .npmrc; tail -1 .gitconfig").ok(),
+        "own\nfund=new\n# own\n"
+    );
+}
+
+#[test]
+fn an_interrupted_copy_leaves_no_draft_and_a_stopped_sandbox_stopped() {
+    let world = World::new();
+    world.create("box", "");
+    world.host("$GABION stop box; head -c 8m /dev/urandom > ~/large; mkfifo ~/pipe").ok();
+    world
+        .host("strace -o /dev/null -e inject=pread64:signal=KILL:when=30 $GABION cp ~/large box:")
+        .exits(137);
+    wait_until("it has stopped", || state(&world) == "stopped");
+    assert_eq!(world.changes(), [""; 0]);
+    world.host("$GABION cp box:/etc/hostname ~/pipe").exits(125).says("not a file");
+}
+
+#[test]
+fn a_client_that_loses_its_command_does_not_report_success() {
+    let world = World::new();
+    world.create("box", "");
+    let mut first = Running::of(world.command(&*GABION).args(["exec", "box", "sh", "-c", "echo up; cat"]));
+    world.gabion("attach box").ok();
+    first.finish().exits(125).says("taken the command over");
 }

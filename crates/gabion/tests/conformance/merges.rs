@@ -8,31 +8,32 @@ fn edits_on_both_sides_are_merged_or_both_kept() {
     let world = World::new();
     world.host("for file in apart together touched resaved deleted committed; do seq 20 > $file; done").ok();
     world.commit_all();
-    world.host("seq 20 > untracked").ok();
-    world.run("--name box", "sed -i s/^2$/sandbox/ apart together untracked resaved committed; chmod +x apart; touch touched; rm deleted").ok();
-    world.host("sed -i s/^19$/host/ apart touched untracked deleted committed; sed -i s/^2$/host/ together; touch resaved; git commit -qm mine committed").ok();
+    world.host("seq 20 > untracked; { seq 20; head -c 1 /dev/zero; } > binary").ok();
+    world.run("--name box", "sed -i s/^2$/sandbox/ apart together untracked binary resaved committed; chmod +x apart; touch touched; rm deleted").ok();
+    world.host("sed -i s/^19$/host/ apart touched untracked binary deleted committed; sed -i s/^2$/host/ together; touch resaved; git commit -qm mine committed").ok();
     let before = world.snapshot();
-    world.gabion("apply --dry-run").exits(125).says("would apply 3 changes").says("conflict: together");
+    world.gabion("apply --dry-run").exits(125).says("would apply 4 changes").says("conflict: together");
     assert_eq!(world.snapshot(), before);
     for _ in 0..2 {
         world
             .gabion("apply")
             .exits(125)
             .says("together.gabion-box")
-            .says("conflict: untracked")
+            .says("conflict: binary")
             .says("conflict: deleted");
     }
-    let found = "grep -H '[a-z]' * | tr '\\n' ' '; test -x apart";
+    let found = "grep -aH '[a-z]' * | tr '\\n' ' '; test -x apart";
     assert_eq!(
         world.host(found).ok(),
-        "apart:sandbox apart:host committed:sandbox committed:host deleted:host resaved:sandbox together:host \
-         together.gabion-box:sandbox touched:host untracked:host untracked.gabion-box:sandbox "
+        "apart:sandbox apart:host binary:host binary.gabion-box:sandbox committed:sandbox committed:host \
+         deleted:host resaved:sandbox together:host \
+         together.gabion-box:sandbox touched:host untracked:sandbox untracked:host "
     );
     world.gabion("apply --prefer sandbox -- together").ok();
     world.gabion("apply --prefer host").exits(0).says("removed the sandbox");
     assert_eq!(
-        world.host("grep -H '[a-z]' together* untracked* deleted").ok(),
-        "together:sandbox\nuntracked:host\ndeleted:host\n"
+        world.host("grep -aH '[a-z]' together* binary* deleted").ok(),
+        "together:sandbox\nbinary:host\ndeleted:host\n"
     );
     world.host("for i in 1 2 3; do $GABION undo; done").ok();
     assert_eq!(world.snapshot(), before);
@@ -149,4 +150,83 @@ fn a_sandbox_of_the_first_format_is_reviewed_applied_and_saved() {
     assert_eq!(world.run("--snapshot saved --rm", "cat file").ok(), "new\n");
     world.gabion("apply old").exits(0).says("removed the sandbox");
     assert_eq!(world.host("git log --format=%s; git status --short").ok(), "inside\nstart\n");
+}
+
+#[test]
+fn an_uncommitted_edit_that_the_user_takes_back_stays_gone() {
+    for staged in ["true", "git add file"] {
+        for is_during in [false, true] {
+            let world = World::new();
+            world.host("seq 30 > file").ok();
+            world.commit_all();
+            world.host(&format!("sed -i 3,6d file; {staged}; sleep 0.02")).ok();
+            let mut running = world.start("--name box", "sed -i s/^15$/agent/ file; echo up; cat");
+            if is_during {
+                wait_until("the file is kept", || {
+                    world.host("ls $GABION_HOME/sandboxes/box").ok().contains("bases")
+                });
+            } else {
+                running.finish().ok();
+            }
+            world.host("git checkout HEAD file").ok();
+            is_during.then(|| running.finish().ok());
+            world.host("$GABION fork box --name twin; $GABION apply box; cp file ../merged; $GABION undo; $GABION apply twin").ok();
+            assert_eq!(
+                [world.read("file"), world.read("~/merged")],
+                [0, 1].map(|_| world.host("seq 30 | sed s/^15$/agent/").ok())
+            );
+        }
+    }
+}
+
+#[test]
+fn a_deletion_or_a_revert_on_either_side_is_never_dropped() {
+    let world = World::new();
+    world.host("seq 9 > reverted").ok();
+    world.commit_all();
+    world.host("printf 'a\\nPASSWORD\\nb\\n' > loose").ok();
+    world.create("box", "");
+    world.exec("box", "echo c >> loose").ok();
+    world.host("sed -i /PASSWORD/d loose; sed -i s/5/user/ reverted; sleep 0.02").ok();
+    world.exec("box", "sed -i s/^c/d/ loose; sed -i s/user/5/ reverted").ok();
+    world.gabion("apply").exits(125).says("conflict: reverted");
+    assert!(!world.read("loose").contains("PASSWORD"));
+}
+
+#[test]
+fn undo_keeps_what_its_sandbox_no_longer_has() {
+    for (meanwhile, is_lost) in [
+        ("$GABION stop box; $GABION start box", false),
+        ("$GABION reset box", true),
+        ("$GABION rm box", true),
+    ] {
+        let world = World::new();
+        world.commit_all();
+        world.create("box", "");
+        world
+            .exec(
+                "box",
+                "mkdir locked; echo work > locked/file; git add .; git commit -qm agent; chmod 555 locked",
+            )
+            .ok();
+        let undone = world.host(&format!("$GABION apply; {meanwhile}; $GABION undo; $GABION prune")).exits(0);
+        assert!(!world.has("locked"));
+        if is_lost {
+            undone.says("refs/gabion/undone/").says("no sandbox has all the files");
+            assert_eq!(
+                world
+                    .host(
+                        "cat $GABION_HOME/undo/*/old/locked/file; git log --all -1 --format=%s --grep agent"
+                    )
+                    .ok(),
+                "work\nagent\n"
+            );
+        } else {
+            undone.says("in the sandbox again");
+            assert_eq!(
+                world.host("$GABION apply > /dev/null; git status --short; git log -1 --format=%s").ok(),
+                "agent\n"
+            );
+        }
+    }
 }

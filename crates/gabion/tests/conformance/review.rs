@@ -176,3 +176,40 @@ fn ignore_rules_never_cost_the_only_copy() {
     world.host("cd ../linked; $GABION run -- sh -c 'mv notes notes.bak; echo edited > tracked.bak'; $GABION apply").ok();
     assert_eq!(world.read("~/linked/notes.bak") + &world.read("~/linked/tracked.bak"), "only copyedited\n");
 }
+
+#[test]
+fn no_chain_of_links_or_includes_brings_a_hook_over() {
+    for (set_up, script) in [
+        (
+            "git config core.hooksPath hooks; mkdir hooks; touch script; ln -s ../script hooks/pre-commit",
+            "echo planted > script",
+        ),
+        (
+            "git config core.hooksPath tools/hooks",
+            "mkdir -p e/hooks; echo planted > e/hooks/pre-commit; ln -s e tools",
+        ),
+        (
+            "printf '[core]\\nhooksPath = mine\\n' > team; git config include.path ../team",
+            "mkdir mine; echo planted > mine/pre-commit",
+        ),
+        (
+            "mkdir real; touch real/rc; ln -s real current; ln -s current/rc .bashrc",
+            "mkdir e; echo planted > e/rc; ln -sfn e current",
+        ),
+    ] {
+        let world = World::new();
+        world.commit_all();
+        world.host(set_up).ok();
+        world.run("--apply", script).exits(0).says("held back");
+        world.host("cat .bashrc \"$(git config core.hooksPath)/pre-commit\"").never_says("planted");
+    }
+}
+
+#[test]
+fn advice_names_paths_from_the_current_directory() {
+    let world = World::new();
+    world.write("sub/file", "");
+    world.run("--name box", "touch .bashrc sub/.bashrc").ok();
+    world.host("cd sub; $GABION apply").says("box -- ../.bashrc").says("box -- .bashrc");
+    world.gabion("apply sub").exits(125).says("-- sub");
+}

@@ -65,7 +65,7 @@ fn a_snapshot_with_the_project_stands_alone_and_has_no_secret() {
     world.commit_all();
     world.write("deep/.env", SECRET);
     world.write(".npmrc", format!("_auth={SECRET}\n"));
-    world.create("box", "");
+    world.create("box", "--show deep/.env");
     world.exec("box", "echo new > added; git add added; git commit -qm inside").ok();
     world.host("$GABION snapshot box whole --with-project; $GABION rm --force box; echo later > file").ok();
     world.host(&format!("grep -r {SECRET} $GABION_HOME")).fails();
@@ -112,11 +112,12 @@ fn many_generations_keep_few_layers() {
     for generation in 1..=30 {
         let last = generation - 1;
         world.exec("box", &format!("touch {generation} ~/{generation}; rm -f {last}; echo {generation} >> log; test {generation} != 12 || {{ rm -r dir; mkdir dir; }}")).ok();
+        world.exec("box", &format!("case {generation} in 3) mkdir own ~/own; touch own/a own/b ~/own/a;; 4) rm own/a ~/own/a;; 25) ls -l own ~/own; rm -r own;; esac")).ok();
         world.gabion(&format!("snapshot box g{generation}")).ok();
     }
     let check = "ls . dir | xargs; wc -l < log; ls ~ | grep -c '^[0-9]'";
     assert_eq!(world.exec("box", check).ok(), ".: 30 dir log dir:\n30\n30\n");
-    assert_eq!(world.run("--snapshot g11", check).ok(), ".: 11 dir log dir: host\n11\n11\n");
+    assert_eq!(world.run("--snapshot g11", check).ok(), ".: 11 dir log own dir: host\n11\n11\n");
     let deepest = world.exec("box", "grep overlay /proc/mounts | tr -cd ':\\n' | wc -L").ok();
     assert!(deepest.trim().parse::<u32>().unwrap() <= 10, "{deepest}");
     assert_eq!(world.gabion("snapshots ls --json").json().as_array().unwrap().len(), 30);

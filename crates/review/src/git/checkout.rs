@@ -5,13 +5,15 @@ use std::path::{Path, PathBuf};
 
 use gabion_base::{Result, text, tree};
 use gabion_policy::paths::below;
-use gabion_policy::trusted_later;
+use gabion_policy::trusted_later::{self, GIT_CONTROLS};
 use gabion_store::{Place, Record, Worktree};
 use gabion_survey::git_refs;
 
 use super::decide::{Action, Decider, RefChange};
+use super::drift::Own;
 use super::scratch::Item;
 use super::step::Step;
+use crate::change::Sides;
 use crate::content::{self, LARGEST_READ, blob_id};
 
 /// What a git directory has while a merge, a rebase or the like is under way.
@@ -27,12 +29,21 @@ pub(super) fn head_of(directory: &Path) -> Option<String> {
     git_refs::read_value(tree::open_absolute(directory).ok()?.as_fd(), "HEAD")
 }
 
+/// The git directory of each working tree of a repository, with its `HEAD`.
+pub(crate) fn heads(common: &Path) -> Vec<(PathBuf, String)> {
+    let linked = tree::open_absolute(&common.join("worktrees")).and_then(tree::entries).unwrap_or_default();
+    let directories =
+        linked.into_iter().map(|(name, _)| common.join("worktrees").join(name)).chain([common.to_owned()]);
+    directories.filter_map(|directory| head_of(&directory).map(|head| (directory, head))).collect()
+}
+
 /// The paths that differ between two commits.
 pub(super) type Differences = Vec<(PathBuf, [Option<Item>; 2])>;
 
 pub(super) struct Checkout<'a> {
     pub decider: Decider<'a>,
     pub record: &'a Record,
+    pub sides: &'a Sides,
     pub worktree: &'a Worktree,
     /// The sandbox's `HEAD`.
     pub own: &'a str,
@@ -102,6 +113,10 @@ impl Checkout<'_> {
             refs.iter().find(|held| Some(held.name.as_str()) == branch).and_then(|held| held.hold.clone());
         if is_free && (held.is_some() || self.resolve(self.own, refs).as_deref() == drift.resolve(self.own)) {
             (change.action, change.hold) = (Action::Switched, held);
+            if drift.unfinished.contains(&self.worktree.directory) {
+                self.decider
+                    .hold(&mut change, "the sandbox is in the middle of a rebase, merge or bisection");
+            }
         } else if !change.commits.is_empty() {
             change.action = self.decider.divert("HEAD", self.own, "you moved it meanwhile");
         }
@@ -119,8 +134,31 @@ impl Checkout<'_> {
         }
     }
 
+    fn sandbox_has(&self, path: &Path, item: Option<&Item>) -> bool {
+        let Some((area, rest)) = self.sides.area(path).ok() else { return false };
+        match (Own::read(area, rest, LARGEST_READ), item) {
+            (Own::Content(bytes), Some(item)) => item.ends_with(&blob_id(&bytes, self.decider.git.sha256)),
+            (own, item) => matches!(own, Own::Gone) && item.is_none(),
+        }
+    }
+
     fn hold_if_trusted(&self, change: &mut RefChange, differences: &Differences) {
         let (mut touched, mut approvals) = (Vec::new(), Vec::new());
+        let is_trusted = |path: &Path| {
+            self.record.trusted.iter().any(|trusted| path.starts_with(trusted) || trusted.starts_with(path))
+        };
+        let heads: Vec<&PathBuf> =
+            differences.iter().map(|(path, _)| path).filter(|path| path.ends_with("HEAD")).collect();
+        // Git takes a directory with a `HEAD` for a repository, whatever it is called.
+        let is_gits = |path: &Path| {
+            let mut controls = path
+                .ancestors()
+                .filter(|above| GIT_CONTROLS.iter().chain(&["HEAD"]).any(|name| above.ends_with(name)));
+            controls.any(|control| {
+                heads.contains(&&control.with_file_name("HEAD"))
+                    || self.worktree.root.join(control).with_file_name("HEAD").exists()
+            })
+        };
         for (path, [_, item]) in differences {
             let whole = self.worktree.root.join(path);
             let is_in =
@@ -130,9 +168,10 @@ impl Checkout<'_> {
             {
                 None => change.path(),
                 Some(inner)
-                    if trusted_later::reason(inner).is_some() || is_in(&self.record.trusted, inner) =>
+                    if trusted_later::reason(inner).is_some() || is_trusted(inner) || is_gits(path) =>
                 {
-                    inner.to_owned()
+                    // What the user has seen is the sandbox's working file.
+                    if self.sandbox_has(inner, item.as_ref()) { inner.to_owned() } else { change.path() }
                 }
                 Some(_) => continue,
             };

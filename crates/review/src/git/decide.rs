@@ -82,8 +82,9 @@ impl RefChange {
 /// The host's repository now.
 pub(super) struct Host {
     pub refs: BTreeMap<String, String>,
-    /// The commits of its refs and heads.
+    /// The commits of its refs and heads, in order.
     pub tips: Vec<String>,
+    pub heads: Vec<String>,
     /// The branches that must stay where they are, and why.
     pub fixed: BTreeMap<String, &'static str>,
 }
@@ -131,10 +132,9 @@ impl Decider<'_> {
         let now = self.host.refs.get(name).map(String::as_str);
         let mut change = self.change(name, now, own)?;
         let (action, reason) = match (own, now) {
-            (None, Some(now)) if before == Some(now) && !self.host.fixed.contains_key(name) => (
-                Action::Deleted,
-                (!self.is_merged(name, now)).then_some("it has commits that no other branch has"),
-            ),
+            (None, Some(now)) if before == Some(now) && !self.host.fixed.contains_key(name) => {
+                (Action::Deleted, None)
+            }
             (None, _) => (Action::Nothing, None),
             (Some(_), Some(_)) if name.starts_with(TAGS) => {
                 (Action::Rewritten, Some("the host has a tag of that name"))
@@ -184,12 +184,26 @@ impl Decider<'_> {
         Ok(old.len() == MOST_COMMITS_LISTED || !old.iter().all(&mut is_redone))
     }
 
-    /// Whether a branch that stays, or the same one under a new name, has the commit.
-    fn is_merged(&self, name: &str, commit: &str) -> bool {
-        let stays = |other: &&String| *other != name && !self.drift.refs.contains_key(*other);
-        let kept = self.host.refs.iter().filter(|(other, _)| stays(other)).map(|(_, id)| id);
-        let tips: Vec<String> = kept.chain(self.drift.refs.values().flatten()).cloned().collect();
-        self.commits(commit, &tips).is_ok_and(|unmerged| unmerged.is_empty())
+    /// Holds back each deletion that would leave a commit on no ref, once all else is decided.
+    pub fn hold_unmerged(&self, refs: &mut [RefChange]) {
+        let is_moved = |name: &String| refs.iter().any(|change| change.name == *name && change.moves());
+        let kept = self
+            .host
+            .refs
+            .iter()
+            .filter(|(name, id)| !is_moved(name) && self.host.tips.binary_search(id).is_ok());
+        let arriving = refs.iter().filter(|change| change.hold.is_none() && change.action != Action::Nothing);
+        let tips: Vec<String> =
+            kept.map(|(_, id)| id).chain(arriving.filter_map(|change| change.to.as_ref())).cloned().collect();
+        for change in refs.iter_mut().filter(|change| change.action == Action::Deleted) {
+            if !change
+                .from
+                .as_ref()
+                .is_some_and(|commit| self.commits(commit, &tips).is_ok_and(|unmerged| unmerged.is_empty()))
+            {
+                self.hold(change, "it has commits that no other branch has");
+            }
+        }
     }
 
     /// A ref is a file, so it cannot be where another has a directory.
@@ -203,7 +217,7 @@ impl Decider<'_> {
         let (sandbox, short) = (self.sandbox.replace('.', "-"), name.splitn(3, '/').last().unwrap_or(name));
         let usual = format!("refs/heads/gabion/{sandbox}/{short}");
         let is_usable = self.is_free(&usual)
-            && !self.host.fixed.contains_key(&usual)
+            && !self.host.heads.contains(&format!("ref: {usual}"))
             && self.host.refs.get(&usual).is_none_or(|earlier| self.git.is_ancestor(earlier, own));
         Action::Diverted(
             if is_usable { usual } else { format!("refs/heads/gabion-{sandbox}-{}", &own[..12]) },

@@ -16,6 +16,7 @@ use rustix::fs::FileType;
 use crate::Subject;
 use crate::base::Base;
 use crate::change::{Change, Sides};
+use crate::content;
 
 const MOST_REFS: usize = 100_000;
 
@@ -31,6 +32,8 @@ pub(crate) struct Drift {
     pub refs: BTreeMap<String, Option<String>>,
     /// The sandbox's `HEAD` for each working tree.
     pub heads: Vec<String>,
+    /// The git directories in which the sandbox has a merge or a rebase under way.
+    pub unfinished: Vec<PathBuf>,
     pub stashes: Vec<String>,
     pub commits: usize,
     /// Why its history cannot be brought over.
@@ -43,6 +46,11 @@ fn own_side(subject: Subject<'_>, directory: &Path) -> io::Result<Option<Stack>>
     let holders = areas.filter_map(|area| Some((area, below(directory, &area.target)?)));
     let Some((area, rest)) = holders.min_by_key(|(_, rest)| rest.as_os_str().len()) else { return Ok(None) };
     Ok(Some(subject.store.stack(subject.sandbox, area).map_err(io::Error::other)?.descend(rest)?))
+}
+
+fn is_under_way(own: &Stack) -> bool {
+    let is_there = |(stat, _): (rustix::fs::Stat, usize)| tree::kind(&stat) != FileType::CharacterDevice;
+    super::checkout::UNDER_WAY.iter().any(|name| own.find(OsStr::new(name)).is_some_and(is_there))
 }
 
 pub(super) enum Own {
@@ -59,8 +67,8 @@ impl Own {
         match parent.find(name) {
             None if !parent.opaque => Self::Untouched,
             found => {
-                let content =
-                    found.and_then(|(_, level)| tree::read(parent.at(level).ok()?, name, limit).ok());
+                let content = found
+                    .and_then(|(_, level)| content::read(parent.at(level).ok()?, name.as_ref(), limit).ok());
                 content.map_or(Self::Gone, Self::Content)
             }
         }
@@ -97,9 +105,9 @@ fn unrecorded(subject: Subject<'_>, sides: &Sides, dot_git: &Path) -> Option<Rep
         Own::Content(pointer) => git_index::linked_directory(&pointer, &root, workspace)?,
         _ => root.join(".git"),
     };
+    let is_in_repository = below(&common, workspace).is_some_and(super::is_in_repository);
     // Anywhere else, its files are ordinary changes. A linked working tree has no refs of its own.
-    let own =
-        own_side(subject, &common).ok().flatten().filter(|_| super::is_bookkeeping(&common.join("x")))?;
+    let own = own_side(subject, &common).ok().flatten().filter(|_| is_in_repository)?;
     own.find(OsStr::new("commondir")).is_none().then_some(())?;
     let head = tree::open_absolute(&common).ok().and_then(|host| git_refs::read_value(host, "HEAD"));
     let worktree =
@@ -119,6 +127,7 @@ impl Drift {
             is_ignored: false,
             refs: BTreeMap::new(),
             heads: Vec::new(),
+            unfinished: Vec::new(),
             stashes: Vec::new(),
             commits: 0,
             obstacle: None,
@@ -144,6 +153,7 @@ impl Drift {
             let host_log = host.map(|host| git_refs::read_list(host, "logs/HEAD")).unwrap_or_default();
             drift.commits += drift.count_commits(&read("logs/HEAD").unwrap_or_default(), &host_log);
             drift.heads.push(head);
+            drift.unfinished.extend(own.as_ref().is_some_and(is_under_way).then_some(worktree.directory));
         }
         let on_host = host
             .map(|host| git_refs::parse_stashes(&git_refs::read_list(host, STASH_LOG)))
@@ -286,7 +296,7 @@ pub(crate) fn idle_bookkeeping(
             Index::parse(&bytes, config.as_deref().unwrap_or_default())
                 .is_none_or(|index| !index.is_a_known_tree())
         };
-        if own.opaque || super::checkout::UNDER_WAY.iter().any(has) || index.is_some_and(is_staged) {
+        if own.opaque || is_under_way(&own) || index.is_some_and(is_staged) {
             return Ok(None);
         }
         let names = ["HEAD", "index", "logs", "packed-refs", "refs"];

@@ -15,11 +15,12 @@ use std::path::Path;
 use gabion_policy::trusted_later;
 use serde::{Deserialize, Serialize};
 
+pub(crate) use checkout::heads;
 pub use decide::{Action, Commit, RefChange};
 pub(crate) use drift::{Drift, drifts, host_has_moved, idle_bookkeeping, is_default_config};
 pub use plan::HistoryPlan;
 pub(crate) use plan::Import;
-pub(crate) use scratch::committed_files;
+pub(crate) use scratch::{Objects, committed_files};
 pub(crate) use step::{Step, Writer};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -44,5 +45,5 @@ pub(crate) fn is_in_repository(path: &Path) -> bool {
 }
 
 pub(crate) fn holds_only_bookkeeping(directory: &Path) -> bool {
-    [".git/objects", ".git/refs", ".git/logs"].iter().any(|known| directory.ends_with(known))
+    [".git/objects", ".git/refs", ".git/logs", ".git/lfs"].iter().any(|known| directory.ends_with(known))
 }

@@ -9,13 +9,13 @@ use gabion_policy::paths::{below, is_within};
 use gabion_store::{Branch, Place, Repository, Worktree};
 use gabion_survey::git_refs::{self, BRANCHES};
 
-use super::checkout::{Checkout, Differences, head_of, is_under_way};
+use super::checkout::{self, Checkout, Differences, head_of, is_under_way};
 use super::decide::{Action, Decider, Host, RefChange};
 use super::drift::Drift;
-use super::scratch::{self, Git};
+use super::scratch::{self, Git, Objects};
 use super::step::{Step, Writer};
 use crate::Subject;
-use crate::change::Changes;
+use crate::change::{Changes, Sides};
 use crate::content::{LARGEST_READ, blob_id};
 
 /// Each needs a few runs of git.
@@ -36,6 +36,7 @@ pub(crate) struct Import {
     pub is_new: bool,
     pub steps: Vec<Step>,
     known: Vec<String>,
+    large_files: Objects,
     git: Git,
     /// What is committed on a branch that the user has left, by its path on the host.
     elsewhere: Differences,
@@ -58,7 +59,9 @@ impl HistoryPlan {
             else {
                 continue;
             };
-            match wanted(&dot_git, drift.is_ignored).then(|| Import::new(subject, drift, named)) {
+            match wanted(&dot_git, drift.is_ignored)
+                .then(|| Import::new(subject, drift, named, &changes.sides))
+            {
                 Some(Ok(import)) => plan.imports.push(import),
                 Some(Err(error)) => plan.failures.push(refusal(&dot_git, error)),
                 None => {}
@@ -99,7 +102,7 @@ impl HistoryPlan {
     }
 
     /// Checks the objects, and returns each repository's pack. One that fails is left out from here on.
-    pub(crate) fn check(&mut self) -> Vec<Vec<PathBuf>> {
+    pub(crate) fn check(&mut self) -> Vec<Objects> {
         let mut packs = Vec::new();
         self.imports.retain(|import| {
             let arriving =
@@ -109,7 +112,7 @@ impl HistoryPlan {
                 .filter(|id| git_refs::is_object_id(id))
                 .collect();
             match import.git.checked_pack(&tips, &import.known) {
-                Ok(pack) => packs.push(pack),
+                Ok(pack) => packs.push([import.large_files.clone(), pack].concat()),
                 Err(error) => {
                     self.failures.push(refusal(&import.agreed[0].common, error));
                     return false;
@@ -132,7 +135,8 @@ fn in_project(subject: Subject<'_>, worktree: &Worktree) -> PathBuf {
 
 fn read_host(subject: Subject<'_>, git: &Git, drift: &Drift) -> Result<Host> {
     let base = &drift.base;
-    let mut host = Host { refs: BTreeMap::new(), tips: Vec::new(), fixed: BTreeMap::new() };
+    let mut host =
+        Host { refs: BTreeMap::new(), tips: Vec::new(), fixed: BTreeMap::new(), heads: Vec::new() };
     let Some(common) = tree::open_absolute(&base.common).ok().filter(|_| !drift.is_new) else {
         return Ok(host);
     };
@@ -140,15 +144,11 @@ fn read_host(subject: Subject<'_>, git: &Git, drift: &Drift) -> Result<Host> {
         .into_iter()
         .map(|(name, found)| (name, found.commit))
         .collect();
-    let linked = tree::open_dir(&common, "worktrees").and_then(tree::entries).unwrap_or_default();
-    let linked = linked.into_iter().map(|(name, _)| base.common.join("worktrees").join(name));
-    let directories: Vec<PathBuf> = linked.chain([base.common.clone()]).collect();
-    let heads: Vec<(&PathBuf, String)> =
-        directories.iter().filter_map(|path| Some((path, head_of(path)?))).collect();
+    let heads = checkout::heads(&base.common);
 
     let own: Vec<&String> = base.worktrees.iter().map(|tree| &tree.head).chain(&drift.heads).collect();
     let (is_busy, is_outside) = (
-        directories.iter().any(|path| is_under_way(path)),
+        heads.iter().any(|(path, _)| is_under_way(path)),
         !is_within(&base.common, &subject.record.workspace),
     );
     for name in host.refs.keys().filter(|name| name.starts_with(BRANCHES) && drift.refs.contains_key(*name)) {
@@ -159,13 +159,14 @@ fn read_host(subject: Subject<'_>, git: &Git, drift: &Drift) -> Result<Host> {
         }
     }
     for (_, head) in
-        heads.iter().filter(|(path, _)| base.worktrees.iter().all(|tree| tree.directory != **path))
+        heads.iter().filter(|(path, _)| base.worktrees.iter().all(|tree| tree.directory != *path))
     {
         host.fixed.extend(
             head.strip_prefix("ref: ")
                 .map(|name| (name.to_owned(), "another working tree has it checked out")),
         );
     }
+    host.heads = heads.iter().map(|(_, head)| head.clone()).collect();
     let tips = host.refs.values().chain(heads.iter().map(|(_, head)| head)).map(String::as_str);
     let types = git.types(tips.filter(|id| git_refs::is_object_id(id)))?;
     host.tips = types
@@ -194,7 +195,7 @@ fn check_types(git: &Git, drift: &Drift) -> Result<()> {
 }
 
 impl Import {
-    fn new(subject: Subject<'_>, drift: &Drift, named: &[PathBuf]) -> Result<Self> {
+    fn new(subject: Subject<'_>, drift: &Drift, named: &[PathBuf], sides: &Sides) -> Result<Self> {
         let too_many =
             (drift.refs.len() + drift.stashes.len() > MOST_CHANGED_REFS).then_some("over 2,000 refs changed");
         drift.obstacle.or(too_many).map_or(Ok(()), |obstacle| Err(Error::new(obstacle)))?;
@@ -203,6 +204,7 @@ impl Import {
         let host = read_host(subject, &git, drift)?;
         git.take_objects(&drift.own)?;
         check_types(&git, drift)?;
+        let large_files = git.take_large_files(&drift.own, &drift.base.common)?;
         let decider = |worktree: Option<&Worktree>| Decider {
             git: &git,
             drift,
@@ -225,8 +227,14 @@ impl Import {
             let head = if drift.is_new { Some(first_head(own)) } else { head_of(&worktree.directory) };
             // The user has removed this working tree.
             let Some(head) = head else { continue };
-            let checkout =
-                Checkout { decider: decider(Some(worktree)), record: subject.record, worktree, own, head };
+            let checkout = Checkout {
+                decider: decider(Some(worktree)),
+                record: subject.record,
+                sides,
+                worktree,
+                own,
+                head,
+            };
             let (switch, index) = checkout.decide(&mut refs)?;
             if switch.as_ref().is_none_or(|switch| switch.hold.is_none()) {
                 agreed.head.clone_from(own);
@@ -247,6 +255,7 @@ impl Import {
             }
             switches.extend(switch);
         }
+        shared.hold_unmerged(&mut refs);
         let mut steps: Vec<Step> =
             refs.iter().filter_map(|change| step(change, &host, &common, &common.0)).collect();
         for change in refs.iter().filter(|change| change.hold.is_none()) {
@@ -268,11 +277,11 @@ impl Import {
             refs.push(change);
         }
         let (agreed, known) = ([drift.base.clone(), after], host.tips);
-        Ok(Self { refs, agreed, is_new: drift.is_new, steps, known, git, elsewhere })
+        Ok(Self { refs, agreed, is_new: drift.is_new, steps, known, large_files, git, elsewhere })
     }
 
     /// Builds a repository that the host lacks in the scratch directory, so that it can be applied as files.
-    pub fn build_new(&self, subject: Subject<'_>, pack: &[PathBuf]) -> Result<PathBuf> {
+    pub fn build_new(&self, subject: Subject<'_>, pack: &Objects) -> Result<PathBuf> {
         let place = self.git.path("built");
         let head = self.agreed[1]
             .worktrees

@@ -23,9 +23,13 @@ use crate::content::{LARGEST_READ, object_id};
 use crate::merge::Ancestor;
 
 const LARGEST_OBJECT: u64 = 2 << 30;
+const LARGEST_LFS_FILE: u64 = 64 << 30;
 
 /// A file's mode and object id in a tree or an index: `100644 ID`.
 pub(super) type Item = String;
+
+/// Checked files for a git directory: each one's path in there, and where it is now.
+pub(crate) type Objects = Vec<(PathBuf, PathBuf)>;
 
 pub(super) struct Git {
     program: PathBuf,
@@ -177,7 +181,7 @@ impl Git {
     }
 
     /// Packs what `tips` need beyond `known`, and has git check every object and link. Returns the pack's files.
-    pub fn checked_pack(&self, tips: &[&str], known: &[String]) -> Result<Vec<PathBuf>> {
+    pub fn checked_pack(&self, tips: &[&str], known: &[String]) -> Result<Objects> {
         let revisions = self.input(self.revisions(tips, known).as_bytes())?;
         let draft = File::create(self.path("new.pack")).cannot("write a pack")?;
         let packing = ["pack-objects", "--revs", "--stdout", "--quiet", "--delta-base-offset"];
@@ -191,14 +195,41 @@ impl Git {
         }
         let name = self.run(&["index-pack", "--strict", "new.pack"])?;
         let name = String::from_utf8_lossy(&name);
-        let rename = |ending: &str| {
-            let path = self.path(format!("pack-{}.{ending}", name.trim()));
-            std::fs::rename(self.path(format!("new.{ending}")), &path)
-                .cannot_on("write", &path)
-                .map(|()| path)
+        let place = |ending: &str| {
+            (format!("objects/pack/pack-{}.{ending}", name.trim()).into(), self.path(format!("new.{ending}")))
         };
         // Git finds a pack by its index, so that comes last.
-        ["pack", "idx"].into_iter().map(rename).collect()
+        Ok(["pack", "idx"].map(place).into())
+    }
+
+    /// Copies in the sandbox's files of Git LFS that have the content that their names say.
+    pub fn take_large_files(&self, own: &Stack, common: &Path) -> Result<Objects> {
+        let mut found = Vec::new();
+        let mut waiting = vec![PathBuf::from("lfs/objects")];
+        while let Some(path) = waiting.pop() {
+            let directory = own.descend(&path).cannot_on("read the sandbox's", &path)?;
+            for (name, (file_type, level)) in directory.entries().cannot_on("read the sandbox's", &path)? {
+                let (id, path) = (name.to_string_lossy(), path.join(&name));
+                if file_type == FileType::Directory && id.len() == 2 && path.iter().count() <= 4 {
+                    waiting.push(path);
+                } else if file_type == FileType::RegularFile
+                    && git_refs::is_object_id(&id)
+                    && !common.join(&path).exists()
+                {
+                    let target = self.path(format!("lfs-{id}"));
+                    let copy = || -> io::Result<String> {
+                        blocks::copy(
+                            &tree::open_file(directory.at(level)?, &name)?,
+                            &File::create(&target)?,
+                        )?;
+                        object_id(File::open(&target)?.take(LARGEST_LFS_FILE), true)
+                    };
+                    let hash = copy().cannot_on("copy", &path)?;
+                    found.extend((hash == id).then_some((path, target)));
+                }
+            }
+        }
+        Ok(found)
     }
 
     /// What `--stdin` and `--revs` take.

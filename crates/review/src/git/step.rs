@@ -15,7 +15,7 @@ use rustix::fs::{self, AtFlags, Mode};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
-use super::scratch::{Git, Item};
+use super::scratch::{Git, Item, Objects};
 
 const LOCK_PATIENCE: Duration = Duration::from_secs(2);
 
@@ -138,10 +138,9 @@ impl Writer<'_> {
     }
 
     /// Objects that no ref leads to change nothing, so they are never taken out again.
-    pub fn add_pack(&self, common: &Path, files: &[PathBuf]) -> Result<()> {
-        let add = |file: &PathBuf| -> io::Result<()> {
-            let path = Path::new("objects/pack").join(file.file_name().unwrap_or_default());
-            let (parent, name) = tree::make_parent(tree::open_absolute(common)?.as_fd(), &path, 0o777)?;
+    pub fn add_pack(&self, common: &Path, files: &Objects) -> Result<()> {
+        let add = |(path, file): &(PathBuf, PathBuf)| -> io::Result<()> {
+            let (parent, name) = tree::make_parent(tree::open_absolute(common)?.as_fd(), path, 0o777)?;
             let lock = Lock::at(parent, name.to_owned(), self.tag);
             let draft = lock.draft()?;
             blocks::copy(&File::open(file)?, &draft)?;

@@ -6,8 +6,8 @@
 //! | File | Means | After a kill |
 //! | --- | --- | --- |
 //! | `plan` | The stages may exist | They are removed |
-//! | `steps` | The project may have been changed | Each step is reversed |
-//! | `outcome` | All of it is on disk, and `old/` has what was replaced | What is left is tidied up |
+//! | `steps` | The project may have been changed, and `old/` has what was replaced | Each step is reversed |
+//! | `outcome` | All of it is on disk | What is left is tidied up |
 //!
 //! The directory then moves to `undo/`.
 
@@ -35,6 +35,7 @@ use swap::Stages;
 
 /// How many applies of one project can be undone.
 const MOST_UNDOABLE: usize = 20;
+const SPENT_SANDBOX: &str = "sandbox";
 pub(crate) const BACKUPS: &str = "old";
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -63,6 +64,8 @@ pub(crate) struct Outcome {
     pub ledger: Option<Place>,
     /// The files that are back as they were, each with what it was then and when it was taken away.
     pub restored: Vec<(Place, Fingerprint, Stamp, Time)>,
+    /// What each working tree of the changed repositories had checked out afterwards.
+    pub heads: Vec<(Place, String)>,
 }
 
 /// The right to change a project. There is one for the whole state directory.
@@ -112,7 +115,16 @@ impl Entry {
 
     /// Where a sandbox that this left empty is kept, for `undo` to bring back.
     pub fn spent_sandbox(&self) -> PathBuf {
-        self.path.join("sandbox")
+        self.path.join(SPENT_SANDBOX)
+    }
+
+    /// An undo took files out that no sandbox has.
+    pub fn has_only_copy(&self) -> bool {
+        self.path.join("only-copy").exists()
+    }
+
+    pub(crate) fn mark_only_copy(&self) -> Result<()> {
+        self.write("only-copy", &true)
     }
 
     pub(crate) fn read<T: DeserializeOwned>(&self, file: &str) -> Result<T> {
@@ -126,7 +138,7 @@ impl Entry {
             .cannot_on("write", self.path.join(file))
     }
 
-    fn writer<'a>(&'a self, store: &'a Store, reason: &'a str) -> git::Writer<'a> {
+    pub(crate) fn writer<'a>(&'a self, store: &'a Store, reason: &'a str) -> git::Writer<'a> {
         git::Writer { store, project: self.project(), tag: &self.id, reason }
     }
 
@@ -170,6 +182,7 @@ impl Entry {
         let writer = self.writer(store, &reason);
         stages.sync()?;
         self.write("steps", &steps)?;
+        steps.iter().try_for_each(|step| stages.back_up(step, own.as_fd()))?;
         packs.iter().try_for_each(|(common, files)| writer.add_pack(common, files))?;
         for (number, step) in steps.iter().enumerate() {
             match step {
@@ -177,7 +190,6 @@ impl Entry {
                 _ => stages.perform(number, step)?,
             }
         }
-        steps.iter().enumerate().try_for_each(|(number, step)| stages.back_up(number, step, own.as_fd()))?;
         let (outcome, ledger) = conclude()?;
         ledger
             .map_or(Ok(()), |ledger| std::fs::write(self.path.join("ledger"), ledger))
@@ -204,14 +216,19 @@ impl Entry {
             .map(|id| store.path().join("undo").join(id))
             .filter(|path| path.exists())
         {
+            if undone.join(SPENT_SANDBOX).exists() {
+                store.restore_sandbox(&undone.join(SPENT_SANDBOX), self.sandbox())?;
+            }
             store.discard(&undone).cannot_on("remove", &undone)?.delete()?;
         }
         // Last, since dropping a file's other names moves its change time too.
         self.note_restored(store, outcome.restored);
         let path = store.path().join("undo").join(&self.id);
         std::fs::rename(&self.path, &path).cannot_on("move", &self.path)?;
-        let older =
-            undoable(store).into_iter().filter(|other| other.project() == self.project()).skip(MOST_UNDOABLE);
+        let older = undoable(store)
+            .into_iter()
+            .filter(|other| other.project() == self.project() && other.is_apply())
+            .skip(MOST_UNDOABLE);
         older.for_each(|entry| entry.forget(store));
         Ok(Self { path, ..self })
     }
@@ -233,7 +250,8 @@ impl Entry {
         if self.path.join("steps").exists() {
             let steps: Vec<Step> = self.read("steps")?;
             let project = tree::open_root(self.project()).cannot_on("open the project", self.project())?;
-            let stages = Stages::open(project.as_fd(), &self.header.stages)?;
+            let (stages, own) =
+                (Stages::make(project.as_fd(), &self.header.stages)?, tree::open_root(&self.path));
             let writer = self.writer(store, "gabion: rolled back");
             for (number, step) in steps.iter().enumerate().rev() {
                 match step {
@@ -241,7 +259,10 @@ impl Entry {
                         writer.clear(step);
                         step.moved_ref().map_or_else(|| writer.perform(&step.reversed()), |_| Ok(()))?;
                     }
-                    _ => notes.extend(stages.reverse(number, step)?),
+                    _ => {
+                        own.iter().try_for_each(|own| stages.recall(number, step, own.as_fd()))?;
+                        notes.extend(stages.reverse(number, step)?);
+                    }
                 }
                 restored.extend(
                     step.displaced()

@@ -22,8 +22,8 @@ pub(crate) enum Source<'a> {
     Bytes(&'a [u8], u32),
 }
 
-/// The directory of a repository, and the files of a pack for it.
-type Pack = (PathBuf, Vec<PathBuf>);
+/// The directory of a repository, and the objects for it.
+type Pack = (PathBuf, git::Objects);
 
 pub(crate) struct Plan<'a> {
     pub project: BorrowedFd<'a>,
@@ -34,6 +34,8 @@ pub(crate) struct Plan<'a> {
     gone: HashSet<PathBuf>,
     /// True for a directory.
     made: HashMap<PathBuf, bool>,
+    /// The directories that something is made in.
+    filled: HashSet<PathBuf>,
     /// A rename cannot leave a mount, so each has its own stage. These are the directories that hold them.
     holders: BTreeMap<PathBuf, usize>,
     /// For each existing directory, the index of its stage and its owner.
@@ -50,6 +52,7 @@ impl<'a> Plan<'a> {
             packs,
             gone: HashSet::new(),
             made: HashMap::new(),
+            filled: HashSet::new(),
             holders: BTreeMap::new(),
             homes: HashMap::new(),
         }
@@ -121,6 +124,7 @@ impl<'a> Plan<'a> {
             new: Some(wanted),
         }));
         self.made.insert(path.to_owned(), true);
+        self.filled.insert(parent.to_owned());
         true
     }
 
@@ -143,10 +147,7 @@ impl<'a> Plan<'a> {
         let entries = tree::open_dir(self.project, path).and_then(tree::entries);
         let is_emptied =
             entries.is_ok_and(|entries| entries.iter().all(|(name, _)| self.is_free(&path.join(name))));
-        let is_filled = || self.made.keys().any(|made| made.parent() == Some(path));
-        let Some(old) =
-            self.existing(path).filter(|_| is_emptied && !(self.homes.contains_key(path) && is_filled()))
-        else {
+        let Some(old) = self.existing(path).filter(|_| is_emptied && !self.filled.contains(path)) else {
             return false;
         };
         self.steps.push((
@@ -172,6 +173,7 @@ impl<'a> Plan<'a> {
         );
         if source.is_some() {
             self.made.insert(path.to_owned(), false);
+            self.filled.insert(parent.to_owned());
         }
         self.gone.insert(path.to_owned());
         self.steps.push((Step::File { path: Place(path.to_owned()), stage, owner, old, new: None }, source));
@@ -182,7 +184,7 @@ impl<'a> Plan<'a> {
         self.steps.extend(steps.into_iter().map(|step| (Step::Git(step), None)));
     }
 
-    pub fn pack(&mut self, common: &Path, files: Vec<PathBuf>) {
+    pub fn pack(&mut self, common: &Path, files: git::Objects) {
         self.packs.push((common.to_owned(), files));
     }
 
@@ -202,7 +204,13 @@ impl<'a> Plan<'a> {
             }
             steps.push(step);
         }
-        steps.extend(self.modes.into_iter().rev());
+        let is_removed = |path: &Place| self.gone.contains(&path.0) && self.made.get(&path.0) != Some(&true);
+        steps.extend(
+            self.modes
+                .into_iter()
+                .rev()
+                .filter(|step| !matches!(step, Step::Directory { path, .. } if is_removed(path))),
+        );
         Ok((steps, self.packs))
     }
 }

@@ -80,17 +80,17 @@ pub(super) struct Stages<'a> {
 }
 
 impl<'a> Stages<'a> {
+    /// Or opens them.
     pub fn make(project: BorrowedFd<'a>, places: &[Place]) -> Result<Self> {
         let make = |place: &Place| -> io::Result<()> {
             let (parent, name) = tree::open_parent(project, &place.0)?;
+            if tree::open_dir(&parent, name).is_ok() {
+                return Ok(());
+            }
             fs::mkdirat(&parent, name, Mode::RWXU)?;
             entry::create((tree::open_dir(&parent, name)?.as_fd(), ".gitignore".as_ref()))?.write_all(b"*\n")
         };
         places.iter().try_for_each(make).cannot("write to the project")?;
-        Self::open(project, places)
-    }
-
-    pub fn open(project: BorrowedFd<'a>, places: &[Place]) -> Result<Self> {
         let open = |place: &Place| tree::open_dir(project, &place.0).cannot_on("open", &place.0);
         Ok(Self { project, directories: places.iter().map(open).collect::<Result<_>>()? })
     }
@@ -179,24 +179,44 @@ impl<'a> Stages<'a> {
         Ok(fs::fchmod(directory, Mode::from_raw_mode(new.mode | special))?)
     }
 
-    /// Keeps the step's old file in the journal, under its own path.
-    pub fn back_up(&self, number: usize, step: &Step, journal: BorrowedFd<'_>) -> Result<()> {
-        let Step::File { path, stage, old: Some(_), new, .. } = step else { return Ok(()) };
+    /// Keeps the file that the step will take away in the journal, under its own path.
+    pub fn back_up(&self, step: &Step, journal: BorrowedFd<'_>) -> Result<()> {
+        let Some((path, ..)) = step.displaced() else { return Ok(()) };
         let keep = || -> io::Result<()> {
-            let (old, backup) = (
-                self.old_slot(*stage, number, new.as_ref())?.ok_or(Errno::NOENT)?,
-                Path::new(super::BACKUPS).join(&path.0),
-            );
-            let (parent, name) = tree::make_parent(journal, &backup, 0o700)?;
-            entry::link_or_copy((self.slot(*stage, number)?.0, &old), (parent.as_fd(), name))
+            let backup = Path::new(super::BACKUPS).join(&path.0);
+            let (from, to) =
+                (tree::open_parent(self.project, &path.0)?, tree::make_parent(journal, &backup, 0o700)?);
+            entry::link_or_copy((from.0.as_fd(), from.1), (to.0.as_fd(), to.1))
         };
         keep().cannot_on("keep a copy of", &path.0)
+    }
+
+    /// Takes the step's old file from the journal if the stage has lost it, as to `git clean -x`.
+    pub fn recall(&self, number: usize, step: &Step, journal: BorrowedFd<'_>) -> Result<()> {
+        let Step::File { path, stage, old: Some(_), .. } = step else { return Ok(()) };
+        let recall = || -> io::Result<()> {
+            let (backup, (directory, draft)) =
+                (Path::new(super::BACKUPS).join(&path.0), self.slot(*stage, number)?);
+            let is_lost = !self.is_back(step)
+                && [&draft, &aside(number)].iter().all(|name| tree::stat_entry(directory, name).is_err());
+            match tree::open_parent(journal, &backup)
+                .ok()
+                .filter(|_| is_lost && tree::stat(journal, &backup).is_ok())
+            {
+                Some((parent, name)) => {
+                    entry::link_or_copy((parent.as_fd(), name), (directory, &aside(number)))
+                }
+                None => Ok(()),
+            }
+        };
+        recall().cannot_on("put back", &path.0)
     }
 
     /// Whether the project has the step's old file, with nothing written to it.
     pub fn is_back(&self, step: &Step) -> bool {
         step.displaced().is_some_and(|(path, was, _)| {
-            tree::stat(self.project, &path.0).is_ok_and(|now| Fingerprint::of(&now) == was)
+            tree::stat(self.project, &path.0)
+                .is_ok_and(|now| Fingerprint::of(&now).portable() == was.portable())
         })
     }
 

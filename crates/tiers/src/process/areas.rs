@@ -1,13 +1,14 @@
 //! The directories that hold a sandbox's writes: new ones, or those of its last life.
 
+use std::ffi::OsString;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
 use gabion_base::{Context, Result, Time, entry, tree};
 use gabion_jail::{Ids, Upper};
-use gabion_policy::paths::is_within;
-use gabion_store::{Area, Part, Place, Sandbox};
-use rustix::fs::{self, AtFlags, Mode};
+use gabion_policy::paths::{below, is_within};
+use gabion_store::{Area, Part, Place, Sandbox, Stack};
+use rustix::fs::{self, AtFlags, FileType, Mode};
 
 use crate::view::{Request, Role};
 
@@ -57,6 +58,27 @@ impl<'a> Areas<'a> {
     /// Such a share needs an overlay to itself.
     pub fn has_past(&self, target: &Path) -> bool {
         self.past(target).is_some_and(|area| !area.layers.is_empty() || self.kept_directory(area).is_some())
+    }
+
+    /// Whether the sandbox has files of its own in its home, where the host has come to have a tool.
+    pub fn would_cover_own_files(&self, home: &Path, tool: &Path) -> bool {
+        fn has_files(directory: &Stack, depth: usize) -> bool {
+            let is_file = |(name, (kind, _)): (OsString, (FileType, usize))| match kind {
+                FileType::Directory => {
+                    depth > 0 && directory.child(&name).is_ok_and(|inner| has_files(&inner, depth - 1))
+                }
+                _ => kind == FileType::RegularFile,
+            };
+            directory.entries().unwrap_or_default().into_iter().any(is_file)
+        }
+        let Some((area, inner)) =
+            self.past(home).zip(below(tool, home)).filter(|_| self.past(tool).is_none())
+        else {
+            return false;
+        };
+        let stack =
+            self.request.store.stack(self.own.sandbox, area).ok().and_then(|home| home.descend(inner).ok());
+        stack.is_some_and(|directory| has_files(&directory, 16))
     }
 
     pub fn layers(&self, target: &Path) -> Vec<PathBuf> {

@@ -67,7 +67,7 @@ impl Layout {
     }
 
     pub fn new(view: &View, request: &Request<'_>, own: Own<'_>, sizes: Sizes) -> Result<Self> {
-        let mut parts = Vec::new();
+        let (mut parts, areas) = (Vec::new(), Areas::new(own, request));
         let is_replaced = |index: usize, share: &Share| {
             let wins = |(position, other): (usize, &Share)| {
                 other.target.as_os_str() == share.target.as_os_str()
@@ -77,7 +77,9 @@ impl Layout {
         };
         for (_, share) in view.shares.iter().enumerate().filter(|(index, share)| !is_replaced(*index, share))
         {
-            split(share.clone(), view, request.mounts, &mut parts)?;
+            if share.role != Role::Tool || !areas.would_cover_own_files(&view.home, &share.target) {
+                split(share.clone(), view, request.mounts, &mut parts)?;
+            }
         }
         let plan = Plan {
             hostname: request.name.to_owned(),
@@ -90,7 +92,7 @@ impl Layout {
             layout,
             view,
             request,
-            areas: Areas::new(own, request),
+            areas,
             shares: parts.iter().map(|part| part.share.clone()).collect(),
         };
         builder.add_own_directories()?;
@@ -152,6 +154,7 @@ impl<'a> Builder<'a> {
             let (changes, layers) =
                 (self.areas.directory(target, name, mode, None)?, self.frozen_layers(target));
             self.areas.add(target, Role::Tool, changes.clone());
+            self.layout.plan.inherited.extend(self.areas.has_past(target).then(|| target.to_owned()));
             let mut from = Place::Source(OWN, changes.clone());
             if !layers.is_empty() {
                 let index = self.layout.plan.overlays.len();

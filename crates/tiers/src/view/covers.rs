@@ -93,7 +93,7 @@ pub(super) fn add(view: &mut View, request: &Request<'_>) -> Result<()> {
                     view.trusted_later.extend((share.access == Access::ReadWrite).then(path));
                     let target =
                         (finding.kind == Kind::Symlink).then(|| links::trace(&path()).ok()).flatten();
-                    view.trusted_indirectly.extend(target.map(|target| target.path));
+                    view.trusted_indirectly.extend(target.into_iter().flat_map(links::Resolved::into_paths));
                 }
                 Found::Certificates(_) | Found::Repository | Found::TrustedLater => {}
             }

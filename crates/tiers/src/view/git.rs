@@ -12,11 +12,14 @@ use gabion_policy::paths::{Anchors, below, is_within};
 use gabion_store::{Repository, Store};
 use gabion_survey::git_index::{self, Index};
 use gabion_survey::git_refs;
+use rustix::fs::FileType;
 
-use super::{Cover, Request, View};
+use super::{Cover, Request, View, links};
 
 /// A smaller index is quicker to read again than to look up.
 const LARGE_INDEX: u64 = 128 * 1024;
+
+const MOST_INCLUDES: usize = 32;
 
 /// A repository's index, with the entries of covered files marked.
 #[derive(Clone, Debug)]
@@ -103,20 +106,37 @@ pub(super) fn pin(view: &mut View, request: &Request<'_>, repositories: &[(PathB
 pub(super) fn named_by_settings(view: &View, dot_git: &Path) -> Vec<PathBuf> {
     let is_outer = |(root, _): &&(PathBuf, PathBuf)| dot_git.parent() == Some(root);
     let directory = view.outer.as_ref().filter(is_outer).map_or(dot_git, |(_, common)| common);
-    let own = super::dotfiles::read_scrubbed(&directory.join("config")).map(|(content, _)| content);
-    let global =
-        view.files.iter().filter(|(path, _)| super::dotfiles::is_gits(path)).map(|(_, content)| content);
-    let mut named = Vec::new();
-    for line in own.iter().chain(global).flat_map(|content| content.split(|byte| *byte == b'\n')) {
-        let line = String::from_utf8_lossy(line);
-        let Some((key, value)) = line.split_once('=') else { continue };
-        let base = match key.trim().to_ascii_lowercase().as_str() {
-            "hookspath" | "fsmonitor" => dot_git.parent().unwrap_or(dot_git),
-            "path" => directory,
-            _ => continue,
-        };
-        let path = Anchors { base, home: &view.home }.resolve(value.trim().trim_matches('"'));
-        named.extend(super::links::trace(&path).map(|resolved| resolved.path));
+    let read = |file: &Path| super::dotfiles::read_scrubbed(file).map(|(content, _)| content);
+    let global = view.files.iter().filter(|(path, _)| super::dotfiles::is_gits(path));
+    let mut settings: Vec<_> = global.map(|(_, content)| (directory.to_owned(), content.clone())).collect();
+    settings.extend(read(&directory.join("config")).map(|content| (directory.to_owned(), content)));
+    let (mut named, mut included) = (Vec::new(), 0);
+    while let Some((holder, content)) = settings.pop() {
+        for (key, value) in String::from_utf8_lossy(&content).lines().filter_map(|line| line.split_once('='))
+        {
+            let key = key.trim().to_ascii_lowercase();
+            let base = match key.as_str() {
+                "hookspath" | "fsmonitor" => dot_git.parent().unwrap_or(dot_git),
+                "path" => &holder,
+                _ => continue,
+            };
+            let path = Anchors { base, home: &view.home }.resolve(value.trim().trim_matches('"'));
+            if key == "path" && included < MOST_INCLUDES {
+                included += 1;
+                settings.extend(path.parent().map(Path::to_owned).zip(read(&path)));
+            }
+            let entries = tree::open_root(&path).and_then(tree::entries).unwrap_or_default();
+            let links = entries
+                .into_iter()
+                .filter(|(_, kind)| *kind == FileType::Symlink)
+                .map(|(name, _)| path.join(name));
+            named.extend(
+                links
+                    .chain([path.clone()])
+                    .filter_map(|path| links::trace(&path).ok())
+                    .flat_map(links::Resolved::into_paths),
+            );
+        }
     }
     named
 }

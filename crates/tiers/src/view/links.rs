@@ -19,6 +19,13 @@ pub struct Resolved {
     pub links: Vec<(PathBuf, PathBuf)>,
 }
 
+impl Resolved {
+    /// The links on the way, and where they lead.
+    pub fn into_paths(self) -> impl Iterator<Item = PathBuf> {
+        self.links.into_iter().map(|(link, _)| link).chain([self.path])
+    }
+}
+
 impl Links<'_> {
     /// Takes an absolute path, which must exist.
     pub fn resolve(&self, path: &Path) -> io::Result<Resolved> {
