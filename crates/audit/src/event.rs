@@ -68,6 +68,7 @@ pub enum Event {
         #[serde(default, skip_serializing_if = "Option::is_none")]
         reason: Option<String>,
     },
+    Http(Http),
     Limit {
         limit: String,
         value: String,
@@ -79,6 +80,14 @@ pub enum Event {
         host_ports: Vec<u16>,
         publish: Vec<String>,
         mounts: Vec<String>,
+        /// Each as `NAME@HOST`.
+        #[serde(default)]
+        secrets: Vec<String>,
+        #[serde(default)]
+        agents: Vec<String>,
+        /// The allow rules and secrets that each preset and agent came to.
+        #[serde(default)]
+        presets: std::collections::BTreeMap<String, Vec<String>>,
         /// Each limit's value, and what enforces it.
         limits: std::collections::BTreeMap<String, String>,
     },
@@ -90,6 +99,34 @@ pub enum Event {
         #[serde(default, skip_serializing_if = "Option::is_none")]
         message: Option<String>,
     },
+}
+
+/// A request to a host that has a secret or a rule on requests. Its query and headers are never kept.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Http {
+    pub pid: u32,
+    pub host: String,
+    pub port: u16,
+    pub method: String,
+    pub path: String,
+    pub allowed: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub status: Option<u16>,
+    /// Why it was refused, or why it failed though allowed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
+    /// The rule that would have allowed it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rule: Option<String>,
+    /// The names of those that were put in.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub secrets: Vec<String>,
+    /// The headers that held credentials of the sandbox's own.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub dropped: Vec<String>,
+    /// What a push would change.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub refs: Vec<String>,
 }
 
 impl Event {
@@ -105,6 +142,7 @@ impl Event {
             Self::File { .. } => "file",
             Self::Dns { .. } => "dns",
             Self::Connect { .. } => "connect",
+            Self::Http(_) => "http",
             Self::Limit { .. } => "limit",
             Self::Policy { .. } => "policy",
             Self::Lifecycle { .. } => "lifecycle",

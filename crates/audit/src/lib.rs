@@ -4,6 +4,6 @@ mod event;
 mod reader;
 mod writer;
 
-pub use event::{Event, Record, TYPES};
+pub use event::{Event, Http, Record, TYPES};
 pub use reader::Reader;
 pub use writer::{MAX_LOG_SIZE, Writer};

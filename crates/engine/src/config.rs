@@ -10,12 +10,16 @@ use std::time::Duration;
 use gabion_base::{Context, Error, Result, path_from_env, text};
 use gabion_jail::mount_table::MountTable;
 use gabion_jail::{Identity, sys};
+use gabion_net::Secret;
 use gabion_policy::paths::{Anchors, is_within, normalize};
-use gabion_policy::{Key, Settings, WorkspaceMode, file};
+use gabion_policy::{Key, Settings, Source, WorkspaceMode, agent, file};
 use gabion_store::{Launch, Place, Record, Store};
-use gabion_tiers::view::{Past, Request, kept_names, kept_variables};
+use gabion_survey::scrub::scrub_urls;
+use gabion_tiers::view::{Additions, Past, Request, kept_names, kept_variables};
 
+use crate::agents::{self, Agent};
 use crate::limits;
+use crate::news::Carried;
 
 pub const PROJECT_FILE: &str = "gabion.toml";
 
@@ -24,8 +28,11 @@ pub const PROJECT_FILE: &str = "gabion.toml";
 pub struct Selection {
     pub workspace: Option<PathBuf>,
     pub flags: Vec<(Key, String)>,
+    /// The first word of the command, which may choose an agent.
+    pub program: Option<OsString>,
 }
 
+#[derive(Default)]
 pub struct Config {
     pub settings: Settings,
     /// With no link in it.
@@ -37,6 +44,18 @@ pub struct Config {
     pub untrusted: Option<ProjectFile>,
     /// What a later start needs in order to come to the same.
     pub(crate) launch: Launch,
+    pub agents: Vec<Agent>,
+    /// What to tell the user before the start, even when quiet.
+    pub warnings: Vec<Error>,
+    /// What to tell the user in the banner.
+    pub notes: Vec<String>,
+    /// The command's program, if it was named by a path.
+    pub(crate) program: Option<PathBuf>,
+    /// These two are filled in by `unlock`.
+    pub(crate) secrets: Vec<Secret>,
+    pub(crate) additions: Additions,
+    /// Whether this process has had a credential anywhere but in its first environment.
+    pub(crate) has_carried: bool,
     is_named: bool,
     /// The settings files' own, which is for each command of a lasting sandbox.
     timeout_of_files: Option<Duration>,
@@ -84,7 +103,30 @@ impl Config {
             ..Launch::default()
         };
         let mut config = Self::of_launch(store, launch, workspace)?;
-        let named = config.settings.mounts.iter().map(|mount| &mount.source).chain(&config.settings.show);
+        let chosen = selection.program.as_deref().and_then(agents::for_command);
+        if let Some(name) = chosen
+            .filter(|name| config.settings.agents.iter().all(|known| known != name && known != agent::NONE))
+        {
+            config.launch.flags.push((Key::Agent.name().to_owned(), name.clone()));
+            config.settings.agents.push(name);
+        }
+        let by_path = selection.program.as_ref().filter(|program| program.as_bytes().contains(&b'/'));
+        config.program = by_path.map(|program| normalize(&config.workspace.join(program)));
+        config.add_agents(store, true, None)?;
+        let files = config
+            .settings
+            .secret_sources
+            .iter()
+            .filter_map(|known| if let Source::File(path) = &known.source { Some(path) } else { None });
+        // A sandbox cannot have put a link in the way of any other, and those that rotate keys do.
+        let files = files.filter(|path| is_within(path, &config.workspace));
+        let named = config
+            .settings
+            .mounts
+            .iter()
+            .map(|mount| &mount.source)
+            .chain(&config.settings.show)
+            .chain(files);
         let resolved = named.filter_map(|path| Some((Place(path.clone()), Place(path.canonicalize().ok()?))));
         config.launch.resolved = resolved.collect();
         Ok(config)
@@ -95,13 +137,17 @@ impl Config {
         store: &Store,
         launch: &Launch,
         record: &Record,
-        carried: &[OsString],
+        carried: Option<&Carried>,
     ) -> Result<Self> {
-        let assigned = launch.environment.iter().chain(carried).filter_map(|entry| {
-            let (name, value) =
-                entry.as_bytes().split_at(entry.as_bytes().iter().position(|byte| *byte == b'=')?);
-            Some((OsStr::from_bytes(name), Some(OsStr::from_bytes(&value[1..]))))
-        });
+        let assigned = launch
+            .environment
+            .iter()
+            .chain(carried.iter().flat_map(|carried| &carried.environment))
+            .filter_map(|entry| {
+                let (name, value) =
+                    entry.as_bytes().split_at(entry.as_bytes().iter().position(|byte| *byte == b'=')?);
+                Some((OsStr::from_bytes(name), Some(OsStr::from_bytes(&value[1..]))))
+            });
         let mut changes = kept_names().map(|name| (OsStr::new(name), None)).chain(assigned);
         changes
             .try_for_each(|(name, value)| sys::set_variable(name, value))
@@ -125,7 +171,20 @@ impl Config {
         }
         config.settings.workspace_mode = Some(record.workspace_mode);
         config.settings.publish.retain(|_| !launch.is_fork);
-        Ok(config)
+        config.has_carried = true;
+        config.add_agents(store, false, carried).map(|()| config)
+    }
+
+    fn add_agents(&mut self, store: &Store, is_new: bool, carried: Option<&Carried>) -> Result<()> {
+        for name in self.settings.agents.iter().filter(|name| *name != agent::NONE) {
+            let profile = agents::profile(name)?;
+            let kept = agents::variables(&profile).filter(|_| is_new);
+            let kept = kept
+                .filter_map(|name| Some(assignment(name, scrub_urls(&std::env::var(name).ok()?).as_ref())));
+            self.launch.environment.extend(kept);
+            self.agents.push(Agent::new(store, profile, &self.settings, &self.launch, carried)?);
+        }
+        Ok(())
     }
 
     fn of_launch(store: &Store, launch: Launch, workspace: PathBuf) -> Result<Self> {
@@ -159,6 +218,7 @@ impl Config {
             is_named: true,
             timeout_of_files,
             timeout_of_flag,
+            ..Self::default()
         })
     }
 
@@ -171,18 +231,7 @@ impl Config {
     pub(crate) fn plain(store: &Store, workspace: &Path) -> Result<Self> {
         let (workspace, home) = (workspace.canonicalize().cannot_on("use", workspace)?, home());
         let private = private_directories(store, &home);
-        let (settings, launch) = (Settings::default(), Launch::default());
-        Ok(Self {
-            settings,
-            workspace,
-            home,
-            private,
-            untrusted: None,
-            launch,
-            is_named: true,
-            timeout_of_files: None,
-            timeout_of_flag: None,
-        })
+        Ok(Self { workspace, home, private, is_named: true, ..Self::default() })
     }
 
     pub fn mode(&self) -> WorkspaceMode {
@@ -196,8 +245,21 @@ impl Config {
         store: &'a Store,
         mounts: &'a MountTable,
     ) -> Request<'a> {
-        let Self { settings, workspace, home, private, .. } = self;
-        Request { name, settings, workspace, home, private, identity, store, mounts, past: Past::default() }
+        let Self { settings, workspace, home, private, additions, .. } = self;
+        let (past, authority) = (Past::default(), None);
+        Request {
+            name,
+            settings,
+            workspace,
+            home,
+            private,
+            identity,
+            store,
+            mounts,
+            past,
+            additions,
+            authority,
+        }
     }
 
     /// A workspace that holds the whole home directory is more likely an accident than a choice.
@@ -230,12 +292,12 @@ pub(crate) fn carried_variables(settings: &Settings) -> Vec<OsString> {
     std::env::vars_os().filter_map(carried).collect()
 }
 
-fn home() -> PathBuf {
+pub(crate) fn home() -> PathBuf {
     let home = path_from_env("HOME").map(|home| normalize(&home));
     home.filter(|home| home != Path::new("/")).unwrap_or_else(|| "/home/user".into())
 }
 
-fn user_directory(home: &Path) -> PathBuf {
+pub(crate) fn user_directory(home: &Path) -> PathBuf {
     path_from_env("XDG_CONFIG_HOME").unwrap_or_else(|| home.join(".config")).join("gabion")
 }
 
@@ -253,7 +315,7 @@ fn user_settings(workspace: &Path, home: &Path) -> Result<Settings> {
 }
 
 /// `None` if there is no such file. One that cannot be read is an error, as it may hold denials.
-fn read(path: &Path) -> Result<Option<String>> {
+pub(crate) fn read(path: &Path) -> Result<Option<String>> {
     if path.symlink_metadata().is_err_and(|error| error.kind() != std::io::ErrorKind::PermissionDenied)
         || path.parent().is_some_and(|parent| parent.metadata().is_err())
     {

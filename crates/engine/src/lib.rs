@@ -1,16 +1,20 @@
 //! The life of a sandbox. There is no daemon: each sandbox has a supervisor process of its own, which
 //! holds its gateway, limits and log.
 
+pub mod agents;
 mod client;
 mod config;
 pub mod doctor;
 mod limits;
 mod news;
 mod presets;
+pub mod proposal;
 pub mod prune;
 mod restart;
+mod rules;
 pub mod sandboxes;
 mod saving;
+mod secrets;
 mod supervisor;
 mod usage;
 mod watch;
@@ -19,6 +23,7 @@ pub mod why;
 pub use config::{Config, PROJECT_FILE, ProjectFile, Selection};
 pub use gabion_jail::sys::is_ignored as signal_is_ignored;
 pub use gabion_jail::{Settling, reach_own_files};
+pub use gabion_tiers::process::fork_guest_if_asked;
 pub use limits::{Enforcement, Limit, Resource};
 pub use news::{Blocked, CommandStatus, News, Started, Status, Summary, Task, Usage};
 pub use saving::prepare;

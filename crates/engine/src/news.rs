@@ -34,6 +34,34 @@ pub(crate) enum Ask {
         grace: Duration,
     },
     StopIfIdle,
+    /// `Stale` answers that the sandbox would need a CA.
+    ChangeRules(RuleChange),
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct RuleChange {
+    pub allows: bool,
+    /// Each as it was written, with what it comes to.
+    pub rules: Vec<(String, Vec<String>)>,
+    /// The deny rules that allowing does not take back.
+    pub kept_denials: Vec<String>,
+    /// All of the sandbox's from now on.
+    pub flags: Vec<(String, String)>,
+}
+
+/// What a restart needs of a supervisor, and that is never stored.
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Carried {
+    /// `NAME=VALUE`
+    #[serde(with = "raw::list")]
+    pub environment: Vec<OsString>,
+    pub secrets: Vec<(String, String)>,
+}
+
+impl Carried {
+    pub fn secret(&self, name: &str) -> Option<&str> {
+        self.secrets.iter().find(|(known, _)| known == name).map(|(_, value)| value.as_str())
+    }
 }
 
 /// Something to run in a sandbox that is up.
@@ -65,6 +93,8 @@ pub enum News {
     Stale,
     Status(Box<Status>),
     Done,
+    /// For the user, if it will not land in a program's screen.
+    Note(String),
 }
 
 /// Paths are relative to the project, and escaped.
@@ -84,6 +114,9 @@ pub struct Started {
     pub exposed: (Vec<String>, usize),
     /// A restart would show it commits or applied files that it does not see. Said once.
     pub is_behind: bool,
+    /// Rules on requests that limit nothing, each with the rule that allows its whole host.
+    pub needless_rules: Vec<(String, String)>,
+    pub agents: Vec<String>,
     /// The git directory that is shared from outside the project.
     pub outer_git: Option<String>,
 }
@@ -91,7 +124,7 @@ pub struct Started {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Blocked {
     pub destination: String,
-    /// The flag that would allow it.
+    /// The flag that would allow it, or a command of Gabion's.
     pub remedy: Option<String>,
 }
 
@@ -107,6 +140,8 @@ pub struct Summary {
     pub hosts_reached: usize,
     /// The first few, and how many there are.
     pub blocked: (Vec<Blocked>, usize),
+    /// What the gateway could not do.
+    pub troubles: Vec<Error>,
     pub limits_hit: Vec<(Resource, String)>,
     pub changes: Tally,
     /// Files of the host, through `rw` mounts.
@@ -129,9 +164,12 @@ pub struct Status {
     pub deny: Vec<String>,
     pub publish: Vec<String>,
     pub mounts: Vec<String>,
-    /// What of the supervisor's environment a restart needs, and that is never stored: `NAME=VALUE`.
-    #[serde(with = "raw::list")]
-    pub(crate) environment: Vec<OsString>,
+    pub secrets: Vec<String>,
+    pub agents: Vec<String>,
+    pub asks: bool,
+    /// The hosts and ports of the connections that wait for a rule.
+    pub waiting: Vec<(String, u16)>,
+    pub(crate) carried: Carried,
 }
 
 /// One that is running, or that ended with nobody attached.

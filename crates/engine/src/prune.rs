@@ -1,13 +1,15 @@
 //! Frees what nothing uses.
 
 use std::collections::HashSet;
+use std::path::Path;
 use std::time::Duration;
 
-use gabion_base::Time;
+use gabion_base::{Context, Error, Result, Time};
 use gabion_review::Turn;
 use gabion_store::{Record, Saved, Store};
 
-use crate::sandboxes::{self, Stored, delete, release_cgroups};
+use crate::agents::history;
+use crate::sandboxes::{self, State, Stored, delete, release_cgroups};
 
 const DAY: Duration = Duration::from_secs(86_400);
 pub(crate) const HOUSEKEEPING_INTERVAL: Duration = Duration::from_secs(3600);
@@ -44,6 +46,23 @@ pub fn prune(store: &Store, force: bool, _: &Turn) -> Pruned {
     let undos_removed = old.map(|entry| entry.forget(store)).count();
     let pruned = sweep(store, force, Duration::ZERO, Duration::ZERO);
     Pruned { undos_removed, ..pruned }
+}
+
+/// Removes what agents remember of a project, and of the sandboxes that have none.
+pub fn forget_histories(store: &Store, project: &Path) -> Result<()> {
+    let of_running = sandboxes::all(store)
+        .0
+        .into_iter()
+        .find(|stored| stored.record.workspace == project && stored.state() != State::Stopped);
+    if let Some(Stored { sandbox, .. }) = of_running {
+        return Err(Error::new(format!("{} is running in this project", sandbox.name))
+            .fix(format!("stop it first: gabion stop {}", sandbox.name)));
+    }
+    let present = [Some(project), None]
+        .map(|project| history::of_project(store, project))
+        .into_iter()
+        .filter(|path| path.exists());
+    present.into_iter().try_for_each(|path| store.discard(&path).cannot_on("remove", &path)?.delete())
 }
 
 pub(crate) fn keep_house(store: &Store) {

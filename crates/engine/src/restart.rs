@@ -1,7 +1,6 @@
 //! Starts a stopped sandbox again, by the same path as a new one.
 
 use std::collections::HashSet;
-use std::ffi::OsString;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -9,23 +8,31 @@ use std::time::Duration;
 use gabion_base::{Context, Error, Result, tree};
 use gabion_policy::paths::below;
 use gabion_review::{Ledger, Settlement};
-use gabion_store::{Area, Lease, Record, Stack, Store};
+use gabion_store::{Area, Launch, Lease, Record, Stack, Store};
 
 use crate::config::Config;
-use crate::news::{Ask, Started};
+use crate::news::{Ask, Carried, Started};
 use crate::sandboxes::{Stored, release_cgroups};
 use crate::supervisor::{Past, Restart, Run, start_held};
 
 impl Stored {
-    /// The settings that it would get now: its own flags, over the files as they are.
-    pub(crate) fn config(&self, carried: &[OsString]) -> Result<Config> {
+    pub(crate) fn launch(&self) -> Result<&Launch> {
         let name = &self.sandbox.name;
-        let launch = self.record.launch.as_ref().ok_or_else(|| {
+        self.record.launch.as_ref().ok_or_else(|| {
             Error::new(format!("an earlier version made {name}, and did not keep its settings")).fix(format!(
                 "save it with `gabion snapshot {name} SNAP`, then: gabion create --snapshot SNAP"
             ))
-        })?;
-        Config::revive(&self.store, launch, &self.record, carried)
+        })
+    }
+
+    /// The settings that it would get now: its own flags, over the files as they are.
+    pub(crate) fn config(&self, carried: Option<&Carried>) -> Result<Config> {
+        Config::revive(&self.store, self.launch()?, &self.record, carried)
+    }
+
+    /// The same, with all that a start needs.
+    pub(crate) fn unlocked_config(&self, carried: Option<&Carried>) -> Result<Config> {
+        self.config(carried)?.unlock(&self.store, carried)
     }
 
     /// `None` if it is running already. The project as it is now becomes the base of new changes.
@@ -34,7 +41,7 @@ impl Stored {
         if self.status()?.is_some() {
             return Ok(None);
         }
-        let config = self.config(&[])?;
+        let config = self.unlocked_config(None)?;
         self.stop(Duration::ZERO)?;
         self.come_up(config, Restart::Asked).map(Some)
     }
@@ -46,7 +53,7 @@ impl Stored {
             self.busy = None;
             return Ok(false);
         }
-        let mut config = self.config(&[])?;
+        let mut config = self.config(None)?.without_secrets(&self.store)?;
         config.settings.publish.clear();
         self.stop(Duration::ZERO)?;
         self.come_up(config, Restart::Brief).map(|_| true)
@@ -57,7 +64,7 @@ impl Stored {
         self.occupy()?;
         let Some(status) = self.status()?.filter(|_| self.record.lasting) else { return Ok(None) };
         // Settings that have gone bad must not cost a sandbox that is up.
-        let Ok(config) = self.config(&status.environment) else { return Ok(None) };
+        let Ok(config) = self.unlocked_config(Some(&status.carried)) else { return Ok(None) };
         Ok((self.ask(&Ask::StopIfIdle)?.is_none() && self.lock(Duration::from_secs(60))?).then_some(config))
     }
 

@@ -51,8 +51,8 @@ impl Stored {
         for name in names.iter().flatten() {
             store.check_free(name)?;
         }
-        let carried = self.status()?.map(|status| status.environment).unwrap_or_default();
-        let mut config = self.config(&carried)?;
+        let carried = self.status()?.map(|status| status.carried);
+        let mut config = self.unlocked_config(carried.as_ref())?;
         config.launch.is_fork = true;
         config.settings.publish.clear();
         let directory = self.record.launch.as_ref().and_then(|launch| Some(launch.workdir.clone()?.0));
@@ -85,7 +85,7 @@ impl Stored {
             return Err(Error::new(format!("{} is still running", self.sandbox.name))
                 .fix("wait for its command to end"));
         }
-        let config = self.status()?.map(|status| self.config(&status.environment)).transpose()?;
+        let config = self.status()?.map(|status| self.unlocked_config(Some(&status.carried))).transpose()?;
         self.stop(Duration::ZERO)?;
         self.sandbox.tidy(&self.record);
         let (old, epoch) = (&self.record, self.record.epoch + 1);
@@ -207,7 +207,7 @@ impl Stored {
             return Err(Error::new("a project that has other mounts in it cannot be taken in")
                 .fix("leave out --with-project"));
         }
-        let (mut config, since) = (self.config(&[])?, Time::now());
+        let (mut config, since) = (self.config(None)?.without_secrets(store)?, Time::now());
         config.settings.workspace_mode = Some(WorkspaceMode::Review);
         config.settings.show.clear();
         let (mounts, past) =
@@ -265,7 +265,7 @@ pub fn prepare(
     snapshot: Option<&str>,
 ) -> Result<(Config, Past)> {
     let Some(saved) = snapshot.map(|name| store.snapshot(name)).transpose()? else {
-        return Ok((Config::load(store, &selection)?, Past::None));
+        return Ok((Config::load(store, &selection)?.unlock(store, None)?, Past::None));
     };
     if saved.workspace_mode == WorkspaceMode::None && selection.workspace.is_none() {
         selection.flags.insert(0, (gabion_policy::Key::WorkspaceMode, saved.workspace_mode.to_string()));
@@ -279,5 +279,5 @@ pub fn prepare(
         Config::load(store, &selection)
     }?;
     let saved = fit(saved, &config.workspace, config.mode())?;
-    Ok((config, Past::Saved(Box::new(saved))))
+    Ok((config.unlock(store, None)?, Past::Saved(Box::new(saved))))
 }

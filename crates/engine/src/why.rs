@@ -6,7 +6,7 @@ use gabion_base::{Context, Result, text};
 use gabion_jail::Identity;
 use gabion_jail::mount_table::MountTable;
 use gabion_policy::paths::Anchors;
-use gabion_policy::{Host, NetworkRule, Preset};
+use gabion_policy::{Destination, Host, NetworkPolicy, NetworkRule, Preset, Request};
 use gabion_store::Store;
 pub use gabion_tiers::view::Explanation as PathVerdict;
 use gabion_tiers::view::View;
@@ -25,14 +25,43 @@ pub struct HostVerdict {
 }
 
 /// A name is judged without a look-up. Where it leads is checked when a sandbox connects.
-pub fn host(store: &Store, config: &Config, host: &Host, port: u16) -> Result<HostVerdict> {
-    let policy = presets::network_policy(store, config)?;
+pub fn host(
+    store: &Store,
+    config: &Config,
+    host: &Host,
+    port: u16,
+    request: Option<&Request>,
+) -> Result<HostVerdict> {
+    let policy = presets::network_policy(store, config)?.0;
+    let (verdict, to) = (
+        connection(store, config, &policy, host, port),
+        Destination { host: host.on_this_machine(), port, address: None },
+    );
+    if !verdict.allowed || !policy.reads_requests(&to) {
+        return Ok(verdict);
+    }
+    let secrets: Vec<&str> = policy.secrets_for(&to).map(|secret| secret.name.as_str()).collect();
+    let with =
+        if secrets.is_empty() { String::new() } else { format!(", and gets {}", secrets.join(" and ")) };
+    Ok(match request.map(|request| (request, policy.decide_request(&to, request))) {
+        Some((request, Err(refusal))) => {
+            let fix = refusal.remedy(&to, request).map(|rule| format!("--allow {}", text::word(rule)));
+            HostVerdict { allowed: false, reason: refusal.to_string(), fix, ..verdict }
+        }
+        Some((request, Ok(()))) => {
+            HostVerdict { reason: format!("{} {} passes{with}", request.method, request.path), ..verdict }
+        }
+        None => HostVerdict { reason: format!("each request to it is read and judged{with}"), ..verdict },
+    })
+}
+
+fn connection(store: &Store, config: &Config, policy: &NetworkPolicy, host: &Host, port: u16) -> HostVerdict {
     let verdict = |allowed, reason, fix| HostVerdict { host: host.to_string(), port, allowed, reason, fix };
     if matches!(host, Host::Address(ip) if ip.is_loopback()) || host.to_string() == "localhost" {
         let leads_out = |(at, known): &(Option<std::net::IpAddr>, u16)| {
             *known == port && at.is_none_or(|at| *host == at.into() || matches!(host, Host::Name(_)))
         };
-        return Ok(if policy.loopback_ports().iter().any(leads_out) {
+        return if policy.loopback_ports().iter().any(leads_out) {
             verdict(true, "it leads to the host's loopback".into(), None)
         } else {
             verdict(
@@ -40,7 +69,7 @@ pub fn host(store: &Store, config: &Config, host: &Host, port: u16) -> Result<Ho
                 "inside, that is the sandbox's own loopback".into(),
                 Some(format!("--host-port {port}")),
             )
-        });
+        };
     }
     let decision = policy.decide(host, port).and_then(|rule| match host {
         Host::Address(address) => {
@@ -48,7 +77,7 @@ pub fn host(store: &Store, config: &Config, host: &Host, port: u16) -> Result<Ho
         }
         Host::Name(_) => Ok(rule),
     });
-    Ok(match decision {
+    match decision {
         Ok(rule) => {
             let is_written = config.settings.allow.contains(&NetworkRule::Rule(rule.clone()));
             verdict(
@@ -69,7 +98,7 @@ pub fn host(store: &Store, config: &Config, host: &Host, port: u16) -> Result<Ho
                 preset.map(|preset| format!("--allow {}", preset.name())).or(remedy),
             )
         }
-    })
+    }
 }
 
 pub fn path(store: &Store, config: &Config, path: &Path) -> Result<PathVerdict> {

@@ -15,6 +15,7 @@ use clap::Parser;
 const FAILED: u8 = 125;
 
 fn main() -> ExitCode {
+    gabion_engine::fork_guest_if_asked();
     let arguments = match arguments::Arguments::try_parse() {
         Ok(arguments) => arguments,
         Err(error) => {

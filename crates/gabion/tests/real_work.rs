@@ -7,6 +7,7 @@ use std::path::Path;
 use std::time::Instant;
 
 use support::network::Upstream;
+use support::web;
 use support::*;
 
 /// A world with the user's real toolchains and CAs, and with empty caches.
@@ -95,4 +96,45 @@ fn clients_that_ignore_proxy_variables_reach_an_allowed_host() {
         world.run("", client).fails().says("--allow site.test");
         world.run("--allow site.test", client).exits(0).says("hello from site.test");
     }
+}
+
+#[test]
+fn clients_trust_the_gateway_with_no_set_up() {
+    let Some((mut world, upstream)) = web::start(|call| call.reply("200 OK", "served")) else { return };
+    world.set("KEY", SECRET);
+    let rust = world_with_tools();
+    let tools = rust
+        .environment
+        .iter()
+        .filter(|(name, _)| ["PATH", "RUSTUP_HOME", "PYENV_ROOT"].contains(&name.as_str()));
+    world.environment.extend(tools.cloned());
+    world.write("get.js", "fetch(process.argv[2], {headers: {'x-api-key': process.env.KEY}}).then(r => r.text()).then(console.log)");
+    world.write("Get.java", "import java.net.http.*; class Get { public static void main(String[] a) throws Exception { System.out.println(HttpClient.newHttpClient().send(HttpRequest.newBuilder(java.net.URI.create(a[0])).header(\"x-api-key\", System.getenv(\"KEY\")).build(), HttpResponse.BodyHandlers.ofString()).body()); } }");
+    world.write("get.go", "package main\nimport (\"io\"; \"net/http\"; \"os\")\nfunc main() { q, _ := http.NewRequest(\"GET\", os.Args[1], nil); q.Header.Set(\"x-api-key\", os.Getenv(\"KEY\")); r, e := http.DefaultClient.Do(q); if e != nil { panic(e) }; io.Copy(os.Stdout, r.Body) }");
+    // The flags are the default since Python 3.13.
+    world.write("get.py", "import os, ssl, sys, urllib.request as u\nstrict = ssl.create_default_context()\nstrict.verify_flags |= ssl.VERIFY_X509_STRICT | ssl.VERIFY_X509_PARTIAL_CHAIN\nprint(u.urlopen(u.Request(sys.argv[1], headers={'x-api-key': os.environ['KEY']}), context=strict).read())");
+    world.write("certifi.py", "import os, sys\nfrom pip._vendor import requests\nprint(requests.get(sys.argv[1], headers={'x-api-key': os.environ['KEY']}).text)");
+    world.host("CGO_ENABLED=0 go build get.go").ok();
+    let flags = "--rm --secret KEY@api.test --secret KEY@two.test";
+    for client in [
+        "node get.js",
+        "java Get.java",
+        "./get",
+        "python3 get.py",
+        "python3 -m venv /tmp/v; /tmp/v/bin/python -I certifi.py",
+    ] {
+        upstream.forget();
+        world.run(flags, &format!("{client} https://api.test/")).exits(0).says("served");
+        assert!(upstream.saw(SECRET), "{client}");
+    }
+    for client in ["java Get.java", "./get"] {
+        world
+            .run(flags, &format!("{client} https://two.test/"))
+            .exits(0)
+            .says("HTTP/2.0")
+            .says("x-api-key: ****");
+    }
+    // This is no registry, so cargo gets no further than its first answer.
+    world.run(flags, "cargo search --index sparse+https://api.test/ name").fails().says("expected value");
+    assert!(upstream.saw("GET /config.json"));
 }

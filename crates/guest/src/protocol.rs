@@ -112,6 +112,7 @@ pub enum ToGuest {
     Control(u32, Control),
     /// Ends every process that a job started.
     Kill(u32),
+    HostPorts(Vec<HostPort>),
     Pause,
     Resume,
     /// Asks every process to end.

@@ -205,6 +205,7 @@ impl Guest<'_> {
                 self.jobs.get_mut(&id).into_iter().for_each(|job| job.control(&control))
             }
             ToGuest::Kill(id) => self.jobs.get_mut(&id).into_iter().for_each(Running::kill),
+            ToGuest::HostPorts(ports) => self.host_ports = ports,
             ToGuest::Pause => {
                 self.pause = Pause::begin().ok();
                 return if self.pause.is_none() { self.host.send(&FromGuest::Paused(false)) } else { Ok(()) };

@@ -4,7 +4,9 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
 use std::path::Path;
+use std::process::Command;
 
 use gabion_base::channel::Channel;
 use gabion_base::{Context, Error, Result};
@@ -19,6 +21,9 @@ use crate::identity::{self, Identity, Ids};
 use crate::plan::{Entry, Plan};
 use crate::{filesystem, landlock, network, sys};
 
+const NAMESPACES: UnshareFlags = UnshareFlags::NEWUSER.union(UnshareFlags::NEWPID);
+/// The name under which this program only forks PID 1.
+const FORKER: &str = "gabion-guest-forker";
 /// The longest message that the host takes from inside.
 const MAX_FRAME_FROM_INSIDE: usize = 2 << 20;
 
@@ -65,14 +70,50 @@ impl Jail {
     /// Forks PID 1, which calls `main` when the walls stand or have failed to.
     pub fn spawn(identity: Identity, main: fn(Channel, Result<Walls>) -> i32) -> Result<Self> {
         let (outer, inner) = UnixStream::pair().cannot("make a socket pair")?;
-        let forked =
-            sys::fork(UnshareFlags::NEWUSER | UnshareFlags::NEWPID).map_err(identity::no_user_namespace)?;
-        let Some(pid) = forked else {
-            sys::detached(Channel::new(inner, usize::MAX), |mut channel| {
-                let walls = build(&mut channel, identity);
-                main(channel, walls)
-            })
+        match sys::fork(NAMESPACES).map_err(identity::no_user_namespace)? {
+            Some(pid) => Self::adopt(pid, outer, identity),
+            None => become_first(inner, identity, main),
+        }
+    }
+
+    /// The same from a new run of this program, so that PID 1 has nothing of this process's memory.
+    pub fn spawn_afresh(identity: Identity) -> Result<Self> {
+        let (outer, inner) = UnixStream::pair().cannot("make a socket pair")?;
+        let mut forker = Command::new("/proc/self/exe");
+        let told =
+            forker.arg0(FORKER).env_clear().stdin(OwnedFd::from(inner)).output().cannot("start the guest")?;
+        match String::from_utf8_lossy(&told.stdout).parse::<i32>().cannot("start the guest")? {
+            errno @ ..=0 => Err(identity::no_user_namespace(io::Error::from_raw_os_error(-errno))),
+            pid => Self::adopt(
+                Pid::from_raw(pid).ok_or_else(|| Error::new("the guest has no id"))?,
+                outer,
+                identity,
+            ),
+        }
+    }
+
+    /// The other half of that. It prints PID 1's id, or an error's number below zero.
+    pub fn fork_if_asked(main: fn(Channel, Result<Walls>) -> i32) {
+        if std::env::args_os().next().is_none_or(|name| name != FORKER) {
+            return;
+        }
+        let fork = || {
+            let (inner, identity) = (
+                io::stdin().as_fd().try_clone_to_owned()?,
+                Identity::for_caller().map_err(io::Error::other)?,
+            );
+            thread::set_name(c"gabion")?;
+            sys::fork_sibling(NAMESPACES)
+                .map(|pid| pid.unwrap_or_else(|| become_first(inner.into(), identity, main)))
         };
+        let number = fork().map_or_else(
+            |error| -error.raw_os_error().unwrap_or(libc::EINVAL),
+            |pid| pid.as_raw_nonzero().get(),
+        );
+        sys::exit(rustix::io::write(io::stdout(), number.to_string().as_bytes()).is_err().into())
+    }
+
+    fn adopt(pid: Pid, outer: UnixStream, identity: Identity) -> Result<Self> {
         let process =
             process::pidfd_open(pid, PidfdFlags::empty()).cannot("watch the sandbox's first process")?;
         let jail = Self {
@@ -157,6 +198,13 @@ impl Drop for Jail {
 
 fn reap(child: Pid) {
     let _ = rustix::io::retry_on_intr(|| process::waitpid(Some(child), WaitOptions::empty()));
+}
+
+fn become_first(inner: UnixStream, identity: Identity, main: fn(Channel, Result<Walls>) -> i32) -> ! {
+    sys::detached(Channel::new(inner, usize::MAX), |mut channel| {
+        let walls = build(&mut channel, identity);
+        main(channel, walls)
+    })
 }
 
 /// The child's half.

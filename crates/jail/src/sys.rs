@@ -43,6 +43,11 @@ pub fn fork(namespaces: UnshareFlags) -> io::Result<Option<Pid>> {
     checked(pid).map(|pid| Pid::from_raw(pid as i32))
 }
 
+/// The same into new namespaces, but the child becomes a child of this process's parent.
+pub(crate) fn fork_sibling(namespaces: UnshareFlags) -> io::Result<Option<Pid>> {
+    fork(namespaces | UnshareFlags::from_bits_retain(libc::CLONE_PARENT as c_uint))
+}
+
 /// Starts a child that exits at once in a new user namespace, which lives until the child is reaped.
 pub(crate) fn zombie_in_user_namespace() -> io::Result<Pid> {
     extern "C" fn nothing(_: *mut libc::c_void) -> c_int {

@@ -6,7 +6,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::time::Duration;
 
 use gabion_base::Error;
-use gabion_policy::{Host, NetworkPolicy, Refusal, Rule};
+use gabion_policy::{Host, NetworkPolicy, Refusal};
 use rustix::io::Errno;
 use tokio::net::TcpStream;
 use tokio::time::timeout;
@@ -38,14 +38,8 @@ fn unreachable(action: &str, cause: &io::Error) -> Failure {
 }
 
 pub(crate) async fn host_port(policy: &NetworkPolicy, port: u16) -> Result<Upstream, Failure> {
-    let loopback: [IpAddr; 2] = [Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()];
-    let allow = loopback.map(|ip| Rule::exactly(ip.into(), Some(port))).into();
-    let policy = NetworkPolicy { allow, ..policy.clone() };
-    loopback
-        .iter()
-        .try_for_each(|ip| policy.decide(&(*ip).into(), port).map(drop))
-        .map_err(Failure::Refused)?;
-    direct(&loopback, port).await
+    policy.decide_host_port(port).map_err(Failure::Refused)?;
+    direct(&[Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()], port).await
 }
 
 pub(crate) async fn dial(policy: &NetworkPolicy, host: &Host, port: u16) -> Result<Upstream, Failure> {

@@ -8,18 +8,24 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use gabion_audit::Event;
-use gabion_base::{Context, Result};
+use gabion_base::{Context, Error, Result};
 use gabion_policy::{Host, NetworkPolicy};
 use rustix::io::Errno;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot, watch};
 
 use crate::dns::{Question, Reply};
 use crate::names::Names;
 use crate::outbound::Outbound;
 use crate::publish::Published;
+use crate::secret::{Keyring, Secret};
+use crate::tls::{Authority, Roots};
 
 /// Open at once, in both directions together.
 const MAX_CONNECTIONS: u32 = 2048;
+/// Of those, the ones whose requests are read.
+const MAX_OPENED: usize = 512;
+/// The lists of refs that are held in memory at once.
+const MAX_PUSHES: usize = 16;
 /// How long what the command sent just before it exited may take to leave.
 const LINGER: Duration = Duration::from_secs(2);
 
@@ -31,14 +37,32 @@ pub struct Addresses {
     pub first_name: Ipv4Addr,
 }
 
+/// What the gateway needs in order to open connections.
+#[derive(Default)]
+pub struct Keys {
+    pub authority: Option<Authority>,
+    pub roots: Arc<Roots>,
+    pub secrets: Vec<Secret>,
+}
+
+#[derive(Clone, PartialEq, Eq)]
+pub struct Blocked {
+    pub host: Host,
+    pub port: u16,
+    /// Its method and path, if only a request was.
+    pub request: Option<(String, String)>,
+    /// The flag that would allow it.
+    pub remedy: Option<String>,
+}
+
 pub enum Notice {
     Record(Event),
     Reached(Host),
-    Blocked {
-        host: Host,
-        port: u16,
-        remedy: Option<String>,
-    },
+    Blocked(Blocked),
+    /// A connection to there has begun to wait for a rule.
+    Asked(Host, u16),
+    /// Something that the user has to put right.
+    Trouble(Error),
     /// Lets the workload's `connect` return.
     Verdict {
         id: u64,
@@ -51,7 +75,14 @@ pub enum Notice {
 }
 
 pub(crate) struct Shared {
-    pub policy: NetworkPolicy,
+    pub policy: watch::Sender<Arc<NetworkPolicy>>,
+    pub authority: Option<Authority>,
+    pub roots: Arc<Roots>,
+    pub keyring: Keyring,
+    pub opened: Semaphore,
+    pub pushes: Semaphore,
+    /// The destination of each connection that waits for a rule.
+    pub waiting: Mutex<Vec<(Host, u16)>>,
     pub notify: Box<dyn Fn(Notice) + Send + Sync>,
     names: Mutex<Names>,
     awaited: Mutex<HashMap<u64, oneshot::Sender<Vec<OwnedFd>>>>,
@@ -65,15 +96,19 @@ pub(crate) struct Permits {
     pub upload: OwnedSemaphorePermit,
 }
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Shared {
+    pub fn policy(&self) -> Arc<NetworkPolicy> {
+        self.policy.borrow().clone()
+    }
+
     pub fn answer_dns(&self, packet: &[u8]) -> Option<Vec<u8>> {
         let question = Question::parse(packet)?;
         let name = question.name();
-        let allowed = name.as_ref().is_some_and(|name| self.policy.mentions(&Host::Name(name.clone())));
+        let allowed = name.as_ref().is_some_and(|name| self.policy().mentions(&Host::Name(name.clone())));
         let host = name.as_ref().map_or_else(|| question.written(), ToString::to_string);
         (self.notify)(Notice::Record(Event::Dns { host, query: question.type_name(), allowed }));
         let reply = match name.and_then(|name| lock(&self.names).address_of(&name, allowed)) {
@@ -113,12 +148,19 @@ impl Gateway {
     /// `notify` is called from any thread.
     pub fn new(
         policy: NetworkPolicy,
+        keys: Keys,
         addresses: Addresses,
         notify: impl Fn(Notice) + Send + Sync + 'static,
     ) -> Self {
         let permits = || Arc::new(Semaphore::new(MAX_CONNECTIONS as usize));
         let shared = Shared {
-            policy,
+            policy: watch::Sender::new(Arc::new(policy)),
+            authority: keys.authority,
+            roots: keys.roots,
+            keyring: Keyring::new(keys.secrets),
+            opened: Semaphore::new(MAX_OPENED),
+            pushes: Semaphore::new(MAX_PUSHES),
+            waiting: Mutex::default(),
             notify: Box::new(notify),
             names: Mutex::new(Names::starting_at(addresses.first_name)),
             awaited: Mutex::default(),
@@ -126,6 +168,35 @@ impl Gateway {
             uploads: permits(),
         };
         Self { shared: Arc::new(shared), resolver: addresses.resolver, runtime: None }
+    }
+
+    pub fn policy(&self) -> Arc<NetworkPolicy> {
+        self.shared.policy()
+    }
+
+    pub fn has_authority(&self) -> bool {
+        self.shared.authority.is_some()
+    }
+
+    /// By the time it returns, nothing more passes on a connection that the new policy forbids.
+    pub fn set_policy(&self, policy: NetworkPolicy) {
+        self.shared.policy.send_replace(Arc::new(policy));
+        // The runtime has one thread, and each connection looks at the policy before it does anything else.
+        let (done, has_turned) = std::sync::mpsc::channel();
+        if let Some(runtime) = &self.runtime {
+            runtime.handle.spawn(async move {
+                tokio::task::yield_now().await;
+                done.send(())
+            });
+            let _ = has_turned.recv_timeout(LINGER);
+        }
+    }
+
+    /// The destinations that wait for a rule, oldest first.
+    pub fn waiting(&self) -> Vec<(Host, u16)> {
+        let (mut waiting, mut seen) = (lock(&self.shared.waiting).clone(), std::collections::HashSet::new());
+        waiting.retain(|destination| seen.insert(destination.clone()));
+        waiting
     }
 
     /// `None` for a packet that is not a question.
@@ -178,6 +249,9 @@ impl Gateway {
     /// Closes every connection. Each has been reported by the time this returns.
     pub fn stop(&mut self) {
         lock(&self.shared.awaited).clear();
+        if self.policy().asks {
+            self.set_policy(NetworkPolicy { asks: false, ..NetworkPolicy::clone(&self.policy()) });
+        }
         if let Some(Runtime { stop, thread, .. }) = self.runtime.take() {
             drop(stop);
             let _ = thread.join();

@@ -44,7 +44,7 @@ impl Published {
     }
 }
 
-async fn carry(shared: Arc<Shared>, visitor: TcpStream, port: u16) {
+async fn carry(shared: Arc<Shared>, mut visitor: TcpStream, port: u16) {
     let Some(permits) = shared.admit() else { return relay::reset(&visitor) };
     let server = reach(&shared, port).await;
     let reason = server.is_none().then(|| "nothing listens on it inside".to_owned());
@@ -59,7 +59,9 @@ async fn carry(shared: Arc<Shared>, visitor: TcpStream, port: u16) {
         reason,
     }));
     match server {
-        Some(server) => relay::relay(server, visitor, Inspector::opaque(), permits.upload, drop).await,
+        Some(mut server) => {
+            relay::relay(&mut server, &mut visitor, Inspector::opaque(), permits.upload, drop).await
+        }
         None => relay::reset(&visitor),
     }
 }

@@ -9,9 +9,12 @@ use tokio::net::tcp::{ReadHalf, WriteHalf};
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
 use crate::inspect::{Inspector, Violation};
+use crate::splice::Pipe;
 
 const SMALLEST_BUFFER: usize = 16 * 1024;
 const LARGEST_BUFFER: usize = 256 * 1024;
+/// A read of this much shows a bulk transfer.
+const BULK: usize = 64 * 1024;
 
 /// Makes closing the stream reset it, so that its peer cannot take a failure for the end of the data.
 pub(crate) fn reset(stream: &TcpStream) {
@@ -20,8 +23,8 @@ pub(crate) fn reset(stream: &TcpStream) {
 
 /// `upload` is let go when the sandbox has no more to send.
 pub(crate) async fn relay(
-    mut inside: TcpStream,
-    mut outside: TcpStream,
+    inside: &mut TcpStream,
+    outside: &mut TcpStream,
     mut inspector: Inspector<'_>,
     upload: OwnedSemaphorePermit,
     refuse: impl FnOnce(Violation),
@@ -41,8 +44,8 @@ pub(crate) async fn relay(
         }
     };
     if tokio::try_join!(sending, receive(from_outside, to_inside, switched)).is_err() {
-        reset(&inside);
-        reset(&outside);
+        reset(inside);
+        reset(outside);
     }
 }
 
@@ -72,6 +75,9 @@ async fn send(
             Ok(passed) => to.write_all(&passed).await?,
             Err(violation) => return Ok(Err(violation)),
         }
+        if let Some(pipe) = (buffer.len() >= BULK && inspector.has_finished()).then(Pipe::new).flatten() {
+            return pipe.carry(from.as_ref(), to.as_ref()).await.map(Ok);
+        }
     }
 }
 
@@ -89,6 +95,10 @@ async fn receive(
             .take_if(|_| start.len() == SWITCHING.len())
             .map(|switched| switched.send(start == SWITCHING));
         to.write_all(&buffer).await?;
+        if let Some(pipe) = (buffer.len() >= BULK).then(Pipe::new).flatten() {
+            pipe.carry(from.as_ref(), to.as_ref()).await?;
+            break;
+        }
     }
     to.shutdown().await
 }

@@ -80,6 +80,7 @@ fn scalar(item: &Spanned<DeValue<'_>>, source: &str, key: Key) -> Result<String>
     let written = source.get(item.span()).unwrap_or_default();
     match item.get_ref() {
         DeValue::String(text) => Ok(text.to_string()),
+        DeValue::Boolean(value) if key == Key::Ask => Ok(value.to_string()),
         DeValue::Integer(_) | DeValue::Float(_) => Ok(written.replace('_', "")),
         _ => {
             let form = if key.is_list() { r#"["one", "two"]"# } else { r#""value""# };
@@ -89,6 +90,6 @@ fn scalar(item: &Spanned<DeValue<'_>>, source: &str, key: Key) -> Result<String>
     }
 }
 
-fn line_at(source: &str, offset: usize) -> usize {
+pub(crate) fn line_at(source: &str, offset: usize) -> usize {
     source.bytes().take(offset).filter(|byte| *byte == b'\n').count() + 1
 }

@@ -1,7 +1,7 @@
 //! The one host name parser. Rules, DNS questions, TLS names and HTTP hosts all go through it.
 
 use std::fmt;
-use std::net::{IpAddr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 const MAX_NAME: usize = 253;
 const MAX_LABEL: usize = 63;
@@ -78,6 +78,19 @@ impl Host {
         match text.parse::<IpAddr>() {
             Ok(address) => Ok(Self::from(address)),
             Err(_) => HostName::parse(text).map(Self::Name),
+        }
+    }
+
+    pub fn is_loopback(&self) -> bool {
+        matches!(self, Self::Address(address) if address.is_loopback())
+    }
+
+    /// For secrets and rules on requests, `localhost`, `::1` and `127.0.0.1` are one host.
+    pub fn on_this_machine(&self) -> Self {
+        match self {
+            Self::Name(name) if name.as_str() == "localhost" => Self::Address(Ipv4Addr::LOCALHOST.into()),
+            Self::Address(IpAddr::V6(Ipv6Addr::LOCALHOST)) => Self::Address(Ipv4Addr::LOCALHOST.into()),
+            other => other.clone(),
         }
     }
 

@@ -1,11 +1,14 @@
 //! What a sandbox may do. Plain data and pure decisions: nothing here touches the system.
 
 pub mod address;
+pub mod agent;
+mod binding;
 pub mod file;
 pub mod hide;
 mod host;
 mod network;
 pub mod paths;
+mod request;
 mod rule;
 pub mod secrets;
 mod settings;
@@ -13,8 +16,10 @@ pub mod trusted_later;
 pub mod units;
 mod values;
 
+pub use binding::{Binding, SecretSource, Source, placeholder};
 pub use host::{Host, HostName};
 pub use network::{Decision, NetworkPolicy, Refusal};
+pub use request::{Destination, RefUpdate, Request, RequestPath, RequestRefusal, RequestRule, WEBSOCKET};
 pub use rule::{NetworkRule, Preset, Rule, split_port};
 pub use settings::{Key, Settings};
 pub use values::{Access, Isolation, Mount, Publish, Variable, WorkspaceMode};

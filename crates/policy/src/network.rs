@@ -2,11 +2,15 @@
 //! that it led to be dialled.
 
 use std::fmt;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use crate::settings::add;
 
 use crate::address::{Class, classify, translated};
+use crate::binding::Binding;
 use crate::host::Host;
-use crate::rule::{Rule, Target};
+use crate::request::RequestRule;
+use crate::rule::{NetworkRule, Rule, Target};
 
 /// Rules with their presets expanded. The default denies everything.
 #[derive(Clone, Debug, Default)]
@@ -15,6 +19,11 @@ pub struct NetworkPolicy {
     pub deny: Vec<Rule>,
     /// Ports of the host's loopback.
     pub host_ports: Vec<u16>,
+    pub allow_requests: Vec<RequestRule>,
+    pub deny_requests: Vec<RequestRule>,
+    pub secrets: Vec<Binding>,
+    /// A connection that no rule covers waits for one.
+    pub asks: bool,
 }
 
 pub type Decision<T> = Result<T, Refusal>;
@@ -30,10 +39,59 @@ pub enum Refusal {
 }
 
 impl NetworkPolicy {
+    /// A preset has to be expanded first.
+    pub fn add(&mut self, rule: NetworkRule, allows: bool) {
+        match rule {
+            NetworkRule::Rule(rule) => add(if allows { &mut self.allow } else { &mut self.deny }, rule),
+            NetworkRule::Request(rule) => {
+                add(if allows { &mut self.allow_requests } else { &mut self.deny_requests }, rule)
+            }
+            NetworkRule::Preset(_) | NetworkRule::Agent(_) => {}
+        }
+    }
+
+    pub fn denials(&self) -> Vec<String> {
+        self.deny
+            .iter()
+            .map(ToString::to_string)
+            .chain(self.deny_requests.iter().map(ToString::to_string))
+            .collect()
+    }
+
+    pub fn lift_denial(&mut self, rule: &NetworkRule) {
+        self.deny.retain(|known| !matches!(rule, NetworkRule::Rule(rule) if rule == known));
+        self.deny_requests.retain(|known| !matches!(rule, NetworkRule::Request(rule) if rule == known));
+    }
+
+    /// Whether the gateway may have to open some connection's TLS.
+    pub fn needs_authority(&self) -> bool {
+        !(self.secrets.is_empty() && self.allow_requests.is_empty() && self.deny_requests.is_empty())
+    }
+
+    /// Where connections may go so that their requests can be judged.
+    fn for_requests(&self) -> impl Iterator<Item = &Rule> {
+        self.allow_requests
+            .iter()
+            .map(|rule| &rule.destination)
+            .chain(self.secrets.iter().map(|secret| &secret.rule))
+    }
+
+    pub(crate) fn allows_outright(&self, host: &Host, port: u16) -> bool {
+        (host.is_loopback() && self.host_ports.contains(&port))
+            || self.allow.iter().any(|rule| rule.allows(host, port))
+    }
+
+    /// The ports at which `localhost` inside leads to the host's.
+    pub fn all_host_ports(&self) -> impl Iterator<Item = u16> {
+        let localhost = Host::Address(Ipv4Addr::LOCALHOST.into());
+        let implied = self.for_requests().filter(move |rule| rule.host().as_ref() == Some(&localhost));
+        self.host_ports.iter().copied().chain(implied.filter_map(|rule| rule.port))
+    }
+
     /// Decides before any look-up, and returns the rule that allows the destination.
     pub fn decide(&self, host: &Host, port: u16) -> Decision<&Rule> {
         self.check_denials(host, port)?;
-        let allowing = || self.allow.iter().filter(|rule| rule.allows(host, port));
+        let allowing = || self.allow.iter().chain(self.for_requests()).filter(|rule| rule.allows(host, port));
         let exact = allowing().find(|rule| matches!(rule.target, Target::Name(_)));
         exact.or_else(|| allowing().next()).ok_or(Refusal::NoRule)
     }
@@ -43,7 +101,9 @@ impl NetworkPolicy {
         let rule = self.decide(host, port)?;
         let address = address.to_canonical();
         self.check_denials(&address.into(), port)?;
-        let mut ranges = self.allow.iter().filter_map(|rule| match rule.target {
+        // A rule on requests gives its address only by that address, or another name would get round it.
+        let by_address = self.for_requests().filter(|_| *host == address.into());
+        let mut ranges = self.allow.iter().chain(by_address).filter_map(|rule| match rule.target {
             Target::Network(network) if rule.allows(&address.into(), port) => Some(network),
             _ => None,
         });
@@ -64,9 +124,15 @@ impl NetworkPolicy {
         }
     }
 
+    /// For one of [`Self::all_host_ports`], which is tried at both of the host's loopback addresses.
+    pub fn decide_host_port(&self, port: u16) -> Decision<()> {
+        let loopback: [IpAddr; 2] = [Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()];
+        loopback.into_iter().try_for_each(|address| self.check_denials(&address.into(), port))
+    }
+
     /// Where the sandbox's loopback leads to the host's: `--host-port`, and rules with such an address and a port.
     pub fn loopback_ports(&self) -> Vec<(Option<IpAddr>, u16)> {
-        let given = self.allow.iter().filter_map(|rule| match rule.target {
+        let given = self.allow.iter().chain(self.for_requests()).filter_map(|rule| match rule.target {
             Target::Network(network)
                 if network.addr().is_loopback() && network.prefix_len() == network.max_prefix_len() =>
             {
@@ -74,13 +140,16 @@ impl NetworkPolicy {
             }
             _ => None,
         });
-        self.host_ports.iter().map(|port| (None, *port)).chain(given).collect()
+        self.all_host_ports().map(|port| (None, port)).chain(given).collect()
     }
 
     /// Whether some port of `host` is allowed.
     pub fn mentions(&self, host: &Host) -> bool {
-        let ports = |rule: &Rule| rule.port.map_or(crate::rule::WEB_PORTS, |port| [port; 2]);
-        self.allow.iter().flat_map(ports).any(|port| self.decide(host, port).is_ok())
+        self.allow
+            .iter()
+            .chain(self.for_requests())
+            .flat_map(Rule::ports)
+            .any(|port| self.decide(host, port).is_ok())
     }
 
     fn check_denials(&self, host: &Host, port: u16) -> Decision<()> {

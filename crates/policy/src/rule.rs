@@ -6,7 +6,9 @@ use std::net::IpAddr;
 use gabion_base::{Error, Result, text};
 use ipnet::IpNet;
 
+use crate::agent::BUILT_IN;
 use crate::host::{Host, HostName};
+use crate::request::RequestRule;
 use crate::values::parse_port;
 
 /// The ports that an allow rule opens when it names none.
@@ -16,7 +18,10 @@ pub(crate) const WEB_PORTS: [u16; 2] = [80, 443];
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum NetworkRule {
     Rule(Rule),
+    Request(RequestRule),
     Preset(Preset),
+    /// The hosts of a built-in agent.
+    Agent(&'static str),
 }
 
 /// A package manager, whose hosts are read from its own settings on this machine.
@@ -70,6 +75,47 @@ impl Rule {
         Self::exactly(host, Some(port).filter(|port| !WEB_PORTS.contains(port)))
     }
 
+    /// The error says what is wrong with the rule.
+    pub(crate) fn parse(text: &str) -> std::result::Result<Self, String> {
+        let (target, port) = split_port(text);
+        let port = port.map(parse_port).transpose().map_err(|error| error.message)?;
+        Ok(Self { target: parse_target(target)?, port })
+    }
+
+    /// Its host, if it has only one.
+    pub fn host(&self) -> Option<Host> {
+        match &self.target {
+            Target::Name(name) => Some(Host::Name(name.clone())),
+            Target::Network(network) if network.prefix_len() == network.max_prefix_len() => {
+                Some(network.addr().into())
+            }
+            _ => None,
+        }
+    }
+
+    pub(crate) fn on_this_machine(self) -> std::result::Result<Self, &'static str> {
+        match self.host().map(|host| host.on_this_machine()) {
+            Some(host) if host.is_loopback() && self.port.is_none() => {
+                Err("a rule for this machine needs a port")
+            }
+            Some(host) => Ok(Self::exactly(host, self.port)),
+            None => Ok(self),
+        }
+    }
+
+    pub fn ports(&self) -> [u16; 2] {
+        self.port.map_or(WEB_PORTS, |port| [port; 2])
+    }
+
+    /// Whether it allows the hosts of another allow rule, on a port of that one's.
+    pub(crate) fn overlaps(&self, other: &Self) -> bool {
+        let has_hosts = match (&self.target, &other.target) {
+            (Target::AnyName, Target::Below(_)) => true,
+            (own, theirs) => own == theirs || other.host().is_some_and(|host| self.covers(&host)),
+        };
+        has_hosts && other.ports().iter().any(|port| self.ports().contains(port))
+    }
+
     pub(crate) fn covers(&self, host: &Host) -> bool {
         match (&self.target, host) {
             (Target::Name(wanted), Host::Name(name)) => wanted == name,
@@ -80,7 +126,7 @@ impl Rule {
         }
     }
 
-    pub(crate) fn allows(&self, host: &Host, port: u16) -> bool {
+    pub fn allows(&self, host: &Host, port: u16) -> bool {
         self.covers(host) && self.port.map_or(WEB_PORTS.contains(&port), |wanted| wanted == port)
     }
 
@@ -95,22 +141,28 @@ impl NetworkRule {
         let invalid =
             |reason: &str| Error::new(format!("`{}` is not a network rule: {reason}", text::escape(rule)));
         if rule.starts_with('@') {
-            let names = Preset::ALL.map(Preset::name);
+            if let Some(agent) = BUILT_IN.iter().find(|agent| agent.name.eq_ignore_ascii_case(&rule[1..])) {
+                return Ok(Self::Agent(agent.name));
+            }
+            let agents = BUILT_IN.map(|agent| format!("@{}", agent.name));
+            let names = [Preset::ALL.map(Preset::name).join(", "), agents.join(", ")];
             let preset = Preset::ALL.into_iter().find(|preset| preset.name().eq_ignore_ascii_case(rule));
             return preset.map(Self::Preset).ok_or_else(|| {
                 invalid("there is no such preset").fix(format!("use one of {}", names.join(", ")))
             });
         }
         if let Some((_, rest)) = rule.split_once("://") {
-            let authority = rest.split(['/', '?', '#']).next().unwrap_or(rest);
+            let authority = rest.split(['/', '?', '#', ' ']).next().unwrap_or(rest);
             let host = text::escape(authority.rsplit('@').next().unwrap_or(authority));
-            return Err(invalid("it is a URL").fix(format!("give the host alone: {host}")));
+            return Err(invalid("it is a URL")
+                .fix(format!("give the host alone: {host}, or with a path: {host}/PATH/**")));
         }
         let forms = "write HOST[:PORT], *.HOST[:PORT], an address, a range such as 10.1.0.0/16, or a preset such as @npm";
-        let (target, port) = split_port(rule);
-        let port = port.map(parse_port).transpose().map_err(|error| invalid(&error.message).fix(forms))?;
-        let target = parse_target(target).map_err(|reason| invalid(reason).fix(forms))?;
-        Ok(Self::Rule(Rule { target, port }))
+        if RequestRule::is_meant(rule) {
+            let forms = "write [METHOD] HOST[:PORT][/PATH], git-fetch HOST[/REPOSITORY] or git-push HOST/REPOSITORY [BRANCH]";
+            return RequestRule::parse(rule).map(Self::Request).map_err(|reason| invalid(&reason).fix(forms));
+        }
+        Rule::parse(rule).map(Self::Rule).map_err(|reason| invalid(&reason).fix(forms))
     }
 }
 
@@ -137,8 +189,7 @@ fn parse_target(text: &str) -> std::result::Result<Target, &'static str> {
     let Some((address, length)) = text.split_once('/') else {
         return Host::parse(text).map(|host| Rule::exactly(host, None).target);
     };
-    let address: IpAddr =
-        address.parse().map_err(|_| "a rule has no path, and this is not an address range")?;
+    let address: IpAddr = address.parse().map_err(|_| "it is not an address range")?;
     if address.to_canonical() != address {
         return Err("write an IPv4 range in IPv4 form");
     }
@@ -170,6 +221,8 @@ impl fmt::Display for NetworkRule {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Rule(rule) => rule.fmt(formatter),
+            Self::Request(rule) => rule.fmt(formatter),
+            Self::Agent(name) => write!(formatter, "@{name}"),
             Self::Preset(preset) => formatter.write_str(preset.name()),
         }
     }

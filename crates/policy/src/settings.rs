@@ -5,11 +5,13 @@ use std::time::Duration;
 
 use gabion_base::{Error, Result, text};
 
+use crate::agent::NONE;
+use crate::binding::{Binding, SecretSource};
 use crate::hide::HidePattern;
 use crate::paths::Anchors;
 use crate::rule::NetworkRule;
 use crate::units::{self, MIB};
-use crate::values::{Isolation, Mount, Publish, Variable, WorkspaceMode, parse_port};
+use crate::values::{Isolation, Mount, Publish, Variable, WorkspaceMode, one_of, parse_port};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Key {
@@ -20,7 +22,11 @@ pub enum Key {
     Mount,
     Hide,
     Show,
+    Secret,
+    SecretFrom,
+    Agent,
     Env,
+    Ask,
     Isolation,
     WorkspaceMode,
     Memory,
@@ -31,7 +37,7 @@ pub enum Key {
 }
 
 impl Key {
-    pub const ALL: [(&str, Self); 15] = [
+    pub const ALL: [(&str, Self); 19] = [
         ("allow", Self::Allow),
         ("deny", Self::Deny),
         ("publish", Self::Publish),
@@ -39,7 +45,11 @@ impl Key {
         ("mount", Self::Mount),
         ("hide", Self::Hide),
         ("show", Self::Show),
+        ("secret", Self::Secret),
+        ("secret-from", Self::SecretFrom),
+        ("agent", Self::Agent),
         ("env", Self::Env),
+        ("ask", Self::Ask),
         ("isolation", Self::Isolation),
         ("workspace-mode", Self::WorkspaceMode),
         ("memory", Self::Memory),
@@ -67,7 +77,11 @@ pub struct Settings {
     pub mounts: Vec<Mount>,
     pub hide: Vec<HidePattern>,
     pub show: Vec<PathBuf>,
+    pub secrets: Vec<Binding>,
+    pub secret_sources: Vec<SecretSource>,
+    pub agents: Vec<String>,
     pub env: Vec<Variable>,
+    pub ask: Option<bool>,
     pub isolation: Option<Isolation>,
     pub workspace_mode: Option<WorkspaceMode>,
     pub memory: Option<u64>,
@@ -95,6 +109,10 @@ impl Settings {
                 );
             }
             Key::Show => add(&mut self.show, anchors.resolve(value)),
+            Key::Secret => add(&mut self.secrets, Binding::parse(value)?),
+            Key::SecretFrom => self.secret_sources.push(SecretSource::parse(value, anchors)?),
+            Key::Agent => add(&mut self.agents, crate::agent::check_name(value).map(|()| value.to_owned())?),
+            Key::Ask => self.ask = Some(one_of(value, "a switch", &[("true", true), ("false", false)])?),
             Key::Env => self.env.push(Variable::parse(value)?),
             Key::Isolation => self.isolation = Some(Isolation::parse(value)?),
             Key::WorkspaceMode => self.workspace_mode = Some(WorkspaceMode::parse(value)?),
@@ -114,7 +132,15 @@ impl Settings {
         self.mounts.retain(|mount| upper.mounts.iter().all(|other| other.target != mount.target));
         self.publish.retain(|port| upper.publish.iter().all(|other| other.host_port != port.host_port));
         self.env.retain(|variable| upper.env.iter().all(|other| other.name != variable.name));
+        self.secret_sources.retain(|known| upper.secret_sources.iter().all(|other| other.name != known.name));
+        self.agents.retain(|name| {
+            name != NONE && upper.agents.iter().all(|other| other != NONE) || upper.agents.is_empty()
+        });
         Self {
+            secrets: union(self.secrets, upper.secrets),
+            secret_sources: [self.secret_sources, upper.secret_sources].concat(),
+            agents: union(self.agents, upper.agents),
+            ask: upper.ask.or(self.ask),
             allow: union(self.allow, upper.allow),
             deny: union(self.deny, upper.deny),
             publish: union(self.publish, upper.publish),
@@ -142,6 +168,10 @@ impl Settings {
         wider.list(Key::HostPort, &mut self.host_ports, &base.host_ports, ToString::to_string);
         wider.list(Key::Mount, &mut self.mounts, &base.mounts, ToString::to_string);
         wider.list(Key::Show, &mut self.show, &base.show, |path| path.display().to_string());
+        wider.list(Key::Secret, &mut self.secrets, &base.secrets, ToString::to_string);
+        wider.list(Key::SecretFrom, &mut self.secret_sources, &base.secret_sources, ToString::to_string);
+        wider.list(Key::Agent, &mut self.agents, &base.agents, ToString::to_string);
+        wider.single(Key::Ask, &mut self.ask, Some(base.ask.unwrap_or(false)), |ask| ask.to_string());
         // Even a fixed value can widen: `LD_PRELOAD` or a base URL redirects what the user trusts.
         wider.list(Key::Env, &mut self.env, &base.env, |variable| variable.name.clone());
         let mode = Some(base.workspace_mode.unwrap_or_default());
@@ -188,7 +218,7 @@ impl Widenings {
     }
 }
 
-fn add<T: PartialEq>(list: &mut Vec<T>, value: T) {
+pub(crate) fn add<T: PartialEq>(list: &mut Vec<T>, value: T) {
     if !list.contains(&value) {
         list.push(value);
     }

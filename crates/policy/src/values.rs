@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::paths::Anchors;
 
-fn one_of<T: Copy>(value: &str, kind: &str, choices: &[(&str, T)]) -> Result<T> {
+pub(crate) fn one_of<T: Copy>(value: &str, kind: &str, choices: &[(&str, T)]) -> Result<T> {
     let found = choices.iter().find(|(name, _)| *name == value).map(|(_, choice)| *choice);
     found.ok_or_else(|| {
         let names: Vec<&str> = choices.iter().map(|(name, _)| *name).collect();

@@ -8,13 +8,13 @@ use proptest::test_runner::RngSeed;
 fn rules(texts: &[&str]) -> Vec<Rule> {
     let rule = |text: &&str| match NetworkRule::parse(text).unwrap() {
         NetworkRule::Rule(rule) => rule,
-        NetworkRule::Preset(_) => panic!("{text} is a preset"),
+        _ => panic!("{text} is not for a whole host"),
     };
     texts.iter().map(rule).collect()
 }
 
 fn policy(allow: &[&str], deny: &[&str]) -> NetworkPolicy {
-    NetworkPolicy { allow: rules(allow), deny: rules(deny), host_ports: Vec::new() }
+    NetworkPolicy { allow: rules(allow), deny: rules(deny), ..NetworkPolicy::default() }
 }
 
 fn host(text: &str) -> Host {
@@ -98,7 +98,7 @@ fn names_that_parsers_disagree_on_are_refused() {
         "evil.test\0.a.test",
         "a.test\n",
         " a.test",
-        "a.test/x",
+        "a.test\\x",
         "u@a.test",
         "127.1",
         "2130706433",

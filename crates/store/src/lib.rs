@@ -1,6 +1,7 @@
 //! The state directory. `docs/architecture.md` describes its layout. Writes are atomic, and safe between
 //! concurrent processes.
 
+mod agents;
 mod cache;
 mod compose;
 mod layers;

@@ -9,30 +9,70 @@ mod npm;
 mod pip;
 mod tool;
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use gabion_base::{Error, Result};
 use gabion_policy::{Host, NetworkPolicy, NetworkRule, Preset, Rule, split_port};
 use gabion_store::Store;
 
+use crate::agents::{self, Agent};
 use crate::config::Config;
 use tool::Tools;
 
-/// The run's network rules, with their presets expanded.
-pub(crate) fn network_policy(store: &Store, config: &Config) -> Result<NetworkPolicy> {
-    let expand = |rules: &[NetworkRule]| {
-        let expanded = rules.iter().map(|rule| match rule {
-            NetworkRule::Rule(rule) => Ok(vec![rule.clone()]),
-            NetworkRule::Preset(preset) => rules_of(*preset, &Tools { store, config, may_fetch: true }),
-        });
-        expanded.collect::<Result<Vec<_>>>().map(|lists| lists.concat())
-    };
-    let settings = &config.settings;
-    Ok(NetworkPolicy {
-        allow: expand(&settings.allow)?,
-        deny: expand(&settings.deny)?,
+/// The rules and secrets that each preset and agent stands for.
+pub(crate) type Expansions = BTreeMap<String, Vec<String>>;
+
+/// A package manager's preset needs the `config`.
+pub(crate) fn expand(store: &Store, config: Option<&Config>, rule: &NetworkRule) -> Result<Vec<NetworkRule>> {
+    match rule {
+        NetworkRule::Preset(preset) => {
+            let config = config.ok_or_else(|| Error::new(format!("{rule} cannot be used here")))?;
+            Ok(rules_of(*preset, &Tools { store, config, may_fetch: true })?
+                .into_iter()
+                .map(NetworkRule::Rule)
+                .collect())
+        }
+        NetworkRule::Agent(name) => {
+            let rules = agents::profile(name)?.all_rules()?;
+            let expand_inner = |rule: &NetworkRule| match rule {
+                NetworkRule::Agent(_) => Ok(Vec::new()),
+                rule => expand(store, config, rule),
+            };
+            rules.iter().map(expand_inner).collect::<Result<Vec<_>>>().map(|lists| lists.concat())
+        }
+        rule => Ok(vec![rule.clone()]),
+    }
+}
+
+/// The run's network rules and its agents', with their presets expanded.
+pub(crate) fn network_policy(store: &Store, config: &Config) -> Result<(NetworkPolicy, Expansions)> {
+    let (settings, mut expansions) = (&config.settings, Expansions::new());
+    let mut policy = NetworkPolicy {
         host_ports: settings.host_ports.clone(),
-    })
+        secrets: config.bindings().cloned().collect(),
+        asks: settings.ask == Some(true),
+        ..NetworkPolicy::default()
+    };
+    let own =
+        settings.allow.iter().map(|rule| (rule, rule.to_string().starts_with('@').then(|| rule.to_string())));
+    let label = |agent: &Agent| format!("@{}", agent.profile.name);
+    let of_agents =
+        config.agents.iter().flat_map(|agent| agent.allow.iter().map(move |rule| (rule, Some(label(agent)))));
+    for (rule, label) in own.chain(of_agents) {
+        let expanded = expand(store, Some(config), rule)?;
+        label.into_iter().for_each(|label| {
+            expansions.entry(label).or_default().extend(expanded.iter().map(ToString::to_string))
+        });
+        expanded.into_iter().for_each(|rule| policy.add(rule, true));
+    }
+    for agent in &config.agents {
+        expansions.entry(label(agent)).or_default().extend(agent.bindings.iter().map(ToString::to_string));
+    }
+    for rule in settings.deny.iter().chain(config.agents.iter().flat_map(|agent| &agent.deny)) {
+        expand(store, Some(config), rule)?.into_iter().for_each(|rule| policy.add(rule, false));
+    }
+    Ok((policy, expansions))
 }
 
 /// The first of `candidates` that is not allowed yet, and that would allow the destination.
@@ -53,6 +93,12 @@ pub(crate) fn covering(
         .copied()
         .filter(|preset| !config.settings.allow.contains(&NetworkRule::Preset(*preset)))
         .find(covers)
+}
+
+/// The rules of those that need no look-up.
+pub(crate) fn known(store: &Store, config: &Config, presets: &[Preset]) -> Vec<(Preset, Vec<Rule>)> {
+    let tools = Tools { store, config, may_fetch: false };
+    presets.iter().filter_map(|preset| Some((*preset, rules_of(*preset, &tools).ok()?))).collect()
 }
 
 fn rules_of(preset: Preset, tools: &Tools<'_>) -> Result<Vec<Rule>> {

@@ -8,10 +8,11 @@ use gabion_base::channel::Channel;
 use gabion_base::{Context, Error, Result};
 use gabion_guest::protocol::{Control, FIRST_JOB, ToGuest};
 
+use super::network::texts;
 use super::observed::Interruption;
 use super::serve::Running;
-use crate::config::carried_variables;
-use crate::news::{Ask, News, Started, Status, VERSION};
+use crate::config::{Config, carried_variables};
+use crate::news::{Ask, Carried, News, Started, Status, VERSION};
 
 const MOST_CLIENTS: usize = 512;
 
@@ -146,6 +147,10 @@ impl Running<'_> {
             Ask::Stop { grace } => self.begin_stopping(client, grace),
             // Its channel ends with this process, and the client then finds the sandbox stopped or back up.
             _ if self.stop_by.is_some() => self.set_role(client, Role::Stopping),
+            Ask::ChangeRules(change) => {
+                let news = self.change_rules(change)?;
+                self.dismiss(client, &news);
+            }
             Ask::Attach(job) => {
                 if self
                     .sessions
@@ -173,21 +178,31 @@ impl Running<'_> {
     }
 
     fn status(&self) -> Status {
-        fn texts<T: ToString>(values: &[T]) -> Vec<String> {
-            values.iter().map(ToString::to_string).collect()
-        }
-        let settings = &self.run.config.settings;
+        let Config { settings, secrets, .. } = &self.run.config;
+        let secrets = secrets
+            .iter()
+            .filter(|secret| secret.login.is_none())
+            .map(|secret| (secret.name.clone(), secret.value.clone()));
         Status {
             started: self.began_at,
             paused: self.record.paused,
             commands: self.sessions.iter().filter_map(|(id, session)| session.describe(*id)).collect(),
             limits: self.started.limits.clone(),
             usage: self.watch.usage(),
-            allow: texts(&settings.allow),
-            deny: texts(&settings.deny),
+            allow: self.rules.allow.clone(),
+            deny: self.rules.deny.clone(),
             publish: texts(&settings.publish),
             mounts: texts(&settings.mounts),
-            environment: carried_variables(settings),
+            secrets: texts(&self.gateway.policy().secrets),
+            agents: self.started.agents.clone(),
+            asks: self.gateway.policy().asks,
+            waiting: self
+                .gateway
+                .waiting()
+                .into_iter()
+                .map(|(host, port)| (host.to_string(), port))
+                .collect(),
+            carried: Carried { environment: carried_variables(settings), secrets: secrets.collect() },
         }
     }
 

@@ -46,9 +46,10 @@ impl Running<'_> {
         if self.files.time_left() != Some(Duration::ZERO) {
             return;
         }
-        let (inbox, began) = (self.inbox.clone(), Instant::now());
+        let (inbox, histories, began) = (self.inbox.clone(), self.histories.clone(), Instant::now());
         self.files.due = None;
         self.files.is_looking = self.in_background(move |subject| {
+            crate::agents::history::keep(subject, &histories);
             let changes = gabion_review::changes(subject).unwrap_or_default();
             gabion_review::keep_modified(subject, changes.listed());
             inbox.post(Message::Files(changes.listed().into_iter().cloned().collect(), began.elapsed()));

@@ -15,6 +15,7 @@ use super::observed::{Interruption, Refusals, first_few};
 use super::serve::Running;
 use super::sessions::{KILLED, Session};
 use super::{Past, Restart};
+use crate::agents::history;
 use crate::limits::Resource;
 use crate::news::{Blocked, News, Summary};
 use crate::{presets, prune};
@@ -49,6 +50,10 @@ impl Running<'_> {
         self.is_closing = true;
         self.end_other_commands();
 
+        history::keep(
+            Subject { store: self.store, sandbox: &self.sandbox, record: &self.record },
+            &self.histories,
+        );
         let mut summary = Summary { duration, ..self.outcome() };
         match self.record_changes(&mut summary) {
             Ok(()) => summary.kept = self.record.is_reviewed() && !summary.changes.is_empty(),
@@ -80,6 +85,7 @@ impl Running<'_> {
         if housekeeping {
             prune::keep_house(self.store);
         }
+        self.run.config.logins().for_each(|login| login.finish());
     }
 
     fn end_other_commands(&mut self) {
@@ -118,6 +124,7 @@ impl Running<'_> {
             commands: self.observed.commands,
             hosts_reached: self.observed.reached.len(),
             blocked: first.as_ref().map(|first| self.explain(&first.refusals)).unwrap_or_default(),
+            troubles: first.as_ref().map(|first| first.refusals.troubles.clone()).unwrap_or_default(),
             limits_hit: std::mem::take(&mut self.observed.limits_hit),
             input_read: first.and_then(|first| first.input_read),
             ..Summary::default()
@@ -126,14 +133,32 @@ impl Running<'_> {
 
     /// The first few, and how many there are.
     pub fn explain(&self, refusals: &Refusals) -> (Vec<Blocked>, usize) {
-        let blocked = refusals.0.iter().take(MOST_BLOCKED_NAMED).map(|(host, port, remedy)| {
-            let preset = remedy.as_ref().and_then(|_| {
-                presets::covering(self.store, &self.run.config, &self.observed.managers, host, *port)
-            });
-            let remedy = preset.map(|preset| format!("--allow {}", preset.name())).or(remedy.clone());
-            Blocked { destination: host.with_port(*port), remedy }
-        });
-        (blocked.collect(), refusals.0.len())
+        let blocked = refusals.blocked.iter().take(MOST_BLOCKED_NAMED).map(
+            |gabion_net::Blocked { host, port, request, remedy }| {
+                let (config, destination) = (&self.run.config, host.with_port(*port));
+                if let Some((method, path)) = request {
+                    return Blocked {
+                        destination: format!("{method} {destination}{path}"),
+                        remedy: remedy.clone(),
+                    };
+                }
+                // A login that is made inside would leave its tokens there.
+                let login = config
+                    .agents
+                    .iter()
+                    .find(|agent| agent.is_login_host(host))
+                    .map(|agent| format!("gabion login {}", agent.profile.name));
+                let preset = || {
+                    presets::covering(self.store, config, &self.observed.managers, host, *port)
+                        .map(|preset| format!("--allow {}", preset.name()))
+                };
+                Blocked {
+                    destination,
+                    remedy: remedy.clone().map(|usual| login.or_else(preset).unwrap_or(usual)),
+                }
+            },
+        );
+        (blocked.collect(), refusals.blocked.len())
     }
 
     /// Whether it has written to the project itself, and does not only have a snapshot's changes.

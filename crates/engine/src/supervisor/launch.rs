@@ -4,6 +4,7 @@
 use std::collections::BTreeMap;
 use std::os::fd::AsFd;
 use std::path::Path;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use gabion_audit::{Event, Writer};
@@ -13,16 +14,17 @@ use gabion_guest::protocol::{Job, ToGuest, Work};
 use gabion_jail::cgroup::{self, Cgroup, Controller};
 use gabion_jail::mount_table::MountTable;
 use gabion_jail::{Identity, Jail, network, sys};
-use gabion_net::{Addresses, Gateway, Published};
+use gabion_net::{Addresses, Authority, Gateway, Keys, Published, Roots};
 use gabion_policy::paths::{Anchors, below};
-use gabion_policy::{Access, Settings, WorkspaceMode};
+use gabion_policy::{Access, NetworkPolicy, WorkspaceMode};
 use gabion_store::{Sandbox, Store};
 use gabion_tiers::process::{self, Layout, Own, Sizes};
-use gabion_tiers::view::{Cover, Reason, Request, Sentry, View};
+use gabion_tiers::view::{self, Cover, Reason, Request, Sentry, View};
 use rustix::event::PollFlags;
 use rustix::process::{Resource, Rlimit};
 
 use super::files::FileLog;
+use super::network::{Rules, policy_event, texts};
 use super::observed::{Observed, first_few};
 use super::serve::Running;
 use super::stillness::Stillness;
@@ -43,7 +45,16 @@ pub(super) fn launch<'a>(store: &'a Store, run: &'a Run, client: &Channel) -> Re
     sys::restore_default_action(nix::libc::SIGCHLD);
     let identity = Identity::for_caller()?;
     gabion_jail::reach_own_files()?;
-    let jail = process::spawn(identity)?;
+    let has_secrets =
+        run.config.has_carried || !run.config.secrets.is_empty() || !run.config.agents.is_empty();
+    let jail = process::spawn(identity, has_secrets)?;
+    if has_secrets {
+        // A core file would hold them. One byte makes the kernel skip a handler too.
+        let _ = rustix::process::setrlimit(
+            Resource::Core,
+            Rlimit { current: Some(1), ..rustix::process::getrlimit(Resource::Core) },
+        );
+    }
 
     let _lease = if let Past::Saved(saved) = &run.past { Some(store.lease_again(saved)?) } else { None };
     let (sandbox, id) = match (&run.past, run.name.as_deref()) {
@@ -98,8 +109,11 @@ impl<'a> Launcher<'a> {
             record.deadline.filter(|_| !run.is_brief()).map(|deadline| deadline.since(created)),
         );
         let mounts = MountTable::read()?;
+        let (policy, expansions) = presets::network_policy(store, config)?;
+        let authority = policy.needs_authority().then(|| Authority::new(&sandbox.name)).transpose()?;
         let request = Request {
             past: run.past.for_view(),
+            authority: authority.as_ref().map(Authority::certificate),
             ..config.view_request(&sandbox.name, identity, store, &mounts)
         };
         let sizes = Sizes { largest_file: limits.disk, shared_memory: limits.memory };
@@ -122,7 +136,6 @@ impl<'a> Launcher<'a> {
         }
         jail.seal(to_join, Some(tasks).filter(|_| !cgroup.enforces(Controller::Pids)));
 
-        let policy = presets::network_policy(store, config)?;
         let ports =
             settings.publish.iter().map(|port| Published::listen(*port)).collect::<Result<Vec<_>>>()?;
         if wait([Some((client.as_fd(), PollFlags::empty()))], Some(Duration::ZERO))
@@ -143,7 +156,8 @@ impl<'a> Launcher<'a> {
                 .as_ref()
                 .map(|origin| format!("from {}", origin.name.as_ref().unwrap_or(&origin.source))),
         });
-        log.record(policy_event(settings, &policy, &enforcement));
+        let rules = Rules { allow: texts(&settings.allow), deny: texts(&settings.deny), expansions };
+        log.record(policy_event(config, &policy, &rules, &enforcement));
         log.flush().cannot("write the audit log")?;
 
         if view.shares.iter().any(|share| share.access == Access::ReadWrite) {
@@ -162,8 +176,17 @@ impl<'a> Launcher<'a> {
         let postman = inbox.clone();
         let first_name = (u32::from(network::OWN_ADDRESS) + 1).into();
         let addresses = Addresses { resolver: network::RESOLVER.into(), first_name };
+        let started = self.started(&sandbox, &view, cgroup, &policy, enforcement);
+        let keys = Keys {
+            authority,
+            roots: Arc::new(Roots::new(std::mem::take(&mut view.roots))),
+            secrets: config.secrets.clone(),
+        };
+        config.logins().for_each(|login| drop(login.roots.set(keys.roots.clone())));
+        let histories = view.shares.iter().filter(|share| share.role == view::Role::History);
+        let histories = histories.map(|share| (share.source.clone(), share.target.clone())).collect();
         let mut gateway =
-            Gateway::new(policy, addresses, move |notice| postman.post(Message::Network(notice)));
+            Gateway::new(policy, keys, addresses, move |notice| postman.post(Message::Network(notice)));
         sys::use_built_in_resolver();
         gateway.publish(ports.into_iter().flatten().collect())?;
         let live_paths = live.iter().map(|(path, _)| path.as_path());
@@ -176,7 +199,9 @@ impl<'a> Launcher<'a> {
         Ok(Running {
             store,
             run,
-            started: self.started(&sandbox, &view, cgroup, enforcement),
+            started,
+            rules,
+            histories,
             sandbox,
             record,
             jail,
@@ -228,7 +253,14 @@ impl<'a> Launcher<'a> {
         }
     }
 
-    fn started(&self, sandbox: &Sandbox, view: &View, cgroup: &Cgroup, limits: Vec<Limit>) -> Started {
+    fn started(
+        &self,
+        sandbox: &Sandbox,
+        view: &View,
+        cgroup: &Cgroup,
+        policy: &NetworkPolicy,
+        limits: Vec<Limit>,
+    ) -> Started {
         let hidden = view
             .covers
             .iter()
@@ -241,25 +273,10 @@ impl<'a> Launcher<'a> {
             hidden: first_few(hidden.filter_map(|(path, _)| self.in_project(path))),
             tracked_secrets: first_few(view.tracked_secrets.iter().filter_map(|path| self.in_project(path))),
             outer_git: view.outer.as_ref().map(|(_, common)| text::path(common)),
+            needless_rules: policy.needless_request_rules(),
+            agents: self.run.config.agents.iter().map(|agent| agent.profile.name.clone()).collect(),
             ..Started::default()
         }
-    }
-}
-
-fn policy_event(settings: &Settings, policy: &gabion_policy::NetworkPolicy, limits: &[Limit]) -> Event {
-    fn texts<T: ToString>(values: &[T]) -> Vec<String> {
-        values.iter().map(ToString::to_string).collect()
-    }
-    let describe = |limit: &Limit| {
-        (limit.resource.name().to_owned(), format!("{} ({})", limit.value, limit.enforcement.describe()))
-    };
-    Event::Policy {
-        allow: texts(&policy.allow),
-        deny: texts(&policy.deny),
-        host_ports: settings.host_ports.clone(),
-        publish: texts(&settings.publish),
-        mounts: texts(&settings.mounts),
-        limits: limits.iter().map(describe).collect(),
     }
 }
 

@@ -6,6 +6,7 @@ mod files;
 mod finish;
 mod inbox;
 mod launch;
+mod network;
 mod observed;
 mod record;
 mod serve;
@@ -106,6 +107,7 @@ pub(crate) fn start_held(store: &Store, run: &Run) -> Result<(Channel, Started)>
 /// command.
 pub fn start(store: &Store, run: &Run) -> Result<Channel> {
     run.config.check_workspace()?;
+    run.config.check_for_secrets("the command line", run.command.iter())?;
     run.name.as_deref().map_or(Ok(()), gabion_store::check_name)?;
     let (ours, theirs) = UnixStream::pair().cannot("make a socket pair")?;
     if sys::fork(UnshareFlags::empty()).cannot("start the supervisor")?.is_some() {

@@ -5,6 +5,7 @@ use std::path::Path;
 
 use gabion_base::{Error, text};
 use gabion_guest::protocol::Exec;
+use gabion_net::Blocked;
 use gabion_policy::{Host, Preset};
 
 use crate::limits::Resource;
@@ -60,14 +61,26 @@ impl Observed {
     }
 }
 
-/// The destinations that were blocked while a command ran, each with the flag that would allow it.
+/// What the gateway blocked, and what it could not do, while a command ran.
 #[derive(Default)]
-pub(super) struct Refusals(pub Vec<(Host, u16, Option<String>)>);
+pub(super) struct Refusals {
+    pub blocked: Vec<Blocked>,
+    pub troubles: Vec<Error>,
+}
 
 impl Refusals {
-    pub fn note(&mut self, host: &Host, port: u16, remedy: Option<&String>) {
-        if self.0.len() < MOST_HOSTS && !self.0.iter().any(|known| known.0 == *host && known.1 == port) {
-            self.0.push((host.clone(), port, remedy.cloned()));
+    pub fn note(&mut self, blocked: &Blocked) {
+        let is_same = |known: &Blocked| {
+            (&known.host, known.port, &known.request) == (&blocked.host, blocked.port, &blocked.request)
+        };
+        if self.blocked.len() < MOST_HOSTS && !self.blocked.iter().any(is_same) {
+            self.blocked.push(blocked.clone());
+        }
+    }
+
+    pub fn note_trouble(&mut self, trouble: &Error) {
+        if self.troubles.len() < FEW && !self.troubles.contains(trouble) {
+            self.troubles.push(trouble.clone());
         }
     }
 }

@@ -14,7 +14,7 @@ use gabion_base::{Context, Error, Result, Time, text};
 use gabion_guest::protocol::{Exec, FIRST_JOB, FromGuest, Job, Status, ToGuest, VERSION};
 use gabion_jail::cgroup::Cgroup;
 use gabion_jail::{Jail, Settling};
-use gabion_net::{Gateway, Notice};
+use gabion_net::Gateway;
 use gabion_store::{CachedDirectory, Record, Sandbox, Store};
 use gabion_survey::Survey;
 use gabion_tiers::view::Sentry;
@@ -25,6 +25,7 @@ use rustix::io::Errno;
 
 use super::clients::{Client, Role};
 use super::files::FileLog;
+use super::network::Rules;
 use super::observed::{Interruption, Observed};
 use super::sessions::Session;
 use super::stillness::Stillness;
@@ -37,7 +38,6 @@ use crate::watch::Watch;
 const STOP_CHECK: Duration = Duration::from_millis(5);
 /// An honest guest keeps within its windows, and at the end empties pipes of at most 1 MiB each.
 const MAX_BACKLOG: usize = 8 << 20;
-const DNS_QUESTIONS_PER_TURN: usize = 32;
 
 pub(super) struct Running<'a> {
     pub store: &'a Store,
@@ -49,6 +49,9 @@ pub(super) struct Running<'a> {
     pub cgroup: Cgroup,
     pub limits: Limits,
     pub gateway: Gateway,
+    pub rules: Rules,
+    /// The agents' histories, each with its place inside.
+    pub histories: Vec<(PathBuf, PathBuf)>,
     pub log: Writer,
     pub watch: Watch,
     pub inbox: Postman,
@@ -289,15 +292,6 @@ impl Running<'_> {
         Ok(())
     }
 
-    pub fn answer_dns(&self) {
-        let Some(resolver) = &self.resolver else { return };
-        let mut packet = [0; 1500];
-        for _ in 0..DNS_QUESTIONS_PER_TURN {
-            let Ok((length, asker)) = resolver.recv_from(&mut packet) else { return };
-            self.gateway.answer_dns(&packet[..length]).map(|reply| resolver.send_to(&reply, asker));
-        }
-    }
-
     pub fn read_inbox(&mut self) {
         for message in self.inbox.take() {
             match message {
@@ -305,16 +299,7 @@ impl Running<'_> {
                 Message::Limit { resource, fatal: false } if self.has_hit(resource) => {}
                 Message::Limit { resource, fatal } => self.hit(resource, fatal),
                 Message::Files(changes, took) => self.hear_files(&changes, took),
-                Message::Network(Notice::Record(event)) => self.log.record(event),
-                Message::Network(Notice::Reached(host)) => self.observed.note_reached(host),
-                Message::Network(Notice::Blocked { host, port, remedy }) => {
-                    let running = self.sessions.values_mut().filter(|session| session.is_concerned());
-                    running.for_each(|session| session.refusals.note(&host, port, remedy.as_ref()));
-                }
-                Message::Network(Notice::Verdict { id, refusal }) => {
-                    self.tell_guest(&ToGuest::Verdict { id, refusal })
-                }
-                Message::Network(Notice::NeedSockets { id }) => self.tell_guest(&ToGuest::OpenSockets { id }),
+                Message::Network(notice) => self.hear_gateway(notice),
             }
         }
     }

@@ -221,6 +221,7 @@ impl Running<'_> {
             error,
             duration: session.began.elapsed(),
             blocked: self.explain(&session.refusals),
+            troubles: std::mem::take(&mut session.refusals.troubles),
             limits_hit: std::mem::take(&mut session.limits_hit),
             input_read: session.input_read,
             ..Summary::default()

@@ -50,6 +50,8 @@ impl Running<'_> {
                 .fix("wait for one to end"));
         }
         task.user.as_deref().map_or(Ok(()), |user| self.check_user(user))?;
+        let words = if let Work::Program(words) = &task.work { &words[..] } else { &[] };
+        config.check_for_secrets("the command line", words.iter().chain(&task.environment))?;
         let exposed = self.sentry.exposed(self.store, &config.settings);
         let subject = Subject { store: self.store, sandbox: &self.sandbox, record: &self.record };
         let may_restart = may_be_stale && self.is_idle();

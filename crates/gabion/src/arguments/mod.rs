@@ -1,5 +1,6 @@
 //! The commands and their flags. These names are public.
 
+mod access;
 mod lasting;
 mod review;
 
@@ -10,6 +11,7 @@ use clap::{Args, Parser, Subcommand, ValueHint};
 use gabion_engine::Selection;
 use gabion_policy::Key;
 
+pub use access::*;
 pub use lasting::*;
 pub use review::*;
 
@@ -18,6 +20,7 @@ pub use review::*;
 #[command(name = "gabion", version, arg_required_else_help = true)]
 #[command(after_help = "Examples:
   gabion run -- make test                 Run with no network, and hold its changes for review
+  gabion run -- claude                    Run an agent, which uses your key and never sees it
   gabion run --allow @npm -- npm install  Let it reach npm's registry
   gabion diff                             See what the last run changed
   gabion apply                            Bring those changes into the project
@@ -37,6 +40,8 @@ pub enum Command {
     #[command(after_help = "Examples:
   gabion run -- make test
   gabion run --allow @pip --allow api.example.com -- pytest
+  gabion run -- claude --dangerously-skip-permissions
+  gabion run --secret GH_TOKEN@api.github.com --allow 'GET api.github.com' -- gh issue list
   gabion run -p 3000 --host-port 5432 -- npm run dev
   gabion run --mount ~/datasets:/data --memory 4g --timeout 10m -- python train.py
 
@@ -152,9 +157,31 @@ To leave again, press Ctrl-P and then Ctrl-Q, or Ctrl-\\ if the command has no t
   gabion why ./.env
   gabion why --allow '*.example.com' docs.example.com")]
     Why(Box<Why>),
+    /// Let a sandbox reach more, at once and from now on
+    #[command(
+        after_help = "Examples:\n  gabion allow dev @npm docs.example.com\n  gabion allow dev 'git-push github.com/acme/shop agent/*'"
+    )]
+    Allow(Rules),
+    /// Forbid a sandbox something, and close the connections that this covers
+    #[command(
+        after_help = "Examples:\n  gabion deny dev paste.example\n  gabion deny dev 'DELETE api.example.com'"
+    )]
+    Deny(Rules),
+    /// Decide on the connections that --ask holds; with no terminal, list them
+    #[command(after_help = "Examples:\n  gabion ask\n  gabion ask dev --json")]
+    Ask(Ask),
+    /// List the agents that have a profile
+    #[command(after_help = "Examples:\n  gabion agents")]
+    Agents(Format),
+    /// Log an agent in for all sandboxes, apart from its login on the host
+    #[command(after_help = "Examples:\n  gabion login claude\n  gabion login codex -- --device-auth")]
+    Login(Login),
+    /// Forget that login
+    #[command(after_help = "Examples:\n  gabion logout claude")]
+    Logout { agent: String },
     /// Write a gabion.toml for this project
-    #[command(after_help = "Examples:\n  gabion init")]
-    Init,
+    #[command(after_help = "Examples:\n  gabion init\n  gabion init --from brisk-otter")]
+    Init(Init),
     /// Approve this project's gabion.toml as it is now, so that it may widen the policy
     #[command(after_help = "Examples:\n  gabion trust\n  gabion trust --revoke")]
     Trust(Trust),
@@ -234,7 +261,8 @@ pub struct Policy {
     #[arg(long, value_name = "PATH", help_heading = "Files", value_hint = ValueHint::AnyPath)]
     show: Vec<String>,
 
-    /// Allow HOST[:PORT], *.HOST, an address, a CIDR, @npm, @pip, @cargo or @apt [default ports: 80, 443]
+    /// Allow HOST[:PORT], *.HOST, an address, a CIDR, @npm, @pip, @cargo or @apt [default ports: 80, 443]; or only
+    /// 'METHOD HOST/PATH/**', 'git-fetch HOST/REPOSITORY' or 'git-push HOST/REPOSITORY BRANCH'
     #[arg(long, value_name = "RULE", help_heading = "Network")]
     allow: Vec<String>,
     /// Deny the same, whatever allows it [default ports: all]
@@ -246,6 +274,20 @@ pub struct Policy {
     /// Let the sandbox reach this port of the host's loopback
     #[arg(long, value_name = "PORT", help_heading = "Network")]
     host_port: Vec<String>,
+
+    /// Hold a connection that no rule covers, until `gabion ask`, `allow` or `deny` decides
+    #[arg(long, help_heading = "Network")]
+    ask: bool,
+
+    /// Bring this agent's hosts, settings and key, or `none` [default: by the command's name]
+    #[arg(long, value_name = "NAME", help_heading = "Agents and secrets")]
+    agent: Vec<String>,
+    /// Set NAME to a placeholder, which becomes the secret in requests to that host alone [default port: 443]
+    #[arg(long, value_name = "NAME@HOST[:PORT]", help_heading = "Agents and secrets")]
+    secret: Vec<String>,
+    /// Take a secret from env:VARIABLE, file:PATH or cmd:COMMAND [default: the variable NAME]
+    #[arg(long, value_name = "NAME=SOURCE", help_heading = "Agents and secrets")]
+    secret_from: Vec<String>,
 
     /// Such as 512m or 2GiB [default: half of the host's]
     #[arg(long, value_name = "SIZE", help_heading = "Limits", allow_hyphen_values = true)]
@@ -275,6 +317,10 @@ impl From<Policy> for Selection {
             (Key::Deny, policy.deny),
             (Key::Publish, policy.publish),
             (Key::HostPort, policy.host_port),
+            (Key::Agent, policy.agent),
+            (Key::Secret, policy.secret),
+            (Key::SecretFrom, policy.secret_from),
+            (Key::Ask, Vec::from_iter(policy.ask.then(|| true.to_string()))),
             (Key::Isolation, Vec::from_iter(policy.isolation)),
             (Key::WorkspaceMode, Vec::from_iter(policy.workspace_mode)),
             (Key::Memory, Vec::from_iter(policy.memory)),
@@ -285,7 +331,7 @@ impl From<Policy> for Selection {
         ];
         let flags =
             values.into_iter().flat_map(|(key, values)| values.into_iter().map(move |value| (key, value)));
-        Self { workspace: policy.workspace, flags: flags.collect() }
+        Self { workspace: policy.workspace, flags: flags.collect(), program: None }
     }
 }
 
@@ -336,13 +382,16 @@ pub struct Prune {
     /// Also remove stopped sandboxes that are lasting or have unapplied changes, and the last undo
     #[arg(short, long)]
     pub force: bool,
+    /// Also forget the agents' history in this project
+    #[arg(long)]
+    pub history: bool,
     #[command(flatten)]
     pub format: Format,
 }
 
 #[derive(Args)]
 pub struct Why {
-    /// A host, a URL or a path; write ./NAME for a file that does not exist yet
+    /// A host, a URL, 'METHOD URL' or a path; write ./NAME for a file that does not exist yet
     #[arg(value_name = "HOST|PATH", value_hint = ValueHint::AnyPath)]
     pub subject: OsString,
     #[command(flatten)]

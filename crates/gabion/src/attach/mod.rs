@@ -202,7 +202,8 @@ impl Relay {
                             "another `gabion attach` has taken the command over, and it goes on there",
                         ));
                     }
-                    News::Stale | News::Status(_) | News::Done => {}
+                    News::Note(note) if self.terminal.is_none() => crate::say::line(note),
+                    News::Note(_) | News::Stale | News::Status(_) | News::Done => {}
                     News::Finished(summary) => {
                         self.input
                             .iter()

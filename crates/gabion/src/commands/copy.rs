@@ -133,7 +133,7 @@ impl Job {
             is_detached: false,
         };
         Ok(Self {
-            channel: stored.run(task, summary::warn_untrusted)?.0,
+            channel: stored.run(task, summary::warn)?.0,
             output: VecDeque::new(),
             is_input_taken: true,
             end: None,

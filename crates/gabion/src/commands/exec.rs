@@ -40,6 +40,7 @@ pub fn exec(store: &Store, arguments: arguments::Exec) -> Result<u8> {
     let stdio = attachment.stdio_for_exec(arguments.tty, arguments.detach);
     let names = own_terminal.iter().filter(|_| stdio.terminal.is_some()).chain(&options.env);
     let environment = names.filter_map(|text| assign(text).transpose()).collect::<Result<_>>()?;
+    let agent = arguments.command.first().and_then(|program| gabion_engine::agents::for_command(program));
     let (work, directory) = (Work::Program(arguments.command), options.workdir.map(Place));
     let task = Task {
         work,
@@ -51,8 +52,14 @@ pub fn exec(store: &Store, arguments: arguments::Exec) -> Result<u8> {
         is_detached: arguments.detach,
     };
 
-    let (channel, started) = Stored::open(store, &arguments.name)?.run(task, summary::warn_untrusted)?;
+    let (channel, started) = Stored::open(store, &arguments.name)?.run(task, summary::warn)?;
     summary::warn_stale(&started, options.quiet);
+    if let Some(agent) = agent.filter(|agent| !started.agents.contains(agent) && !options.quiet) {
+        say::lines([
+            format!("{} does not have the hosts, settings and key of {agent}", started.name),
+            format!("fix: create it with --agent {agent}"),
+        ]);
+    }
     if arguments.detach {
         return say::report(|out| writeln!(out, "{}", started.command)).map(|()| 0);
     }

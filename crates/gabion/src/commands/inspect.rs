@@ -40,6 +40,9 @@ pub fn inspect(store: &Store, arguments: &arguments::Inspect) -> Result<()> {
     let (status, tally) = (status.as_ref(), stored.changes().ok().map(|changes| changes.tally()));
     // A variable's value may be a secret.
     let flag = |(name, value): &(String, String)| {
+        if name == "ask" {
+            return "--ask".to_owned();
+        }
         format!("--{name} {}", text::word(value.split('=').next().filter(|_| name == "env").unwrap_or(value)))
     };
     let flags: Vec<String> = record.launch.iter().flat_map(|launch| &launch.flags).map(flag).collect();
@@ -49,6 +52,8 @@ pub fn inspect(store: &Store, arguments: &arguments::Inspect) -> Result<()> {
     let rules = [
         ("allow", rules(|status| &status.allow)),
         ("deny", rules(|status| &status.deny)),
+        ("secrets", rules(|status| &status.secrets)),
+        ("agents", rules(|status| &status.agents)),
         ("publish", rules(|status| &status.publish)),
         ("mounts", rules(|status| &status.mounts)),
     ];
@@ -108,9 +113,20 @@ pub fn inspect(store: &Store, arguments: &arguments::Inspect) -> Result<()> {
         ),
         ("disk", format!("{} of its own, and {} in layers", size(own), size(shared))),
     ];
-    rows.extend(
-        rules.map(|(name, values)| (name, values.map(|values| values.join(" ")).unwrap_or_default())),
-    );
+    rows.extend(rules.map(|(name, values)| {
+        (
+            name,
+            values
+                .map(|values| {
+                    values
+                        .iter()
+                        .map(|value| if value.contains(' ') { text::word(value) } else { value.clone() })
+                        .collect::<Vec<_>>()
+                        .join(" ")
+                })
+                .unwrap_or_default(),
+        )
+    }));
     rows.extend(commands.iter().map(|command| {
         let code = command.code.map(|code| format!(" {code}")).unwrap_or_default();
         (

@@ -15,7 +15,7 @@ use crate::{arguments, ask, say};
 pub fn create(store: &Store, arguments: arguments::Create) -> Result<()> {
     let arguments::New { name, workdir, snapshot, quiet, policy } = arguments.new;
     let (config, past) = gabion_engine::prepare(store, policy.into(), snapshot.as_deref())?;
-    summary::warn_untrusted(&config);
+    summary::warn(&config);
     let run = Run::lasting(config, name, workdir, past);
     let started = gabion_engine::start_lasting(store, &run)?;
     if !quiet {
@@ -30,7 +30,7 @@ pub fn create(store: &Store, arguments: arguments::Create) -> Result<()> {
 pub fn start(store: &Store, arguments: &arguments::Names) -> u8 {
     for_each(&arguments.names, |name| {
         if let Some((run, started)) = Stored::open(store, name)?.start()? {
-            summary::warn_untrusted(&run.config);
+            summary::warn(&run.config);
             summary::banner(&run.config, &started);
             let passed = run.config.settings.env.iter().filter(|variable| variable.value.is_none());
             for name in passed.map(|variable| &variable.name).filter(|name| std::env::var_os(name).is_none())

@@ -3,7 +3,7 @@ use std::io::{self, Write};
 use std::path::Path;
 use std::time::Duration;
 
-use gabion_audit::{Event, Reader, Record};
+use gabion_audit::{Event, Http, Reader, Record};
 use gabion_base::text::{self, escape};
 use gabion_base::{Context, Error, Result, Time};
 use gabion_engine::sandboxes::Stored;
@@ -74,7 +74,7 @@ fn parse_moment(value: &str) -> Result<Time> {
     })
 }
 
-fn find(store: &Store, name: Option<&str>) -> Result<LogFile> {
+pub fn find(store: &Store, name: Option<&str>) -> Result<LogFile> {
     let (mut logs, current) = (store.logs(), current_directory()?);
     let is_of_project = |log: &LogFile| {
         let first = Reader::open(&log.path).and_then(|mut reader| reader.next_record());
@@ -134,13 +134,41 @@ fn describe(event: &Event) -> Vec<String> {
         Event::Connect { pid, host, port, allowed, reason, .. } => {
             format!("[{}] {host}:{port} {}{}", pid.unwrap_or(0), verdict(allowed), note(reason))
         }
+        Event::Http(Http {
+            pid,
+            host,
+            port,
+            method,
+            path,
+            allowed,
+            status,
+            reason,
+            secrets,
+            dropped,
+            refs,
+            ..
+        }) => {
+            let lists = [("with", secrets), ("without its own", dropped), ("for", refs)]
+                .into_iter()
+                .filter(|(_, values)| !values.is_empty());
+            let lists: String =
+                lists.map(|(word, values)| format!(", {word} {}", values.join(" "))).collect();
+            let status = status.map(|status| format!(" {status}")).unwrap_or_default();
+            format!(
+                "[{pid}] {method} {host}:{port}{path} {}{status}{lists}{}",
+                verdict(allowed),
+                note(reason)
+            )
+        }
         Event::Limit { message, .. } => message.clone(),
-        Event::Policy { allow, deny, host_ports, publish, mounts, limits } => {
+        Event::Policy { allow, deny, host_ports, publish, mounts, secrets, agents, limits, .. } => {
             let host_ports: Vec<String> = host_ports.iter().map(ToString::to_string).collect();
             let limits: Vec<String> = limits.iter().map(|(name, value)| format!("{name} {value}")).collect();
             [
                 list("allow", allow),
                 list("deny", deny),
+                list("secret", secrets),
+                list("agent", agents),
                 list("host-port", &host_ports),
                 list("publish", publish),
                 list("mount", mounts),

@@ -80,6 +80,9 @@ pub fn rm(store: &Store, arguments: &arguments::Rm) -> u8 {
 }
 
 pub fn prune(store: &Store, arguments: &arguments::Prune) -> Result<()> {
+    if arguments.history {
+        prune::forget_histories(store, &current_directory()?)?;
+    }
     let pruned = prune::prune(store, arguments.force, &take_turn(store)?);
     if arguments.format.json {
         return say::json(&pruned);

@@ -1,3 +1,4 @@
+mod agents;
 mod applied;
 mod apply;
 mod choose;
@@ -11,6 +12,7 @@ mod listing;
 mod log;
 mod manage;
 mod project;
+mod rules;
 mod run;
 mod snapshots;
 mod summary;
@@ -59,7 +61,13 @@ pub fn dispatch(command: Command) -> Result<u8> {
         Command::Rm(arguments) => return Ok(manage::rm(&reviewing()?, &arguments)),
         Command::Prune(arguments) => manage::prune(&reviewing()?, &arguments),
         Command::Why(arguments) => why::why(*arguments),
-        Command::Init => project::init(),
+        Command::Allow(arguments) => rules::change(&store()?, &arguments, true),
+        Command::Deny(arguments) => rules::change(&store()?, &arguments, false),
+        Command::Ask(arguments) => rules::ask(&store()?, &arguments),
+        Command::Agents(format) => agents::list(&store()?, &format),
+        Command::Login(arguments) => agents::login(&store()?, &arguments),
+        Command::Logout { agent } => agents::logout(&store()?, &agent),
+        Command::Init(arguments) => arguments.from.as_deref().map_or_else(project::init, project::propose),
         Command::Trust(arguments) => project::trust(&arguments),
         Command::Doctor(format) => return doctor::doctor(&format),
         Command::Completions { shell } => {

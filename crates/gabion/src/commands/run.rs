@@ -2,7 +2,7 @@
 
 use gabion_base::Result;
 use gabion_engine::sandboxes::{self, Stored};
-use gabion_engine::{Run, Summary};
+use gabion_engine::{Run, Selection, Summary};
 use gabion_store::Store;
 
 use super::{apply, diff, for_review, summary};
@@ -11,8 +11,9 @@ use crate::{arguments, ask, say};
 
 pub fn run(store: &Store, arguments: arguments::Run) -> Result<u8> {
     let arguments::New { name, workdir: directory, snapshot, quiet, policy } = arguments.new;
-    let (config, past) = gabion_engine::prepare(store, policy.into(), snapshot.as_deref())?;
-    summary::warn_untrusted(&config);
+    let selection = Selection { program: arguments.command.first().cloned(), ..policy.into() };
+    let (config, past) = gabion_engine::prepare(store, selection, snapshot.as_deref())?;
+    summary::warn(&config);
     let attachment = Attachment::new()?;
     let run = Run {
         config,

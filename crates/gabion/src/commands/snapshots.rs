@@ -83,7 +83,7 @@ pub fn fork(store: &Store, arguments: &arguments::Fork) -> Result<()> {
         (1..=arguments.count).map(name).collect(),
         |run, name| {
             if made.is_empty() {
-                summary::warn_untrusted(&run.config);
+                summary::warn(&run.config);
                 say::line(format!("a fork has {}'s {FILES_ALONE}", arguments.source));
             }
             if !arguments.format.json {

@@ -1,15 +1,20 @@
 //! What a run says before and after its command.
 
+use std::collections::BTreeSet;
+
 use gabion_base::text::{self, count};
+use gabion_engine::agents::Agent;
 use gabion_engine::prune::EXPIRY;
 use gabion_engine::{Config, Resource, Run, Started, Summary};
-use gabion_policy::WorkspaceMode;
 use gabion_policy::units::show_duration;
+use gabion_policy::{Rule, WorkspaceMode};
 use gabion_review::Tally;
 
 use crate::say::{self, some_of};
 
-pub fn warn_untrusted(config: &Config) {
+/// What the user has to know even when quiet.
+pub fn warn(config: &Config) {
+    config.warnings.iter().for_each(say::error);
     if let Some(file) = &config.untrusted {
         let ignored = some_of(&file.widenings[..file.widenings.len().min(5)], file.widenings.len());
         say::lines([
@@ -27,8 +32,17 @@ pub fn banner(config: &Config, started: &Started) {
         WorkspaceMode::ReadOnly => "project read-only",
         WorkspaceMode::None => "no project",
     };
+    let agents = started.agents.iter().map(|name| format!("@{name}"));
     let host_ports = settings.host_ports.iter().map(|port| format!("host port {port}"));
-    let rules: Vec<String> = settings.allow.iter().map(ToString::to_string).chain(host_ports).collect();
+    let rules: Vec<String> =
+        agents.chain(settings.allow.iter().map(ToString::to_string)).chain(host_ports).collect();
+    let only_for_secrets = settings
+        .secrets
+        .iter()
+        .filter(|_| rules.is_empty())
+        .map(|secret| Rule::allowing(secret.host.clone(), secret.port).to_string());
+    let rules: Vec<String> =
+        only_for_secrets.collect::<BTreeSet<_>>().into_iter().chain(rules.clone()).collect();
     let network = match rules.len() {
         0 => "no network".to_owned(),
         total => format!("network {}", some_of(&rules[..total.min(4)], total)),
@@ -41,6 +55,19 @@ pub fn banner(config: &Config, started: &Started) {
     parts.extend((*total > 0).then(|| format!("{} hidden", some_of(hidden, *total))));
 
     let mut lines = vec![parts.join(", ")];
+    let secrets: Vec<String> = settings
+        .secrets
+        .iter()
+        .map(ToString::to_string)
+        .chain(config.agents.iter().filter_map(Agent::credential_name))
+        .collect();
+    lines.extend((!secrets.is_empty()).then(|| {
+        format!("it has only placeholders for {}", some_of(&secrets[..secrets.len().min(4)], secrets.len()))
+    }));
+    lines.extend(config.notes.iter().cloned().chain(started.needless_rules.iter().take(3).map(needless)));
+    lines.extend((settings.ask == Some(true)).then(|| {
+        format!("other connections wait; decide in another terminal with: gabion ask {}", started.name)
+    }));
     if rules.iter().any(|rule| rule.split(':').next() == Some("localhost")) {
         lines.push(
             "localhost is the sandbox's own; to reach a port of the host's, use --host-port".to_owned(),
@@ -64,9 +91,13 @@ pub fn banner(config: &Config, started: &Started) {
     say::lines(lines);
 }
 
+pub fn needless((rule, whole): &(String, String)) -> String {
+    format!("`{rule}` limits nothing, because the rule {whole} allows all of that host")
+}
+
 /// Errors and limits are reported even when quiet, since they explain the exit status.
 pub fn conclude(run: &Run, summary: &Summary, quiet: bool, advises: bool) {
-    summary.error.iter().for_each(say::error);
+    summary.troubles.iter().chain(&summary.error).for_each(say::error);
     let limits = summary.limits_hit.iter().filter(|(resource, _)| !quiet || *resource != Resource::Cpus);
     let limits = limits.map(|(_, message)| message.clone());
     if quiet {
@@ -93,7 +124,7 @@ pub fn conclude(run: &Run, summary: &Summary, quiet: bool, advises: bool) {
     let mut lines =
         vec![format!("{ending} after {}: {}", show_duration(summary.duration), activity.join(", "))];
     lines.extend(limits);
-    lines.extend(remedies(summary).map(|flags| format!("to let that through, add: {flags}")));
+    lines.extend(remedies(summary, None));
     let in_mounts = summary.changed_in_mounts;
     lines.extend((in_mounts > 0).then(|| {
         format!(
@@ -108,11 +139,10 @@ pub fn conclude(run: &Run, summary: &Summary, quiet: bool, advises: bool) {
 
 /// A command in a lasting sandbox says only what explains a failure.
 pub fn conclude_command(summary: &Summary, quiet: bool) {
-    summary.error.iter().for_each(say::error);
+    summary.troubles.iter().chain(&summary.error).for_each(say::error);
     let limits = summary.limits_hit.iter().filter(|(resource, _)| *resource != Resource::Cpus);
-    let remedy =
-        remedies(summary).map(|flags| format!("to let that through, create the sandbox with: {flags}"));
-    let network = blocked(summary).into_iter().chain(remedy).filter(|_| !quiet);
+    let network =
+        blocked(summary).into_iter().chain(remedies(summary, Some(&summary.name))).filter(|_| !quiet);
     say::lines(limits.map(|(_, message)| message.clone()).chain(network));
 }
 
@@ -139,12 +169,21 @@ fn blocked(summary: &Summary) -> Option<String> {
     (*total > 0).then(|| format!("{total} blocked ({})", some_of(&destinations, *total)))
 }
 
-fn remedies(summary: &Summary) -> Option<String> {
-    let mut remedies: Vec<&str> =
+/// `running` is the sandbox, if it can still be given a rule.
+fn remedies(summary: &Summary, running: Option<&str>) -> Vec<String> {
+    let all: BTreeSet<&str> =
         summary.blocked.0.iter().filter_map(|blocked| blocked.remedy.as_deref()).collect();
-    remedies.sort_unstable();
-    remedies.dedup();
-    (!remedies.is_empty()).then(|| remedies.join(" "))
+    let (flags, commands): (Vec<&str>, Vec<&str>) =
+        all.into_iter().partition(|remedy| remedy.starts_with("--"));
+    let rules: Option<Vec<&str>> = flags.iter().map(|flag| flag.strip_prefix("--allow ")).collect();
+    let advice = match (running, rules) {
+        (None, _) => format!("add: {}", flags.join(" ")),
+        (Some(name), Some(rules)) => format!("run: gabion allow {name} {}", rules.join(" ")),
+        (Some(_), None) => format!("create the sandbox with: {}", flags.join(" ")),
+    };
+    let logins =
+        commands.iter().map(|command| format!("a login is made outside the sandbox, with: {command}"));
+    (!flags.is_empty()).then(|| format!("to let that through, {advice}")).into_iter().chain(logins).collect()
 }
 
 pub fn next_steps(name: &str) -> String {

@@ -3,7 +3,7 @@ use std::path::Path;
 
 use gabion_base::{Error, Result, text};
 use gabion_engine::{Config, why};
-use gabion_policy::{Host, split_port};
+use gabion_policy::{Host, Request, RequestPath, split_port};
 
 use super::summary;
 use crate::{arguments, say};
@@ -11,10 +11,17 @@ use crate::{arguments, say};
 pub fn why(arguments: arguments::Why) -> Result<()> {
     let store = super::store()?;
     let config = Config::load(&store, &arguments.policy.into())?;
-    summary::warn_untrusted(&config);
+    summary::warn(&config);
     let (subject, json) = (Path::new(&arguments.subject), arguments.format.json);
     let written = subject.to_string_lossy();
-    let is_path = !written.contains("://")
+    let is_method = |word: &str| word.bytes().all(|byte| byte.is_ascii_uppercase());
+    let (method, written) =
+        match written.split_once(' ').filter(|(method, _)| is_method(method) && !subject.exists()) {
+            Some((method, url)) => (Some(method), url.trim_start()),
+            None => (None, &*written),
+        };
+    let is_path = method.is_none()
+        && !written.contains("://")
         && (written.contains('/') || written.starts_with(['.', '~']) || subject.symlink_metadata().is_ok());
     if is_path {
         let verdict = why::path(&store, &config, subject)?;
@@ -25,17 +32,37 @@ pub fn why(arguments: arguments::Why) -> Result<()> {
             print(&verdict.path, word, &verdict.reason, verdict.fix.as_deref())
         };
     }
-    let (host, port) = destination(&written).map_err(|reason| {
+    let (host, port) = destination(written).map_err(|reason| {
         Error::new(format!("`{}` is not a host: {reason}", text::escape(written.as_bytes())))
             .fix("write HOST[:PORT], a URL, or ./NAME for a file")
     })?;
-    let verdict = why::host(&store, &config, &host, port)?;
+    let verdict = why::host(&store, &config, &host, port, request(method, written)?.as_ref())?;
     let word = if verdict.allowed { "allowed" } else { "blocked" };
     if json {
         say::json(&verdict)
     } else {
         print(&host.with_port(port), word, &verdict.reason, verdict.fix.as_deref())
     }
+}
+
+/// `None` for a host alone.
+fn request(method: Option<&str>, url: &str) -> Result<Option<Request>> {
+    let rest = url.split_once("://").map_or(url, |(_, rest)| rest).split('#').next().unwrap_or_default();
+    let Some(target) = rest.find('/').map(|start| &rest[start..]).or(method.map(|_| "/")) else {
+        return Ok(None);
+    };
+    let (path, query) =
+        target.split_once('?').map_or((target, None), |(path, query)| (path, Some(query.to_owned())));
+    let path =
+        RequestPath::parse(path).map_err(|reason| Error::new(format!("that request is ambiguous: {reason}")));
+    // Without a method it may be only the host that is asked about.
+    let path = if method.is_some() { Some(path?) } else { path.ok() };
+    Ok(path.map(|path| Request {
+        method: method.unwrap_or("GET").to_owned(),
+        path,
+        query,
+        updates: Vec::new(),
+    }))
 }
 
 fn destination(written: &str) -> std::result::Result<(Host, u16), &'static str> {

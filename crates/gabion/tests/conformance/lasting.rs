@@ -51,7 +51,7 @@ fn exec_has_the_streams_statuses_and_walls_of_run() {
     world.gabion("exec box -u root -- true").exits(125).says("no user root");
     world.host("$GABION exec box -u $($GABION exec box -- id -u) -- true").ok();
     world.exec("box", "cat .env").fails();
-    world.exec("box", "probe greeting blocked.test:443").fails().says("--allow blocked.test");
+    world.exec("box", "probe greeting blocked.test:443").fails().says("gabion allow box blocked.test");
     assert_eq!(
         world.exec("box", "ls /proc/$$/fd; grep -E 'CapEff|Seccomp:' /proc/self/status").ok(),
         "0\n1\n2\nCapEff:\t0000000000000000\nSeccomp:\t2\n"

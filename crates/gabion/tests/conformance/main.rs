@@ -3,12 +3,14 @@
 //! emulated stock system.
 #![allow(clippy::unwrap_used, clippy::panic)]
 
+mod agents;
 mod audit;
 mod crashes;
 mod diff;
 mod files;
 mod git;
 mod history;
+mod injection;
 mod lasting;
 mod limits;
 mod manage;
@@ -16,10 +18,12 @@ mod merges;
 mod network;
 mod processes;
 mod properties;
+mod requests;
 mod review;
 mod secrets;
 mod settings;
 mod snapshots;
+mod steering;
 mod streams;
 #[path = "../support/mod.rs"]
 mod support;

@@ -4,6 +4,7 @@
 
 pub mod network;
 pub mod terminal;
+pub mod web;
 
 use std::fs;
 use std::io::{BufRead, BufReader};

@@ -63,12 +63,24 @@ impl Upstream {
         self.seen.lock().unwrap().iter().any(|line| line.contains(words))
     }
 
-    pub fn serve(&self, port: u16, answer: fn(&Self, TcpStream)) {
+    pub fn saw_ignoring_case(&self, words: &str) -> bool {
+        self.seen.lock().unwrap().iter().any(|line| line.to_lowercase().contains(&words.to_lowercase()))
+    }
+
+    pub fn count(&self, words: &str) -> usize {
+        self.seen.lock().unwrap().iter().filter(|line| line.contains(words)).count()
+    }
+
+    pub fn forget(&self) {
+        self.seen.lock().unwrap().clear();
+    }
+
+    pub fn serve(&self, port: u16, answer: impl Fn(&Self, TcpStream) + Clone + Send + 'static) {
         let (listener, upstream) =
             (Self::there(|| TcpListener::bind(("0.0.0.0", port)).unwrap()), self.clone());
         std::thread::spawn(move || {
             for stream in listener.incoming().flatten() {
-                let upstream = upstream.clone();
+                let (upstream, answer) = (upstream.clone(), answer.clone());
                 upstream.note(format!("connection to {port}"));
                 std::thread::spawn(move || answer(&upstream, stream));
             }

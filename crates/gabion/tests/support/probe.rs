@@ -54,6 +54,7 @@ fn attempt(arguments: &[&str]) -> io::Result<()> {
         }
         ["udp", address] => UdpSocket::bind("0.0.0.0:0")?.send_to(b"datagram", address).map(drop),
         ["bind", address] => TcpListener::bind(address).map(drop),
+        ["listen", address] => TcpListener::bind(address)?.accept()?.0.read(&mut [0; 64]).map(drop),
         ["serve", address] => {
             let listener = TcpListener::bind(address)?;
             println!("listening");

@@ -100,6 +100,11 @@ impl Session {
     }
 
     #[track_caller]
+    pub fn expect_words(&mut self, words: &str) {
+        self.wait_for(words, |screen| screen.contains(words));
+    }
+
+    #[track_caller]
     pub fn expect_question(&mut self, ending: &str) {
         self.wait_for(ending, |screen| screen.trim_end().ends_with(ending));
     }

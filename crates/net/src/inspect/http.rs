@@ -6,7 +6,7 @@ use httparse::{Request, Status};
 
 use super::{Agrees, Violation};
 
-const MAX_HEADERS: usize = 256;
+pub(crate) const MAX_HEADERS: usize = 256;
 const BAD_HEAD: Violation = Violation::Malformed("its HTTP request is malformed");
 const BAD_FRAMING: Violation = Violation::Malformed("the length of its HTTP request is ambiguous");
 
@@ -26,7 +26,7 @@ enum Expecting {
     Trailers,
 }
 
-pub(super) struct Requests {
+pub(crate) struct Requests {
     expecting: Expecting,
     /// How much of the first head was passed on before it was known to be one.
     already_passed: usize,
@@ -38,6 +38,11 @@ pub(super) struct Requests {
 impl Requests {
     pub fn new(already_passed: usize, forwarding: Option<Forwarding>) -> Self {
         Self { expecting: Expecting::Head, already_passed, is_first: true, upgrading: false, forwarding }
+    }
+
+    /// For a caller that sees the answers, and so knows when the protocol has switched.
+    pub fn without_upgrades() -> Self {
+        Self { is_first: false, ..Self::new(0, None) }
     }
 
     pub fn awaits_upgrade(&self) -> bool {
@@ -77,6 +82,9 @@ impl Requests {
         let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
         let mut request = Request::new(&mut headers);
         let Status::Complete(length) = request.parse(bytes).map_err(|_| BAD_HEAD)? else { return Ok(None) };
+        if length > super::MAX_HELD {
+            return Err(Violation::TOO_LONG);
+        }
         let (head, method, target) =
             (&bytes[..length], request.method.ok_or(BAD_HEAD)?, request.path.ok_or(BAD_HEAD)?);
         let only = |name: &str| {

@@ -8,15 +8,19 @@ use std::borrow::Cow;
 
 use gabion_policy::Host;
 
-pub(crate) use http::Forwarding;
+pub(crate) use http::{Forwarding, MAX_HEADERS, Requests};
 
 /// The most that is held back while waiting for the rest of a hello or of a request's head.
-const MAX_HELD: usize = 64 * 1024;
+pub(crate) const MAX_HELD: usize = 64 * 1024;
 
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) enum Violation {
     Names(Host),
     Malformed(&'static str),
+}
+
+impl Violation {
+    pub const TOO_LONG: Self = Self::Malformed("its TLS hello or HTTP head is over 64 KiB");
 }
 
 type Agrees<'a> = &'a (dyn Fn(&Host) -> bool + Sync);
@@ -49,6 +53,11 @@ impl<'a> Inspector<'a> {
         Self { state: State::Opaque, held: Vec::new(), strict: false, agrees: &|_| true }
     }
 
+    /// Whether it will pass everything from now on.
+    pub fn has_finished(&self) -> bool {
+        matches!(self.state, State::Opaque) && self.held.is_empty()
+    }
+
     /// Whether nothing more can be judged until the server has answered a request to switch protocols.
     pub fn awaits_upgrade(&self) -> bool {
         matches!(&self.state, State::Http(requests) if requests.awaits_upgrade())
@@ -63,7 +72,7 @@ impl<'a> Inspector<'a> {
 
     /// Takes what the sandbox sent, and returns what may go to the server now.
     pub fn pass<'d>(&mut self, data: &'d [u8]) -> Result<Cow<'d, [u8]>, Violation> {
-        if matches!(self.state, State::Opaque) && self.held.is_empty() {
+        if self.has_finished() {
             return Ok(data.into());
         }
         self.held.extend(data);
@@ -86,7 +95,7 @@ impl<'a> Inspector<'a> {
             match next {
                 Some(state) => self.state = state,
                 None if self.held.len() > MAX_HELD && !self.awaits_upgrade() => {
-                    return Err(Violation::Malformed("its TLS hello or HTTP head is over 64 KiB"));
+                    return Err(Violation::TOO_LONG);
                 }
                 None => return Ok(passed.into()),
             }

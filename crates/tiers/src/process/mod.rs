@@ -12,6 +12,12 @@ pub use areas::Own;
 pub use layout::{Layout, Sizes};
 
 /// Starts the guest, which waits for its [`Layout`].
-pub fn spawn(identity: Identity) -> Result<Jail> {
-    Jail::spawn(identity, gabion_guest::main)
+/// With `has_secrets` it is no copy of this process.
+pub fn spawn(identity: Identity, has_secrets: bool) -> Result<Jail> {
+    if has_secrets { Jail::spawn_afresh(identity) } else { Jail::spawn(identity, gabion_guest::main) }
+}
+
+/// To be called first in `main`. It does not return if this process was started in order to fork a guest.
+pub fn fork_guest_if_asked() {
+    Jail::fork_if_asked(gabion_guest::main);
 }

@@ -120,6 +120,10 @@ pub(super) fn add(view: &mut View, request: &Request<'_>) -> Result<()> {
     for (path, kind, reason) in hidden {
         shown.hide(&mut covers, path, kind, reason);
     }
+    // Not even `--show` reveals these.
+    covers.extend(
+        request.additions.secret_files.iter().map(|path| (path.clone(), Cover::Hidden(Reason::Secret))),
+    );
     covers.extend(
         private
             .into_iter()

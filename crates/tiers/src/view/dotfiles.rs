@@ -103,6 +103,7 @@ fn add_settings(view: &mut View, request: &Request<'_>, links: &Links<'_>, file:
         };
         if CA_KEYS.contains(&key.as_str()) {
             add_certificates(view, links, &path());
+            view.named_certificates.push(path());
         } else if is_git && INCLUDE_KEYS.contains(&key.as_str()) && depth < MAX_INCLUDE_DEPTH {
             add_settings(view, request, links, &path(), depth + 1);
         }

@@ -6,7 +6,7 @@ use std::ffi::OsString;
 use gabion_policy::{NetworkRule, Preset};
 use gabion_survey::scrub::scrub_urls;
 
-use super::{Request, View, dotfiles, tools};
+use super::{Request, View, certificates, dotfiles, tools};
 
 #[rustfmt::skip]
 const PASSED: &[&str] = &[
@@ -59,6 +59,13 @@ pub(super) fn build(request: &Request<'_>, view: &View) -> Vec<OsString> {
     set("LOGNAME", user.into());
     set("GABION_SANDBOX", request.name.into());
 
+    if request.authority.is_some() {
+        for name in dotfiles::CA_VARIABLES.iter().chain(&certificates::MORE_VARIABLES) {
+            set(name, certificates::BUNDLE.into());
+        }
+    }
+    request.additions.variables.iter().for_each(|(name, value)| drop(set(name, value.into())));
+
     let allow = &request.settings.allow;
     for (preset, name) in NO_RETRIES {
         if allow.iter().all(|rule| matches!(rule, NetworkRule::Preset(other) if *other != preset)) {
@@ -68,15 +75,26 @@ pub(super) fn build(request: &Request<'_>, view: &View) -> Vec<OsString> {
 
     // The signing key is hidden. Started by root, files also have another owner than git remembers.
     let remapped = request.identity.remapped.map(|_| ("core.checkStat", "minimal"));
-    let git: Vec<_> =
-        [("commit.gpgSign", "false"), ("tag.gpgSign", "false")].into_iter().chain(remapped).collect();
+    let added = request.additions.git_settings.iter().map(|(key, value)| (key.as_str(), value.as_str()));
+    let git: Vec<_> = [("commit.gpgSign", "false"), ("tag.gpgSign", "false")]
+        .into_iter()
+        .chain(remapped)
+        .chain(added)
+        .collect();
     set("GIT_CONFIG_COUNT", git.len().to_string().into());
     for (index, (key, value)) in git.into_iter().enumerate() {
         set(&format!("GIT_CONFIG_KEY_{index}"), key.into());
         set(&format!("GIT_CONFIG_VALUE_{index}"), value.into());
     }
 
-    for variable in &request.settings.env {
+    let placeholders = &request.additions.placeholders;
+    placeholders.iter().for_each(|(name, placeholder)| drop(set(name, placeholder.into())));
+    for variable in request
+        .settings
+        .env
+        .iter()
+        .filter(|variable| placeholders.iter().all(|(name, _)| *name != variable.name))
+    {
         let value = variable.value.clone().map(OsString::from).or_else(|| std::env::var_os(&variable.name));
         value.and_then(|value| set(&variable.name, value));
     }

@@ -75,6 +75,7 @@ impl View {
         let what = match share.role {
             Role::Configuration | Role::System => "part of the system",
             Role::Tool => "part of a toolchain or cache",
+            Role::History => "an agent's history",
             Role::Workspace => "in the project",
             Role::Mount => "in a mount",
         };

@@ -1,5 +1,7 @@
 //! What of the host a sandbox sees: the shares, what is covered in them, and a few generated files.
 
+mod additions;
+mod certificates;
 mod copy;
 mod covers;
 mod dotfiles;
@@ -25,6 +27,7 @@ use gabion_policy::{Access, Mount, Settings};
 use gabion_store::{Area, ProjectCopy, Repository, Store};
 use gabion_survey::{Depth, Survey};
 
+pub use additions::Additions;
 pub use covers::{Cover, Reason};
 pub use environment::{kept_names, kept_variables};
 pub use explain::Explanation;
@@ -48,6 +51,9 @@ pub struct Request<'a> {
     pub store: &'a Store,
     pub mounts: &'a MountTable,
     pub past: Past<'a>,
+    pub additions: &'a Additions,
+    /// The certificate of the sandbox's CA, in DER.
+    pub authority: Option<&'a [u8]>,
 }
 
 /// What a sandbox brings from an earlier life, or from a snapshot.
@@ -66,6 +72,8 @@ pub enum Role {
     Configuration,
     System,
     Tool,
+    /// An agent's, from the state directory.
+    History,
     Workspace,
     Mount,
 }
@@ -122,6 +130,10 @@ pub struct View {
     /// With no link in it.
     pub home: PathBuf,
     pub user: String,
+    /// The files of CAs that the tools' settings name.
+    named_certificates: Vec<PathBuf>,
+    /// The CAs that the host trusts, in DER, if the sandbox has one of its own.
+    pub roots: Vec<Vec<u8>>,
     /// `NAME=VALUE`
     pub environment: Vec<OsString>,
 }
@@ -169,7 +181,9 @@ impl View {
                 )?;
             }
         }
+        additions::add(&mut view, request, &links);
         covers::add(&mut view, request)?;
+        request.authority.into_iter().for_each(|authority| certificates::add(&mut view, authority));
         view.environment = environment::build(request, &view);
         Ok(view)
     }

@@ -99,9 +99,9 @@ pub(super) fn in_home(home: &Path, usual: &str) -> PathBuf {
     moved.unwrap_or_else(|| home.join(usual))
 }
 
-struct Tools<'a> {
-    view: &'a mut View,
-    links: &'a Links<'a>,
+pub(super) struct Tools<'a> {
+    pub view: &'a mut View,
+    pub links: &'a Links<'a>,
 }
 
 impl Tools<'_> {
@@ -114,7 +114,7 @@ impl Tools<'_> {
     }
 
     /// Returns the resolved path if it was not visible before.
-    fn share(&mut self, path: &Path, depth: Depth) -> Option<PathBuf> {
+    pub fn share(&mut self, path: &Path, depth: Depth) -> Option<PathBuf> {
         let path = self.view.follow(self.links, path)?;
         let holder = self.view.share_showing(&path).map(|share| share.role);
         // A manager under `/usr` still needs to be writable, and searched for secrets.

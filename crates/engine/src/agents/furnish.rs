@@ -1,0 +1,124 @@
+//! What the agents add to a sandbox: their programs, settings, history and placeholders.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use gabion_base::{Error, Result};
+use gabion_policy::WorkspaceMode;
+use gabion_policy::paths::Anchors;
+use gabion_store::Store;
+
+use super::settings::{self, Facts};
+use super::{Agent, history, kept_variable, not_installed, program};
+use crate::config::Config;
+use crate::secrets::holds;
+
+/// Claude Code remembers an approved key by this many of its last characters.
+const PLACEHOLDER_END: usize = 20;
+
+impl Config {
+    pub(crate) fn furnish(mut self, store: &Store) -> Result<Self> {
+        let agents = std::mem::take(&mut self.agents);
+        for agent in &agents {
+            self.furnish_for(store, agent).map_err(|error| error.at(&agent.profile.name))?;
+        }
+        self.agents = agents;
+        Ok(self)
+    }
+
+    fn furnish_for(&mut self, store: &Store, agent: &Agent) -> Result<()> {
+        let profile = &agent.profile;
+        let is_its = |path: &&PathBuf| path.ends_with(&profile.command) && path.is_file();
+        let found = self.program.iter().find(is_its).cloned().or_else(|| program(profile));
+        match found {
+            None => self.warnings.push(not_installed(profile)),
+            Some(_) if agent.credential.is_none() && !agent.has_own_key => {
+                self.warnings.extend(no_credential(agent))
+            }
+            Some(_) => {}
+        }
+        self.additions.programs.extend(found);
+
+        let credential = agent
+            .credential
+            .as_ref()
+            .and_then(|(name, credential)| Some((self.secret(name)?.clone(), credential)));
+        let mut facts = Facts::new();
+        if let Some((secret, credential)) = &credential {
+            facts.extend(
+                agent
+                    .login_named(&secret.name)
+                    .map(|login| login.tokens())
+                    .transpose()?
+                    .into_iter()
+                    .flat_map(|tokens| tokens.facts),
+            );
+            facts.insert(
+                "placeholder-end".into(),
+                secret.placeholder[secret.placeholder.len() - PLACEHOLDER_END..].into(),
+            );
+            facts.insert("placeholder".into(), secret.placeholder.clone());
+            self.additions
+                .placeholders
+                .extend(credential.variable.clone().map(|name| (name, secret.placeholder.clone())));
+        }
+        let directory = if self.mode() == WorkspaceMode::None { &self.home } else { &self.workspace };
+        facts.insert("workspace".into(), directory.to_string_lossy().into_owned());
+        facts.extend(agent.base_url.clone().map(|url| ("base-url".into(), url)));
+
+        let passed = profile.pass.iter().chain(&profile.base_url);
+        self.additions
+            .variables
+            .extend(passed.filter_map(|name| Some((name.clone(), kept_variable(&self.launch, name)?))));
+        let set = profile.env.iter().chain(credential.iter().flat_map(|(_, credential)| &credential.env));
+        self.additions
+            .variables
+            .extend(set.filter_map(|(name, value)| Some((name.clone(), settings::fill_in(value, &facts)?))));
+
+        let (home, launch) = (self.home.clone(), self.launch.clone());
+        let inside = |path: &str| Anchors { base: Path::new("/"), home: &home }.resolve(path);
+        let on_host = |path: &str| {
+            let moved = profile.moved_by.iter().find_map(|(usual, variable)| {
+                Some(
+                    PathBuf::from(kept_variable(&launch, variable)?)
+                        .join(Path::new(path).strip_prefix(usual).ok()?),
+                )
+            });
+            moved.filter(|path| path.is_absolute()).unwrap_or_else(|| inside(path))
+        };
+        self.additions.brought.extend(profile.bring.iter().map(|path| (on_host(path), inside(path))));
+        let mut files = BTreeMap::new();
+        for (path, file) in &profile.files {
+            let copy = settings::copy(&on_host(path), file).unwrap_or_else(|error| {
+                self.warnings
+                    .push(error.fix(format!("correct it; until then {} runs without it", profile.command)));
+                Default::default()
+            });
+            settings::set(files.entry(path).or_insert(copy), &file.set, &facts);
+        }
+        for (path, values) in credential.iter().flat_map(|(_, credential)| &credential.set) {
+            settings::set(files.entry(path).or_default(), values, &facts);
+        }
+        for (path, mut values) in files.into_iter().filter(|(_, values)| !values.is_empty()) {
+            settings::remove_texts(&mut values, &|_, text| {
+                self.secrets.iter().any(|secret| holds(text.as_bytes(), secret))
+            });
+            self.additions.files.push((inside(path), settings::write(Path::new(path), &values)?));
+        }
+        for path in &profile.history {
+            let directory = history::directory(store, self, &profile.name, path);
+            store.make_history(&directory)?;
+            self.additions.histories.push((directory, inside(path)));
+        }
+        Ok(())
+    }
+}
+
+fn no_credential(Agent { profile, .. }: &Agent) -> Option<Error> {
+    let login = profile.login.as_ref().map(|_| format!("log in once with `gabion login {}`", profile.name));
+    let keys: Vec<&str> = profile.keys.iter().filter_map(|key| key.variable.as_deref()).collect();
+    let ways: Vec<String> =
+        login.into_iter().chain((!keys.is_empty()).then(|| format!("set {}", keys.join(" or ")))).collect();
+    let message = format!("{} has no key, and Gabion never uses its login on the host", profile.command);
+    (!ways.is_empty()).then(|| Error::new(message).fix(ways.join(", or ")))
+}

@@ -1,0 +1,219 @@
+//! An agent in one sandbox: its profile, the credential that it gets, and where that may go.
+
+mod furnish;
+pub(crate) mod history;
+pub mod login;
+mod settings;
+mod sign_in;
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use gabion_base::{Error, Result, text};
+use gabion_policy::agent::{self, BUILT_IN, Credential, Profile};
+use gabion_policy::{Binding, NetworkRule, Settings};
+use gabion_store::{Launch, Store};
+
+use crate::config::{self, Config, user_directory};
+use crate::news::Carried;
+use login::StoredLogin;
+
+pub struct Agent {
+    pub profile: Profile,
+    /// With the name of its secret.
+    credential: Option<(String, Credential)>,
+    login: Option<Arc<StoredLogin>>,
+    base_url: Option<String>,
+    /// The user passed a key in with `-e`.
+    has_own_key: bool,
+    pub(crate) bindings: Vec<Binding>,
+    pub(crate) allow: Vec<NetworkRule>,
+    pub(crate) deny: Vec<NetworkRule>,
+}
+
+fn profile_path(home: &Path, name: &str) -> PathBuf {
+    user_directory(home).join("agents").join(format!("{name}.toml"))
+}
+
+/// The names of all profiles.
+pub fn names() -> Vec<String> {
+    let own = gabion_store::names_in(&user_directory(&config::home()).join("agents"));
+    let own = own
+        .iter()
+        .filter_map(|file| file.strip_suffix(".toml"))
+        .filter(|name| agent::check_name(name).is_ok());
+    let mut names: Vec<String> =
+        BUILT_IN.iter().map(|known| known.name).chain(own).map(str::to_owned).collect();
+    names.sort_unstable();
+    names.dedup();
+    names
+}
+
+/// The profile that a command's name chooses.
+pub fn for_command(command: &OsStr) -> Option<String> {
+    let name = Path::new(command).file_name()?.to_str().filter(|name| agent::check_name(name).is_ok())?;
+    let built_in = BUILT_IN.iter().find(|known| known.command == name).map(|known| known.name);
+    built_in.or_else(|| profile_path(&config::home(), name).exists().then_some(name)).map(str::to_owned)
+}
+
+/// An agent may be named by its command.
+pub fn name_meant(typed: &str) -> String {
+    BUILT_IN.iter().find(|known| known.command == typed).map_or(typed, |known| known.name).to_owned()
+}
+
+pub fn profile(name: &str) -> Result<Profile> {
+    agent::check_name(name)?;
+    let path = profile_path(&config::home(), name);
+    let found =
+        Profile::load(name, config::read(&path)?.as_deref()).map_err(|error| error.at(text::path(&path)))?;
+    found.ok_or_else(|| {
+        let names = names();
+        let fix = match gabion_policy::nearest(name, names.iter().map(String::as_str)) {
+            Some(meant) => format!("did you mean {meant}?"),
+            None => format!("use {}, or write a profile in {}", names.join(", "), text::path(&path)),
+        };
+        Error::new(format!("there is no agent called {name}")).fix(fix)
+    })
+}
+
+/// Where the host has it.
+pub fn program(profile: &Profile) -> Option<PathBuf> {
+    let search_path = std::env::var_os("PATH").unwrap_or_default();
+    let mut candidates = std::env::split_paths(&search_path)
+        .filter(|path| path.is_absolute())
+        .map(|path| path.join(&profile.command));
+    candidates.find(|path| {
+        path.metadata().is_ok_and(|about| about.is_file() && about.permissions().mode() & 0o111 != 0)
+    })
+}
+
+fn not_installed(profile: &Profile) -> Error {
+    let fix = profile
+        .install
+        .as_ref()
+        .map_or("put it on your PATH".to_owned(), |command| format!("install it: {command}"));
+    Error::new(format!("{} is not installed", profile.command)).fix(fix)
+}
+
+/// The variables of the host that a profile reads. A sandbox keeps them, so that no later start sends its key elsewhere.
+pub(crate) fn variables(profile: &Profile) -> impl Iterator<Item = &String> {
+    profile.pass.iter().chain(&profile.base_url).chain(profile.moved_by.values())
+}
+
+fn kept_variable(launch: &Launch, name: &str) -> Option<String> {
+    let value = launch
+        .environment
+        .iter()
+        .find_map(|entry| entry.as_bytes().strip_prefix(name.as_bytes())?.strip_prefix(b"="));
+    String::from_utf8(value?.to_vec()).ok().filter(|value| !value.is_empty())
+}
+
+impl Config {
+    pub(crate) fn logins(&self) -> impl Iterator<Item = &Arc<StoredLogin>> {
+        self.agents.iter().flat_map(|agent| &agent.login)
+    }
+}
+
+impl Agent {
+    /// `carried` is of the running sandbox that this one takes over from.
+    pub(crate) fn new(
+        store: &Store,
+        profile: Profile,
+        settings: &Settings,
+        launch: &Launch,
+        carried: Option<&Carried>,
+    ) -> Result<Self> {
+        let given = |name: &String| settings.env.iter().rfind(|variable| variable.name == *name);
+        let base_url = profile.base_url.as_ref().and_then(|name| {
+            given(name).and_then(|variable| variable.value.clone()).or_else(|| kept_variable(launch, name))
+        });
+        let bind = |name: &str, credential: &Credential| -> Result<Vec<Binding>> {
+            let usual = credential
+                .hosts
+                .as_ref()
+                .unwrap_or(&profile.hosts)
+                .iter()
+                .map(|host| Binding::new(name, host));
+            let Some((url, variable)) = base_url.as_ref().zip(profile.base_url.as_ref()) else {
+                return usual.collect();
+            };
+            let origin: Vec<&str> =
+                url.splitn(4, '/').take(if url.contains("://") { 3 } else { 1 }).collect();
+            Ok(vec![Binding::new(name, &origin.join("/")).map_err(|error| error.at(variable))?])
+        };
+        let keys = || profile.keys.iter().filter_map(|key| Some((key.variable.clone()?, key.clone())));
+        let is_bound = |name: &String| settings.secrets.iter().any(|binding| binding.name == *name);
+        let is_bound_here = |(name, key): &(String, Credential)| {
+            let is_given = |wanted: &Binding| {
+                settings.secrets.iter().any(|known| known.name == *name && known.rule() == wanted.rule())
+            };
+            bind(name, key).is_ok_and(|wanted| wanted.iter().any(is_given))
+        };
+        let has_source = |name: &String| settings.secret_sources.iter().any(|known| known.name == *name);
+        let is_set = |name: &String| match carried {
+            Some(carried) => carried.secret(name).is_some(),
+            None => std::env::var_os(name).is_some_and(|value| !value.is_empty()),
+        };
+        let has_own_key = keys().any(|(name, _)| given(&name).is_some() && !is_bound(&name));
+        let free = || keys().filter(|(name, _)| !is_bound(name) && !has_own_key);
+        let login = StoredLogin::find(store, &profile).filter(|_| !has_own_key).map(Arc::new);
+        let of_login = login.as_ref().map(|login| (login.secret_name(), login.profile.credential.clone()));
+        let ambient = free().find(|(name, _)| is_set(name));
+        // A key in the environment is often there for other programs, unless it comes with a server of its own.
+        let found = if base_url.is_some() { ambient.or(of_login) } else { of_login.or(ambient) };
+        let credential = (keys().find(is_bound_here))
+            .or_else(|| free().find(|(name, _)| has_source(name)))
+            .or(found)
+            .or_else(|| keys().find(|(name, _)| is_bound(name)));
+
+        let (mut bindings, mut allow) = (Vec::new(), profile.allow.clone());
+        match credential.as_ref().filter(|(name, _)| !is_bound(name)) {
+            Some((name, credential)) => {
+                bindings = bind(name, credential)?;
+                allow.extend(credential.allow.iter().filter(|_| base_url.is_none()).cloned());
+            }
+            None if has_own_key || (credential.is_none() && base_url.is_some()) => {
+                allow.extend(
+                    bind("its key", &Credential::default())?.iter().map(|binding| binding.rule().to_string()),
+                );
+            }
+            None => {}
+        }
+        let parse =
+            |rules: &[String]| rules.iter().map(|rule| NetworkRule::parse(rule)).collect::<Result<Vec<_>>>();
+        // They guard a secret, and would have the gateway open TLS for nothing without one.
+        let is_needed = |rule: &NetworkRule| credential.is_some() || !matches!(rule, NetworkRule::Request(_));
+        let (mut allow, mut deny) = (parse(&allow)?, parse(&profile.deny)?);
+        allow.retain(is_needed);
+        deny.retain(is_needed);
+        Ok(Self { profile, credential, login, base_url, has_own_key, bindings, allow, deny })
+    }
+
+    /// What it has a placeholder for, unless the user bound that.
+    pub fn credential_name(&self) -> Option<String> {
+        let name = &self.bindings.first()?.name;
+        Some(if self.login_named(name).is_some() {
+            format!("your {} login", self.profile.name)
+        } else {
+            name.clone()
+        })
+    }
+
+    pub(crate) fn login_named(&self, secret: &str) -> Option<&Arc<StoredLogin>> {
+        self.login.as_ref().filter(|login| login.secret_name() == secret)
+    }
+
+    /// The host that a login inside would need.
+    pub(crate) fn is_login_host(&self, host: &gabion_policy::Host) -> bool {
+        let url = self
+            .profile
+            .login
+            .iter()
+            .flat_map(|login| &login.refresh)
+            .find_map(|refresh| refresh.url.split('/').nth(2));
+        url.is_some_and(|known| known == host.to_string())
+    }
+}

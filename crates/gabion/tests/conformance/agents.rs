@@ -1,0 +1,323 @@
+//! Profiles, history and logins, with scripts for agents. `tests/real_agents` has the real ones.
+
+use std::sync::Mutex;
+
+use serde_json::json;
+
+use crate::support::network::*;
+use crate::support::web;
+use crate::support::*;
+
+const ASK: &str = r#"curl -sS -H "Authorization: Bearer $HELPER_TOKEN" https://api.test"#;
+const PROFILE: &str = r#"
+hosts = ["api.test"]
+keys = [{ variable = "HELPER_TOKEN" }]
+
+[login]
+arguments = ["login"]
+file = "~/.helper/tokens.json"
+access-token = "/access"
+refresh-token = "/refresh"
+expires = "/expires"
+facts = { plan = "/plan" }
+refresh = { url = "https://auth.test/token", client-id = "helper" }
+use = { variable = "HELPER_TOKEN", env = { HELPER_PLAN = "{plan}" } }
+"#;
+
+/// An agent that runs its argument.
+fn install(world: &World, command: &str) {
+    world.write_script(&format!("~/bin/{command}"), "exec sh -ec \"$1\"");
+}
+
+fn agent(world: &World, flags: &str, command: &str, script: &str) -> Outcome {
+    output(world.command(&*GABION).arg("run").args(flags.split_whitespace()).args(["--", command, script]))
+}
+
+#[test]
+fn a_profile_is_chosen_by_the_commands_name_or_by_a_flag() {
+    let mut world = World::new();
+    let keys = [
+        ("claude", "claude", "ANTHROPIC_API_KEY", "api.anthropic.com"),
+        ("codex", "codex", "OPENAI_API_KEY", "api.openai.com"),
+        ("gemini", "gemini", "GEMINI_API_KEY", "generativelanguage.googleapis.com"),
+        ("copilot", "copilot", "GH_TOKEN", "api.githubcopilot.com"),
+        ("kiro", "kiro-cli", "KIRO_API_KEY", "runtime.us-east-1.kiro.dev"),
+    ];
+    for (name, command, key, host) in keys {
+        install(&world, command);
+        agent(&world, "-q", command, "true").exits(0).says("has no key").says(key);
+        world.set(key, SECRET);
+        let script = format!("echo \"[${key}]\"");
+        agent(&world, "", command, &script).says(&format!("network @{name}")).says("[gabionplaceholder");
+        world.run(&format!("--agent {name}"), &script).says("[gabionplaceholder").never_says("has no key");
+        agent(&world, "--agent none", command, &script).says("no network").says("[]");
+        agent(&world, &format!("-e {key}"), command, &script).says(&format!("[{SECRET}]"));
+        world.gabion(&format!("why --agent {name} {host}")).says("is allowed").says(&format!("gets {key}"));
+    }
+    for (name, request) in [
+        ("copilot", "GET api.github.com/user/repos"),
+        ("claude", "POST api.anthropic.com/api/oauth/claude_cli/create_api_key"),
+    ] {
+        world.host(&format!("$GABION why --agent {name} '{request}'")).says("is blocked");
+    }
+    world.gabion("why --allow @claude api.anthropic.com").says("is allowed");
+    world.run("--agent cluade", "true").exits(125).says("did you mean claude?");
+    world.run("--agent ../claude", "true").exits(125).says("not the name of an agent");
+    world.create("box", "");
+    world.gabion("exec box -- claude true").says("--agent claude");
+    let listed = &world.gabion("agents --json").json()[0];
+    assert_eq!(
+        json!([listed["name"], listed["installed"], listed["logged_in"]]),
+        json!(["claude", true, false])
+    );
+}
+
+#[test]
+fn an_agent_that_is_not_installed_gets_the_command_that_installs_it() {
+    let mut world = World::new();
+    world.set("PATH", world.path("~/bin"));
+    world.gabion("run -q -- codex").exits(127).says("npm install -g @openai/codex");
+    world.gabion("login gemini").exits(125).says("npm install -g @google/gemini-cli");
+    world.gabion("login kiro-cli").exits(125).says("KIRO_API_KEY");
+}
+
+#[test]
+fn the_program_comes_along_from_wherever_it_is_installed() {
+    let world = World::new();
+    world.write_script(
+        "~/tools/node_modules/gemini/bin/run",
+        "cat \"$(dirname \"$(readlink -f \"$0\")\")/../../beside/words\"",
+    );
+    world.write("~/tools/node_modules/beside/words", "all here");
+    world.write("~/tools/notes", SECRET);
+    world
+        .host("ln -s node_modules/gemini/bin/run ~/tools/gemini; $GABION run -- ~/tools/gemini")
+        .exits(0)
+        .says("all here");
+    world
+        .host(
+            "ln -s ../tools/gemini ~/bin; $GABION run --agent gemini -- sh -ec 'gemini; ! cat ~/tools/notes'",
+        )
+        .exits(0)
+        .says("all here");
+}
+
+#[test]
+fn settings_load_through_links_and_without_their_credentials() {
+    let mut world = World::new();
+    install(&world, "claude");
+    world.set("ANTHROPIC_API_KEY", "made-up-too");
+    let settings = json!({
+        "model": "chosen", "apiKeyHelper": "vault", "other": { "accessToken": SECRET, "url": format!("https://a:{SECRET}@a.test"), "note": "made-up-too" },
+        "env": { "DATABASE": SECRET, "MAX_THINKING_TOKENS": "2000", "ANTHROPIC_MODEL": "chosen-too" },
+    });
+    world.write("~/dotfiles/settings.json", settings.to_string());
+    world.write(
+        "~/.claude.json",
+        json!({ "theme": "dark", "primaryApiKey": SECRET, "mcpServers": { "a": { "args": [SECRET] } } })
+            .to_string(),
+    );
+    for (path, content) in [
+        ("CLAUDE.md", "memory"),
+        ("commands/ship.md", "ship"),
+        ("one/SKILL.md", "skill"),
+        ("rules/deep/a.md", "rule"),
+    ] {
+        world.write(&format!("~/dotfiles/{path}"), format!("{content} "));
+    }
+    for path in
+        ["~/.claude/.credentials.json", "~/dotfiles/unrelated", "~/dotfiles/commands/.env", "~/.ssh/config"]
+    {
+        world.write(path, SECRET);
+    }
+    world
+        .host(
+            "cd ~/.claude; mkdir -p skills rules/deep; ln -s ../dotfiles/settings.json ../dotfiles/CLAUDE.md ../dotfiles/commands .
+            ln -s ../../dotfiles/one ~/.ssh skills; ln -s ~/dotfiles/rules/deep/a.md ~/dotfiles/unrelated rules/deep",
+        )
+        .ok();
+    let before = world.files_in("~");
+    let script = "cd ~/.claude; cat CLAUDE.md commands/ship.md skills/one/SKILL.md rules/deep/a.md settings.json ../.claude.json
+        cat /etc/claude-code/*; grep -Rs made-up ~/.claude* ~/dotfiles ~/.ssh || :
+        echo planted | tee settings.json commands/new.md commands/ship.md > /dev/null";
+    let outcome = agent(&world, "", "claude", script)
+        .exits(0)
+        .says("memory ship skill rule")
+        .never_says("made-up")
+        .never_says("vault");
+    outcome.says("\"chosen\"").says("chosen-too").says("2000").says("dark").says("\"enabled\": false");
+    assert_eq!(world.files_in("~"), before);
+    agent(&world, "", "claude", "cat ~/.claude/settings.json ~/.claude/commands/*").never_says("planted");
+    world.write("~/dotfiles/settings.json", format!("{{ {SECRET}"));
+    agent(&world, "", "claude", "true").exits(0).says("not valid JSON").never_says(SECRET);
+}
+
+#[test]
+fn history_lasts_in_its_project_and_only_as_plain_files() {
+    let world = World::new();
+    install(&world, "claude");
+    let script = "cd ~/.claude/projects; mkdir shop; echo first > shop/talk; chmod +x shop/talk; ln -s /etc/passwd link; mkfifo pipe; echo {} > ../settings.local.json";
+    agent(&world, "", "claude", script).exits(0).says("no changes");
+    let list = "cd ~/.claude; find projects *.local.json ! -type d -printf '%p %m ' -exec cat {} ';' 2> /dev/null || :";
+    assert_eq!(agent(&world, "", "claude", list).ok(), "projects/shop/talk 644 first\n");
+    world.create("box", "--agent claude");
+    world.exec("box", "echo second >> ~/.claude/projects/shop/talk").ok();
+    wait_until("a lasting sandbox has shared it", || {
+        agent(&world, "", "claude", list).ok().ends_with("first\nsecond\n")
+    });
+    world.host("$GABION snapshot box snap; $GABION stop box; $GABION start box").ok();
+    world.exec("box", "grep second ~/.claude/projects/shop/talk; rm -r ~/.claude/projects/shop").ok();
+    world.gabion("prune --history").exits(125).says("gabion stop box");
+    world.gabion("rm box").ok();
+    assert!(agent(&world, "", "claude", list).ok().contains("second") && !world.has("~/.claude"));
+    world.host("mkdir ~/other").ok();
+    for flags in ["--workspace ../other", "--workspace-mode none"] {
+        assert_eq!(agent(&world, flags, "claude", list).ok(), "");
+    }
+    world.gabion("prune --history").ok();
+    assert_eq!(agent(&world, "", "claude", list).ok(), "");
+}
+
+#[test]
+fn a_user_can_extend_a_profile_and_a_key_follows_its_server() {
+    let Some((mut world, upstream)) = web::start(|call| call.reply("200 OK", "fine\n")) else { return };
+    install(&world, "claude");
+    world.set("ANTHROPIC_API_KEY", SECRET);
+    let ask = r#"curl -sS -H "x-api-key: $ANTHROPIC_API_KEY""#;
+    world.write(
+        "~/.config/gabion/agents/claude.toml",
+        "hosts = ['api.test']\nallow = ['other.test']\nenv.EXTRA = 'in {workspace}'\n",
+    );
+    let script = format!(
+        "{ask} https://api.test https://other.test; echo $EXTRA $CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC"
+    );
+    assert_eq!(
+        agent(&world, "", "claude", &script).ok(),
+        format!("fine\nfine\nin {} 1\n", world.project.display())
+    );
+    assert_eq!(upstream.count(SECRET), 1);
+
+    // A later start, from a shell that lacks the variable, must not send the key to the usual host.
+    world.host("ANTHROPIC_BASE_URL=https://model.test:8443/v1 $GABION create --name box --agent claude; $GABION stop box; $GABION start box").ok();
+    world.exec("box", &format!("{ask} $ANTHROPIC_BASE_URL; ! curl -s https://api.test")).ok();
+    agent(
+        &world,
+        "--secret ANTHROPIC_API_KEY@git.test",
+        "claude",
+        &format!("{ask} https://git.test; ! curl -s https://api.test"),
+    )
+    .ok();
+    assert_eq!(upstream.count(SECRET), 3);
+
+    for (content, words) in [
+        ("host = []", "unknown field `host`"),
+        ("\nhosts = [", "line 2"),
+        ("history = ['~/../x']", "not a plain path"),
+        ("extends = 'x'", "extends"),
+    ] {
+        world.write("~/.config/gabion/agents/claude.toml", content);
+        agent(&world, "", "claude", "true").exits(125).says("agents/claude.toml").says(words);
+    }
+}
+
+/// Its refresh tokens work once, and its server takes only the latest access token.
+fn start_with_login(expires: u64) -> Option<(World, Upstream)> {
+    let generation = Mutex::new(1);
+    let (mut world, upstream) = web::start(move |call| {
+        let mut generation = generation.lock().unwrap();
+        let body = String::from_utf8_lossy(&call.body).into_owned();
+        match call.path() {
+            "/token"
+                if body
+                    == format!(
+                        "client_id=helper&grant_type=refresh_token&refresh_token=made-up-refresh-{generation}"
+                    ) =>
+            {
+                *generation += 1;
+                let (access, refresh) =
+                    (format!("made-up-access-{generation}"), format!("made-up-refresh-{generation}"));
+                call.reply(
+                    "200 OK",
+                    json!({ "access_token": access, "refresh_token": refresh, "expires_in": 3600 })
+                        .to_string(),
+                );
+            }
+            "/revoked" if *generation == 1 => call.reply("401 Unauthorized", "refused\n"),
+            _ if call.header("authorization") == format!("Bearer made-up-access-{generation}") => {
+                call.reply("200 OK", call.head.clone())
+            }
+            _ => call.reply("401 Unauthorized", "refused\n"),
+        }
+    })?;
+    world.write("~/.config/gabion/agents/helper.toml", PROFILE);
+    // It opens a browser, and waits for that to call back on a local port.
+    let tokens = json!({ "access": "made-up-access-1", "refresh": "made-up-refresh-1", "expires": expires, "plan": "gold" });
+    let login = format!(
+        "test ! -e ~/.helper; (sleep 0.2; xdg-open http://127.0.0.1:4545/callback) &
+        probe listen 127.0.0.1:4545; wait; mkdir ~/.helper; echo '{tokens}' > ~/.helper/tokens.json"
+    );
+    world.write_script("~/bin/helper", &format!("set -e; [ \"$1\" = login ] || exec sh -ec \"$1\"\n{login}"));
+    world.write_script(
+        "~/bin/browser",
+        "until curl -s $1; [ $? != 7 ]; do sleep 0.1; done; echo $1 > ~/browsed",
+    );
+    world.set("BROWSER", "browser");
+    world.write("~/.helper/tokens.json", SECRET);
+    world.gabion("login helper").exits(0).says("logged in");
+    Some((world, upstream))
+}
+
+#[test]
+fn a_login_completes_in_the_users_browser_and_leaves_the_hosts_own_alone() {
+    let Some((world, upstream)) = start_with_login(4_000_000_000_000) else { return };
+    assert_eq!(world.read("~/browsed"), "http://127.0.0.1:4545/callback\n");
+    let outcome = agent(
+        &world,
+        "",
+        "helper",
+        &format!("{ASK}; echo $HELPER_PLAN; ! cat ~/.helper/*; ! curl -s https://auth.test"),
+    );
+    outcome
+        .exits(0)
+        .says("your helper login")
+        .says("Bearer ****")
+        .says("gold")
+        .says("gabion login helper")
+        .never_says("made-up");
+    assert!(upstream.saw("Bearer made-up-access-1") && !upstream.saw("/token") && !upstream.saw(SECRET));
+    assert_eq!(
+        world
+            .host("cat ~/.helper/*; cd $GABION_HOME; echo; grep -rl made-up; stat -c %a logins logins/*")
+            .ok(),
+        format!("{SECRET}\nlogins/helper.json\n700\n600\n")
+    );
+
+    world.create("box", "--agent helper");
+    world.exec("box", &format!("{ASK}/revoked; {ASK}/revoked")).says("refused").says("Bearer ****");
+    world.gabion("logout helper").ok();
+    world.exec("box", ASK).says("gabion login helper").never_says("Bearer");
+    world.write_script("~/bin/helper", "exit 1");
+    world.gabion("login helper").exits(125).says("did not finish");
+    assert_eq!(world.host("ls -A $GABION_HOME/logins").ok(), "");
+}
+
+#[test]
+fn sandboxes_that_share_a_login_renew_it_once_and_outside() {
+    let Some((world, upstream)) = start_with_login(1) else { return };
+    let script = format!(
+        "for i in 1 2 3 4; do $GABION run -- helper '{ASK} -f & {ASK} -f; wait' > ~/out$i & done; wait; cat ~/out?"
+    );
+    let replies = world.host(&script).never_says("made-up").ok();
+    assert_eq!(
+        (
+            replies.matches("Bearer ****").count(),
+            upstream.count("POST /token"),
+            upstream.count("made-up-access-2")
+        ),
+        (8, 1, 8)
+    );
+    assert_eq!(world.read("~/.helper/tokens.json"), SECRET);
+
+    world.host("$GABION login helper").ok();
+    agent(&world, "", "helper", ASK).says("cannot renew the login of helper").says("gabion login helper");
+}

@@ -1,0 +1,198 @@
+//! The real agents, in a network with no way out. `tests/run agents` installs them, and names their directory of
+//! programs in `GABION_TEST_AGENTS`.
+#![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
+
+mod models;
+#[path = "../support/mod.rs"]
+mod support;
+
+use std::sync::{Arc, OnceLock};
+
+use base64::Engine;
+use serde_json::json;
+use support::network::Upstream;
+use support::terminal::Session;
+use support::web::{self, Call};
+use support::*;
+
+const PROMPT: &str = "Write-the-notes";
+
+fn start() -> Option<(World, Upstream)> {
+    let project = Arc::new(OnceLock::<String>::new());
+    let known = project.clone();
+    let (mut world, upstream) = web::start(move |call| match call.header("host") {
+        "auth.test" => give_tokens(call),
+        _ => models::answer(call, known.get().unwrap()),
+    })?;
+    project.set(world.project.display().to_string()).unwrap();
+    let agents = std::env::var("GABION_TEST_AGENTS").expect("run this with: tests/run agents");
+    let node = output(std::process::Command::new("sh").args(["-c", "dirname $(command -v node)"])).ok();
+    world.set(
+        "PATH",
+        format!("{}/bin:{agents}:{}:/usr/local/bin:/usr/bin:/bin", world.home.display(), node.trim()),
+    );
+    world.commit_all();
+    Some((world, upstream))
+}
+
+/// `header` is how the server should get the key.
+fn does_the_task(world: &World, upstream: &Upstream, command: &str, header: &str) {
+    world
+        .gabion(&format!("run --timeout 5m {command}"))
+        .exits(0)
+        .says(models::LAST_WORDS)
+        .says("2 added")
+        .never_says("blocked");
+    assert!(!world.has(models::FILE));
+    assert_eq!(world.changes(), ["added copied.txt", "added notes.txt"]);
+    assert!(world.log("exec").iter().any(|exec| exec["argv"] == json!(["cp", "notes.txt", "copied.txt"])));
+    assert!(upstream.saw_ignoring_case(&format!("{header}{SECRET}\r\n")));
+    assert!(upstream.saw("GABION_SANDBOX=") && !upstream.saw(&format!("={SECRET}")));
+    world.host(&format!("! grep -rqs --exclude-dir=logins {SECRET} $GABION_HOME; $GABION apply")).ok();
+    assert_eq!(world.read("copied.txt"), models::CONTENT);
+}
+
+/// In a new sandbox, the agent sends the earlier conversation again.
+fn resumes(world: &World, upstream: &Upstream, command: &str, its_directory: &str) {
+    upstream.forget();
+    world.gabion(&format!("run --timeout 5m {command}")).exits(0).says(models::LAST_WORDS);
+    assert!(upstream.saw(PROMPT) && upstream.saw("Go-on"));
+    assert!(!world.has(its_directory));
+}
+
+#[test]
+fn claude_code_works_with_a_key_that_it_never_sees() {
+    let Some((mut world, upstream)) = start() else { return };
+    world.set("ANTHROPIC_BASE_URL", "https://model.test");
+    world.set("ANTHROPIC_API_KEY", SECRET);
+    world.write("~/dotfiles/claude/CLAUDE.md", "Always-mind-the-gap\n");
+    world.write(
+        "~/dotfiles/claude/settings.json",
+        r#"{"sandbox": {"enabled": true, "failIfUnavailable": true}}"#,
+    );
+    world.host("ln -s dotfiles/claude ~/.claude").ok();
+    does_the_task(
+        &world,
+        &upstream,
+        &format!("-- claude --dangerously-skip-permissions -p {PROMPT}"),
+        "x-api-key: ",
+    );
+    assert!(upstream.saw("Always-mind-the-gap"));
+    resumes(&world, &upstream, "-- claude --continue -p Go-on", "~/.claude/projects");
+}
+
+#[test]
+fn claude_code_asks_nothing_at_a_terminal() {
+    let Some((mut world, _upstream)) = start() else { return };
+    world.set("ANTHROPIC_BASE_URL", "https://model.test");
+    world.set("ANTHROPIC_API_KEY", SECRET);
+    let mut session = Session::open(&world);
+    session.enter(&format!("gabion run -- claude --dangerously-skip-permissions {PROMPT}"));
+    session.expect_words(models::LAST_WORDS);
+}
+
+#[test]
+fn claude_code_works_with_a_login() {
+    let Some((mut world, upstream)) = start() else { return };
+    // Its own login reaches only its vendor, so a script leaves the file that it would.
+    let tokens = json!({ "claudeAiOauth": { "accessToken": SECRET, "refreshToken": "made-up-refresh", "subscriptionType": "max" } });
+    world.write_script(
+        "~/bin/claude",
+        &format!("mkdir ~/.claude; echo '{tokens}' > ~/.claude/.credentials.json"),
+    );
+    world.host("$GABION login claude; rm ~/bin/claude").ok();
+    world.set("ANTHROPIC_BASE_URL", "https://model.test");
+    does_the_task(
+        &world,
+        &upstream,
+        &format!("-- claude --dangerously-skip-permissions -p {PROMPT}"),
+        "authorization: Bearer ",
+    );
+}
+
+#[test]
+fn codex_works_with_a_key_that_it_never_sees() {
+    let Some((mut world, upstream)) = start() else { return };
+    world.set("OPENAI_BASE_URL", "https://model.test/v1");
+    world.set("OPENAI_API_KEY", SECRET);
+    world.write("~/.codex/config.toml", "model = \"stand-in\"\nsandbox_mode = \"workspace-write\"\n");
+    does_the_task(&world, &upstream, &format!("-- codex exec {PROMPT}"), "authorization: Bearer ");
+    resumes(&world, &upstream, "-- codex exec resume --last Go-on", "~/.codex/sessions");
+}
+
+#[test]
+fn codex_asks_nothing_at_a_terminal() {
+    let Some((mut world, _upstream)) = start() else { return };
+    world.set("OPENAI_BASE_URL", "https://model.test/v1");
+    world.set("OPENAI_API_KEY", SECRET);
+    let mut session = Session::open(&world);
+    session.enter(&format!("gabion run -- codex -m stand-in {PROMPT}"));
+    session.expect_words(models::LAST_WORDS);
+}
+
+fn give_tokens(call: &mut Call<'_>) {
+    let encode =
+        |value: serde_json::Value| base64::engine::general_purpose::URL_SAFE_NO_PAD.encode(value.to_string());
+    let account = json!({ "chatgpt_account_id": "account-1", "chatgpt_plan_type": "plus" });
+    let claims = encode(json!({ "email": "test@example.test", "https://api.openai.com/auth": account }));
+    let identity = format!("{}.{claims}.made-up-signature", encode(json!({ "alg": "RS256" })));
+    let tokens = match call.path().rsplit_once("/deviceauth/") {
+        Some((_, "usercode")) => json!({ "device_auth_id": "device", "user_code": "CODE", "interval": "1" }),
+        Some(_) => {
+            json!({ "authorization_code": "code", "code_challenge": "challenge", "code_verifier": "verifier" })
+        }
+        None => json!({ "id_token": identity, "access_token": SECRET, "refresh_token": "made-up-refresh" }),
+    };
+    call.reply("200 OK\r\nContent-Type: application/json", tokens.to_string());
+}
+
+#[test]
+fn codex_logs_in_and_works_with_that() {
+    let Some((mut world, upstream)) = start() else { return };
+    world.write("~/.codex/auth.json", "the host's own");
+    world
+        .gabion("login codex -- --device-auth --experimental_issuer https://auth.test")
+        .exits(0)
+        .says("logged in");
+    assert_eq!(world.read("~/.codex/auth.json"), "the host's own");
+    world.set("OPENAI_BASE_URL", "https://model.test/v1");
+    world.write("~/.codex/config.toml", "model = \"stand-in\"\nchatgpt_base_url = \"https://model.test/\"\nfeatures.enable_request_compression = false\n");
+    does_the_task(&world, &upstream, &format!("-- codex exec {PROMPT}"), "authorization: Bearer ");
+    assert!(upstream.saw_ignoring_case("chatgpt-account-id: account-1"));
+    world.run("--agent codex", "cat ~/.codex/auth.json").exits(0).says("account-1").never_says("made-up");
+}
+
+#[test]
+fn gemini_works_with_a_key_that_it_never_sees() {
+    let Some((mut world, upstream)) = start() else { return };
+    world.set("GOOGLE_GEMINI_BASE_URL", "https://model.test");
+    world.set("GEMINI_API_KEY", SECRET);
+    world.write("~/.gemini/settings.json", "{\n  // a comment\n  \"tools\": { \"sandbox\": \"docker\" }, \"model\": { \"name\": \"stand-in\" }\n}");
+    does_the_task(&world, &upstream, &format!("-- gemini --yolo -p {PROMPT}"), "x-goog-api-key: ");
+    resumes(&world, &upstream, "-- gemini --resume latest -p Go-on", "~/.gemini/tmp");
+}
+
+#[test]
+fn gemini_asks_nothing_at_a_terminal() {
+    let Some((mut world, _upstream)) = start() else { return };
+    world.set("GOOGLE_GEMINI_BASE_URL", "https://model.test");
+    world.set("GEMINI_API_KEY", SECRET);
+    let mut session = Session::open(&world);
+    session.enter(&format!("gabion run -- gemini --yolo -m stand-in -i {PROMPT}"));
+    session.expect_words(models::LAST_WORDS);
+}
+
+#[test]
+fn copilot_works_with_a_provider_of_the_users_own() {
+    let Some((mut world, upstream)) = start() else { return };
+    world.set("COPILOT_PROVIDER_API_KEY", SECRET);
+    let flags = "--secret COPILOT_PROVIDER_API_KEY@model.test -e COPILOT_PROVIDER_BASE_URL=https://model.test/v1 \
+        -e COPILOT_MODEL=stand-in -e COPILOT_OFFLINE=true";
+    does_the_task(
+        &world,
+        &upstream,
+        &format!("{flags} -- copilot --allow-all -p {PROMPT}"),
+        "authorization: Bearer ",
+    );
+    resumes(&world, &upstream, &format!("{flags} -- copilot --continue --allow-all -p Go-on"), "~/.copilot");
+}

@@ -1,0 +1,72 @@
+//! The values that the gateway puts in the place of placeholders.
+
+use std::sync::{Arc, Mutex};
+
+use gabion_base::{Context, Result};
+
+use crate::gateway::lock;
+use crate::open::Echoes;
+
+/// Of the tokens that a login has had, this many are still looked for in replies.
+const REMEMBERED_TOKENS: usize = 4;
+
+#[derive(Clone)]
+pub struct Secret {
+    pub name: String,
+    pub placeholder: String,
+    /// For a login, its token at the start.
+    pub value: String,
+    pub login: Option<Arc<dyn Login>>,
+}
+
+pub trait Login: Send + Sync {
+    /// A token that is good now, and other than `rejected` if that can be had. It may block.
+    fn token(&self, rejected: Option<&str>) -> Result<String>;
+}
+
+#[derive(Default)]
+struct Known {
+    /// The latest last.
+    tokens: Vec<String>,
+    rejected: Option<String>,
+    echoes: Option<Arc<Echoes>>,
+}
+
+#[derive(Default)]
+pub(crate) struct Keyring {
+    pub secrets: Vec<Secret>,
+    known: Mutex<Known>,
+}
+
+impl Keyring {
+    pub fn new(secrets: Vec<Secret>) -> Self {
+        Self { secrets, known: Mutex::default() }
+    }
+
+    pub async fn value_of(&self, secret: &Secret) -> Result<String> {
+        let Some(login) = secret.login.clone() else { return Ok(secret.value.clone()) };
+        let rejected = lock(&self.known).rejected.clone();
+        let token = tokio::task::spawn_blocking(move || login.token(rejected.as_deref()))
+            .await
+            .cannot("renew a login")??;
+        let mut known = lock(&self.known);
+        if token != secret.value && !known.tokens.contains(&token) {
+            let surplus = known.tokens.len().saturating_sub(REMEMBERED_TOKENS * self.secrets.len());
+            known.tokens.splice(..surplus, []);
+            known.tokens.push(token.clone());
+            known.echoes = None;
+        }
+        Ok(token)
+    }
+
+    /// The server has answered 401 to a login's token.
+    pub fn note_rejected(&self, token: String) {
+        lock(&self.known).rejected = Some(token);
+    }
+
+    pub fn echoes(&self) -> Arc<Echoes> {
+        let Known { tokens, echoes, .. } = &mut *lock(&self.known);
+        let values = self.secrets.iter().map(|secret| &secret.value).chain(&*tokens);
+        echoes.get_or_insert_with(|| Arc::new(Echoes::of(values.map(String::as_str)))).clone()
+    }
+}

@@ -1,0 +1,15 @@
+//! Both ends of an opened connection's TLS.
+
+mod authority;
+mod roots;
+
+use std::sync::Arc;
+
+pub use authority::Authority;
+pub use roots::Roots;
+use rustls::crypto::CryptoProvider;
+
+#[expect(deprecated, reason = "the other provider adds minutes of C to the build, and work to every start")]
+fn provider() -> Arc<CryptoProvider> {
+    Arc::new(rustls::crypto::ring::default_provider())
+}

@@ -1,0 +1,159 @@
+//! Makes the programs inside trust the sandbox's CA, beside all that the host trusts.
+
+use std::path::{Path, PathBuf};
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD;
+use gabion_base::path_from_env;
+use sha1::{Digest, Sha1};
+
+use super::dotfiles::CA_VARIABLES;
+use super::{Cover, Role, View};
+
+/// All of the CAs, for programs that take one file.
+pub(super) const BUNDLE: &str = "/etc/gabion/bundle.crt";
+const OWN: &str = "/etc/gabion/ca.crt";
+/// They point at the bundle, as do the [`CA_VARIABLES`].
+pub(super) const MORE_VARIABLES: [&str; 5] = [
+    "AWS_CA_BUNDLE",
+    "CONDA_SSL_VERIFY",
+    "DENO_CERT",
+    "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH",
+    "NIX_SSL_CERT_FILE",
+];
+const SYSTEM_BUNDLES: [&str; 4] = [
+    "/etc/ssl/certs/ca-certificates.crt",
+    "/etc/pki/tls/certs/ca-bundle.crt",
+    "/etc/ssl/ca-bundle.pem",
+    "/etc/ssl/cert.pem",
+];
+const SYSTEM_KEY_STORES: [&str; 2] = ["/etc/ssl/certs/java/cacerts", "/etc/pki/java/cacerts"];
+const LARGEST_FILE: u64 = 4 << 20;
+const BEGIN: &str = "-----BEGIN CERTIFICATE-----";
+const END: &str = "-----END CERTIFICATE-----";
+
+fn read(path: &Path) -> Vec<u8> {
+    let is_fit = path.metadata().is_ok_and(|about| about.is_file() && about.len() <= LARGEST_FILE);
+    is_fit.then(|| std::fs::read(path).ok()).flatten().unwrap_or_default()
+}
+
+fn system_bundles() -> Vec<PathBuf> {
+    let mut found: Vec<_> =
+        SYSTEM_BUNDLES.iter().filter_map(|path| Path::new(path).canonicalize().ok()).collect();
+    found.dedup();
+    found
+}
+
+/// The CAs of the system, of the user's variables and of the files `named`, in DER. Any key beside them is left out.
+pub(super) fn of_host(named: &[PathBuf]) -> Vec<Vec<u8>> {
+    let directories = std::env::var_os("SSL_CERT_DIR").unwrap_or_default();
+    let directories = std::env::split_paths(&directories).filter(|path| path.is_absolute());
+    let in_directories =
+        directories.flat_map(|path| path.read_dir()).flatten().flatten().map(|entry| entry.path());
+    let mut files: Vec<PathBuf> = CA_VARIABLES.iter().copied().filter_map(path_from_env).collect();
+    files.extend(system_bundles().into_iter().chain(in_directories).chain(named.iter().cloned()));
+    files.sort_unstable();
+    files.dedup();
+    let mut found = Vec::new();
+    for file in files {
+        let content = read(&file);
+        let text = String::from_utf8_lossy(&content);
+        let blocks = text.split(BEGIN).skip(1).filter_map(|rest| Some(rest.split_once(END)?.0));
+        found
+            .extend(blocks.filter_map(|block| {
+                STANDARD.decode(block.split_ascii_whitespace().collect::<String>()).ok()
+            }));
+    }
+    found.sort_unstable();
+    found.dedup();
+    found
+}
+
+fn pem(certificate: &[u8]) -> Vec<u8> {
+    let encoded = STANDARD.encode(certificate);
+    let mut lines: Vec<&[u8]> = vec![BEGIN.as_bytes()];
+    lines.extend(encoded.as_bytes().chunks(64).chain([END.as_bytes(), b""]));
+    lines.join(&b'\n')
+}
+
+pub(super) fn add(view: &mut View, authority: &[u8]) {
+    view.roots = of_host(&view.named_certificates);
+    let bundle =
+        view.roots.iter().map(Vec::as_slice).chain([authority]).map(pem).collect::<Vec<_>>().concat();
+    // For the programs that read no variable, or that are started without them.
+    let mut replacements: Vec<_> = system_bundles().into_iter().map(|path| (path, bundle.clone())).collect();
+    for store in key_stores() {
+        let content = read(&store);
+        let mut certificates = certificates_in(&content);
+        if certificates.is_empty() {
+            certificates.extend(view.roots.iter().map(Vec::as_slice));
+        }
+        certificates.push(authority);
+        replacements.push((store, key_store(&certificates)));
+    }
+    for (path, content) in replacements {
+        let is_shown =
+            view.shares.iter().any(|share| share.role < Role::Workspace && path.starts_with(&share.source));
+        if is_shown
+            && !view.hides(&path)
+            && view.share_showing(&path).is_none_or(|share| share.role < Role::Workspace)
+        {
+            view.covers.insert(path, Cover::Scrubbed(content));
+        }
+    }
+    view.files.extend([(BUNDLE.into(), bundle), (OWN.into(), pem(authority))]);
+}
+
+/// The system's, and those of the Javas that `JAVA_HOME` and `PATH` name.
+fn key_stores() -> Vec<PathBuf> {
+    let search_path = std::env::var_os("PATH").unwrap_or_default();
+    let programs = std::env::split_paths(&search_path)
+        .map(|directory| directory.join("java"))
+        .filter(|path| path.exists());
+    let homes = programs.filter_map(|java| Some(java.canonicalize().ok()?.parent()?.parent()?.to_owned()));
+    let inner = |home: PathBuf| ["lib", "jre/lib"].map(|part| home.join(part).join("security/cacerts"));
+    let stores =
+        homes.chain(path_from_env("JAVA_HOME")).flat_map(inner).chain(SYSTEM_KEY_STORES.map(PathBuf::from));
+    let mut found: Vec<_> =
+        stores.filter(|path| path.exists()).filter_map(|path| path.canonicalize().ok()).collect();
+    found.sort_unstable();
+    found.dedup();
+    found
+}
+
+/// Both of Java's formats keep them in the clear. Each is a sequence that starts with another, and then a version.
+fn certificates_in(mut bytes: &[u8]) -> Vec<&[u8]> {
+    let mut found = Vec::new();
+    while !bytes.is_empty() {
+        let certificate = match bytes {
+            [0x30, 0x82, high, low, 0x30, 0x82, _, _, 0xa0, 3, 2, 1, ..] => {
+                bytes.get(..4 + usize::from(u16::from_be_bytes([*high, *low])))
+            }
+            _ => None,
+        };
+        found.extend(certificate);
+        bytes = &bytes[certificate.map_or(1, <[u8]>::len)..];
+    }
+    found
+}
+
+/// In the JKS format, which every Java reads, and with the usual password.
+fn key_store(certificates: &[&[u8]]) -> Vec<u8> {
+    const MAGIC: u32 = 0xfeed_feed;
+    const VERSION: u32 = 2;
+    const TRUSTED: u32 = 2;
+    let text = |text: &str| [&(text.len() as u16).to_be_bytes(), text.as_bytes()].concat();
+    let mut store = [MAGIC, VERSION, certificates.len() as u32].map(u32::to_be_bytes).concat();
+    for (index, certificate) in certificates.iter().enumerate() {
+        let (alias, date, length) =
+            (text(&format!("ca-{index}")), [0; 8], (certificate.len() as u32).to_be_bytes());
+        store.extend(
+            [&TRUSTED.to_be_bytes()[..], &alias, &date, &text("X.509"), &length, certificate].concat(),
+        );
+    }
+    let password: Vec<u8> = "changeit".encode_utf16().flat_map(u16::to_be_bytes).collect();
+    let seal =
+        Sha1::new().chain_update(password).chain_update("Mighty Aphrodite").chain_update(&store).finalize();
+    store.extend(seal);
+    store
+}
