@@ -17,6 +17,8 @@ const LOOPBACK_INDEX: u32 = 1;
 /// Raises loopback, and returns the socket on which the sandbox's DNS questions arrive.
 pub(crate) fn set_up() -> io::Result<OwnedFd> {
     std::fs::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0")?;
+    // There is only loopback in here, where one that paces, as a host's BBR does, spends its time on timers.
+    let _ = std::fs::write("/proc/sys/net/ipv4/tcp_congestion_control", "reno");
     let netlink = net::socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, None)?;
 
     // struct ifinfomsg: family and type, index, flags, and which flags to change.

@@ -83,6 +83,8 @@ pub struct Credential {
 pub struct Login {
     pub arguments: Vec<String>,
     pub env: BTreeMap<String, String>,
+    /// The settings files to start it with.
+    pub set: BTreeMap<String, Table>,
     /// Where the agent leaves its tokens, below the home directory.
     pub file: String,
     pub access_token: String,
@@ -176,7 +178,10 @@ impl Profile {
                 .is_some_and(|rest| rest.split('/').all(|part| !["", ".", ".."].contains(&part)))
         };
         let files = self.files.keys().chain(self.credentials().flat_map(|known| known.set.keys()));
-        let in_home = self.history.iter().chain(self.login.iter().map(|login| &login.file));
+        let in_home = self
+            .history
+            .iter()
+            .chain(self.login.iter().flat_map(|login| login.set.keys().chain([&login.file])));
         let outside = files
             .chain(&self.bring)
             .filter(|path| !is_inside(path, "/"))

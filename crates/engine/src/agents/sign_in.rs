@@ -73,6 +73,15 @@ fn run(program: &Path, login: &Login, arguments: &[std::ffi::OsString], home: &P
         present.try_for_each(|inner| std::os::unix::fs::symlink(real_home.join(inner), home.join(inner)))
     };
     prepare().cannot_on("prepare", home)?;
+    for (inner, values) in &login.set {
+        let (path, mut table) = (home.join(inner.trim_start_matches("~/")), settings::Table::new());
+        settings::set(&mut table, values, &settings::Facts::new());
+        let content = settings::write(&path, &table)?;
+        path.parent()
+            .map_or(Ok(()), fs::create_dir_all)
+            .and_then(|()| fs::write(&path, content))
+            .cannot_on("write", &path)?;
+    }
 
     let kept = gabion_tiers::view::kept_variables().filter(|(name, _)| !name.starts_with("XDG_"));
     let passed = std::env::vars_os().filter(|(name, _)| {
@@ -103,8 +112,8 @@ fn run(program: &Path, login: &Login, arguments: &[std::ffi::OsString], home: &P
 /// Its exit status says little, since some agents go on to other work after the login.
 fn harvest(profile: &Profile, login: &Login, home: &Path) -> Result<Tokens> {
     let file = Value::from(settings::read(&home.join(login.file.trim_start_matches("~/")))?);
-    let at = |pointer: &String| match pointer.strip_suffix("/*") {
-        Some(table) => file.pointer(table)?.as_object()?.values().next(),
+    let at = |pointer: &String| match pointer.split_once("/*") {
+        Some((table, rest)) => file.pointer(table)?.as_object()?.values().next()?.pointer(rest),
         None => file.pointer(pointer),
     };
     let text_at = |pointer: &String| at(pointer)?.as_str().filter(|text| !text.is_empty()).map(str::to_owned);

@@ -113,6 +113,7 @@ impl Running<'_> {
             self.stillness.time_left(),
             self.files.time_left(),
             self.first_scan_in(),
+            self.inbox.next_round(),
         ];
         left.chain(others.into_iter().flatten())
             .chain(self.sessions.values().filter_map(Session::time_left))
@@ -143,6 +144,11 @@ impl Running<'_> {
             let [guest, dns, inbox, ending, caller] = own.map(|ready| !ready.is_empty());
             let speaking = self.clients.keys().zip(of_clients).filter(|(_, ready)| !ready.is_empty());
             let speaking: Vec<u32> = speaking.map(|(id, _)| *id).collect();
+            // First, so that a command's end finds its requests in the log.
+            if self.inbox.next_round().is_some() {
+                self.read_inbox();
+                self.log.flush().cannot("write the audit log")?;
+            }
             if guest && !self.hear_guest()? && !self.is_over() {
                 self.lost_guest()?;
             }

@@ -22,6 +22,7 @@ fn start() -> Option<(World, Upstream)> {
     let known = project.clone();
     let (mut world, upstream) = web::start(move |call| match call.header("host") {
         "auth.test" => give_tokens(call),
+        "hub.test" | "api.hub.test" => stand_in_for_github(call),
         _ => models::answer(call, known.get().unwrap()),
     })?;
     project.set(world.project.display().to_string()).unwrap();
@@ -173,6 +174,27 @@ fn gemini_works_with_a_key_that_it_never_sees() {
 }
 
 #[test]
+fn gemini_works_with_a_login() {
+    let Some((mut world, upstream)) = start() else { return };
+    // Its own login reaches only its vendor, so a script leaves the file that it would.
+    let tokens = json!({ "access_token": SECRET, "refresh_token": "made-up-refresh" });
+    world.write_script(
+        "~/bin/gemini",
+        &format!("mkdir ~/.gemini; echo '{tokens}' > ~/.gemini/oauth_creds.json # 'GOCSPX-made-up'"),
+    );
+    world.host("$GABION login gemini; rm ~/bin/gemini").ok();
+    let profile = "env.CODE_ASSIST_ENDPOINT = 'https://model.test'\nlogin.use.hosts = ['model.test']\ndeny = ['*.googleapis.com']";
+    world.write("~/.config/gabion/agents/gemini.toml", profile);
+    world.set("GEMINI_MODEL", "stand-in");
+    world
+        .gabion(&format!("run -- gemini --yolo -p {PROMPT}"))
+        .exits(0)
+        .says(models::LAST_WORDS)
+        .says("2 added");
+    assert!(upstream.saw_ignoring_case(&format!("authorization: Bearer {SECRET}")));
+}
+
+#[test]
 fn gemini_asks_nothing_at_a_terminal() {
     let Some((mut world, _upstream)) = start() else { return };
     world.set("GOOGLE_GEMINI_BASE_URL", "https://model.test");
@@ -195,4 +217,41 @@ fn copilot_works_with_a_provider_of_the_users_own() {
         "authorization: Bearer ",
     );
     resumes(&world, &upstream, &format!("{flags} -- copilot --continue --allow-all -p Go-on"), "~/.copilot");
+}
+
+fn stand_in_for_github(call: &mut Call<'_>) {
+    let reply = match call.path() {
+        "/login/device/code" => {
+            json!({ "device_code": "device", "user_code": "CODE", "verification_uri": "https://hub.test/device", "expires_in": 900, "interval": 1 })
+        }
+        "/login/oauth/access_token" => {
+            json!({ "access_token": format!("gho_{SECRET}"), "token_type": "bearer" })
+        }
+        path if !path.ends_with("/user") => return call.reply("404 Not Found", "{}"),
+        _ => {
+            json!({ "login": "someone", "id": 1, "chat_enabled": true, "copilot_plan": "individual", "endpoints": { "api": "https://model.test" } })
+        }
+    };
+    call.reply("200 OK\r\nContent-Type: application/json", reply.to_string());
+}
+
+#[test]
+fn copilot_logs_in_and_works_with_that() {
+    let Some((mut world, upstream)) = start() else { return };
+    // The built-in profile's hosts and rules, under names of the test's.
+    let profile = "hosts = ['model.test', 'api.hub.test']\nenv.COPILOT_GH_HOST = 'hub.test'\n\
+        allow = ['GET api.hub.test/user', 'GET api.hub.test/copilot_internal/*']\ndeny = ['model.test/mcp', 'api.github.com']";
+    world.write("~/.config/gabion/agents/copilot.toml", profile);
+    let mut session = Session::open(&world);
+    session.enter("gabion login copilot -- --device-code --host https://hub.test");
+    session.expect_words("(y/N)");
+    session.enter("y");
+    session.expect_words("logged in;");
+    world.set("COPILOT_MODEL", "stand-in");
+    world
+        .gabion(&format!("run -- copilot --allow-all -p {PROMPT}"))
+        .exits(0)
+        .says(models::LAST_WORDS)
+        .says("2 added");
+    assert!(upstream.saw(&format!("Bearer gho_{SECRET}")) && !upstream.saw("/mcp"));
 }

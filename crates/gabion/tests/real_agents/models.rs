@@ -19,7 +19,24 @@ pub fn answer(call: &mut Call<'_>, project: &str) {
         _ if !call.header("upgrade").is_empty() => return call.reply("426 Upgrade Required", ""),
         ("POST", "/v1/messages") => messages(&request, &file),
         ("POST", "/v1/responses") => responses(&request),
-        ("POST", "/v1/chat/completions") => completions(&request, &file),
+        ("GET", "/models") => {
+            let limits = json!({ "max_context_window_tokens": 128_000, "max_prompt_tokens": 120_000, "max_output_tokens": 8000 });
+            let capabilities = json!({ "type": "chat", "family": "stand-in", "limits": limits, "supports": { "tool_calls": true, "streaming": true } });
+            let model = json!({ "id": "stand-in", "name": "stand-in", "model_picker_enabled": true, "capabilities": capabilities });
+            return call.reply("200 OK", json!({ "data": [model] }).to_string());
+        }
+        ("POST", "/v1/chat/completions" | "/chat/completions") => completions(&request, &file),
+        ("POST", "/v1internal:loadCodeAssist") => {
+            return call.reply(
+                "200 OK",
+                json!({ "currentTier": { "id": "free-tier" }, "cloudaicompanionProject": "project" })
+                    .to_string(),
+            );
+        }
+        ("POST", "/v1internal:streamGenerateContent") => contents(&request["request"], &file)
+            .into_iter()
+            .map(|response| json!({ "response": response }))
+            .collect(),
         ("POST", path) if path.ends_with(":streamGenerateContent") => contents(&request, &file),
         _ => return call.reply("404 Not Found", "{}"),
     };

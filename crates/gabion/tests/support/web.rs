@@ -16,7 +16,7 @@ use super::World;
 use super::network::{Upstream, read_head};
 
 /// The names in the certificate. `two.test` speaks HTTP/2, and answers with what it was sent.
-const NAMES: [&str; 7] = ["api", "auth", "git", "model", "other", "private", "two"];
+const NAMES: [&str; 9] = ["api", "api.hub", "auth", "git", "hub", "model", "other", "private", "two"];
 
 pub trait Stream: Read + Write {}
 impl<T: Read + Write> Stream for T {}

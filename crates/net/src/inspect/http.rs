@@ -1,12 +1,14 @@
 //! Follows the requests on a plain HTTP/1 connection, so that the host of each one is checked. Framing
 //! that two servers could read differently is refused.
 
+use std::mem::MaybeUninit;
+
 use gabion_policy::{Host, split_port};
 use httparse::{Request, Status};
 
 use super::{Agrees, Violation};
 
-pub(crate) const MAX_HEADERS: usize = 256;
+const MAX_HEADERS: usize = 256;
 const BAD_HEAD: Violation = Violation::Malformed("its HTTP request is malformed");
 const BAD_FRAMING: Violation = Violation::Malformed("the length of its HTTP request is ambiguous");
 
@@ -79,9 +81,13 @@ impl Requests {
         passed: &mut Vec<u8>,
         agrees: Agrees<'_>,
     ) -> Result<Option<(usize, Expecting)>, Violation> {
-        let mut headers = [httparse::EMPTY_HEADER; MAX_HEADERS];
-        let mut request = Request::new(&mut headers);
-        let Status::Complete(length) = request.parse(bytes).map_err(|_| BAD_HEAD)? else { return Ok(None) };
+        let mut headers = [const { MaybeUninit::uninit() }; MAX_HEADERS];
+        let mut request = Request::new(&mut []);
+        let Status::Complete(length) =
+            request.parse_with_uninit_headers(bytes, &mut headers).map_err(|_| BAD_HEAD)?
+        else {
+            return Ok(None);
+        };
         if length > super::MAX_HELD {
             return Err(Violation::TOO_LONG);
         }

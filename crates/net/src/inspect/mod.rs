@@ -8,7 +8,7 @@ use std::borrow::Cow;
 
 use gabion_policy::Host;
 
-pub(crate) use http::{Forwarding, MAX_HEADERS, Requests};
+pub(crate) use http::{Forwarding, Requests};
 
 /// The most that is held back while waiting for the rest of a hello or of a request's head.
 pub(crate) const MAX_HELD: usize = 64 * 1024;

@@ -60,6 +60,8 @@ pub(super) struct Reply {
     /// To be sent when all else has been.
     last: Option<Frame<Bytes>>,
     scrubber: Option<Scrubber>,
+    /// What the scrubber has yet to get of the latest piece.
+    unscrubbed: Bytes,
     /// With what it has yet to unpack.
     gzip: Option<Box<(MultiGzDecoder<Vec<u8>>, Bytes)>>,
     waiting: Option<Pin<Box<Sleep>>>,
@@ -78,6 +80,9 @@ impl Reply {
     }
 
     fn poll_unpacked(&mut self, context: &mut Context<'_>) -> Polled {
+        if !self.unscrubbed.is_empty() {
+            return Poll::Ready(Some(Ok(Frame::data(std::mem::take(&mut self.unscrubbed)))));
+        }
         let Some(rest) = &mut self.rest else { return Poll::Ready(None) };
         loop {
             if let Some((decoder, packed)) = self.gzip.as_deref_mut().filter(|(_, packed)| !packed.is_empty())
@@ -117,8 +122,11 @@ impl Body for Reply {
                     );
                     scrubber.release()
                 }
-                Poll::Ready(Some(Ok(piece))) => scrubber
-                    .push(piece, this.gzip.is_none() && this.rest.as_ref().is_some_and(Body::is_end_stream)),
+                Poll::Ready(Some(Ok(mut piece))) => {
+                    this.unscrubbed = piece.split_off(scrubber.first_part(&piece));
+                    let is_last = this.unscrubbed.is_empty() && this.gzip.is_none();
+                    scrubber.push(piece, is_last && this.rest.as_ref().is_some_and(Body::is_end_stream))
+                }
                 Poll::Ready(trailers) => {
                     (this.rest, this.last) = (None, trailers.and_then(Result::err));
                     this.last
@@ -138,6 +146,7 @@ impl Body for Reply {
 
     fn is_end_stream(&self) -> bool {
         self.last.is_none()
+            && self.unscrubbed.is_empty()
             && self.rest.as_ref().is_none_or(|rest| rest.is_end_stream() && self.gzip.is_none())
             && !self.scrubber.as_ref().is_some_and(Scrubber::is_holding)
     }

@@ -74,11 +74,10 @@ pub(super) struct Swaps {
 }
 
 fn is_credential(name: &str) -> bool {
-    let name = name.replace('_', "-");
-    let last = name.rsplit('-').next().unwrap_or_default();
+    let last = name.rsplit(['-', '_']).next().unwrap_or_default();
     let has_ending =
         |ending: &&str| last == *ending || (["key", "token"].contains(ending) && last.ends_with(ending));
-    ENDINGS.iter().any(has_ending) && !ORDINARY.iter().any(|part| name.contains(part))
+    ENDINGS.iter().any(has_ending) && !ORDINARY.iter().any(|part| name.replace('_', "-").contains(part))
 }
 
 fn piece(text: &str, bound: &[&Secret]) -> Piece {

@@ -97,6 +97,13 @@ impl Scrubber {
         Self { echoes, tail: Vec::new(), released: 0, held: Bytes::new() }
     }
 
+    /// How much of a large piece to push by itself, so that the rest needs no joining to what is held.
+    pub fn first_part(&self, piece: &[u8]) -> usize {
+        let is_worth_it = !self.tail.is_empty() && piece.len() > 64 * 1024;
+        let end = piece.iter().take(self.echoes.reach).position(u8::is_ascii_control).filter(|_| is_worth_it);
+        end.map_or(piece.len(), |end| end + 1)
+    }
+
     /// Returns what may be passed on. With `is_whole` that is all of it.
     pub fn push(&mut self, piece: Bytes, is_whole: bool) -> Bytes {
         let all = if self.tail.is_empty() { piece } else { Bytes::from([&self.tail, &piece[..]].concat()) };

@@ -26,7 +26,7 @@ use super::{Link, Route, Sender, head};
 use crate::gateway::{Blocked, Notice, lock};
 use crate::secret::Secret;
 
-/// Of what the sandbox chose, the log gets this many characters, and this many items of a list.
+/// Of what the sandbox chose, the log gets this many bytes, and this many items of a list.
 const LONGEST_LOGGED: usize = 2048;
 const MOST_LOGGED: usize = 32;
 /// A client that cannot finish sending does not read why it was refused.
@@ -66,7 +66,7 @@ impl Drop for Exchange {
 }
 
 fn shortened(text: &str) -> String {
-    text.chars().take(LONGEST_LOGGED).collect()
+    text[..text.floor_char_boundary(LONGEST_LOGGED)].to_owned()
 }
 
 /// An error closes the connection, as the server has.

@@ -28,7 +28,7 @@ use tokio::time::timeout;
 use tokio_rustls::LazyConfigAcceptor;
 
 use crate::gateway::{Notice, Shared, lock};
-use crate::inspect::{Forwarding, MAX_HEADERS, MAX_HELD, Violation};
+use crate::inspect::{Forwarding, MAX_HELD, Violation};
 use body::Upload;
 use framing::Strict;
 use websocket::Tunnel;
@@ -36,6 +36,7 @@ use websocket::Tunnel;
 const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(30);
 const TLS_HANDSHAKE: u8 = 0x16;
 const HTTP2: &[u8] = b"h2";
+const WRITE_BUFFER: usize = 256 * 1024;
 const MOST_STREAMS: u32 = 100;
 /// How much of one body, and of all on a connection, the gateway takes in before it has passed that on.
 const WINDOWS: (u32, u32) = (1 << 20, 4 << 20);
@@ -122,9 +123,10 @@ impl Link {
         let Some(authority) = &self.shared.authority else {
             return Err(Violation::Malformed("the sandbox has no CA"));
         };
-        let begun = LazyConfigAcceptor::new(rustls::server::Acceptor::default(), inside)
-            .await
-            .map_err(|_| MALFORMED)?;
+        let begun =
+            LazyConfigAcceptor::new(rustls::server::Acceptor::default(), crate::tls::buffered(inside))
+                .await
+                .map_err(|_| MALFORMED)?;
         let hello = begun.client_hello();
         let named =
             hello.server_name().map_or(Ok(self.to.host.clone()), Host::parse).map_err(|_| MALFORMED)?;
@@ -154,7 +156,10 @@ impl Link {
         };
         server.alpn_protocols.extend(chosen);
         match begun.into_stream(Arc::new(server)).await {
-            Ok(inside) => Ok(Some((Box::new(inside), Route { is_encrypted: true, sender }, driver))),
+            Ok(mut inside) => {
+                inside.get_mut().1.set_buffer_limit(Some(WRITE_BUFFER));
+                Ok(Some((Box::new(inside), Route { is_encrypted: true, sender }, driver)))
+            }
             Err(cause) if cause.kind() == std::io::ErrorKind::InvalidData => {
                 let fix = "have it trust the CAs in $SSL_CERT_FILE; a program that pins certificates cannot use this host";
                 self.complain(Error::cannot("finish TLS with a program inside", &cause).fix(fix));
@@ -187,7 +192,7 @@ impl Link {
         let violation = Arc::new(Mutex::new(None));
         let inside = TokioIo::new(Strict::new(inside, self.clone(), violation.clone()));
         let mut builder = server::http1::Builder::new();
-        builder.auto_date_header(false).preserve_header_case(true).max_headers(MAX_HEADERS).half_close(true);
+        builder.auto_date_header(false).preserve_header_case(true).half_close(true);
         together(builder.serve_connection(inside, answer).with_upgrades(), driver, |connection| {
             if !self.is_upgrading.load(Ordering::Relaxed) {
                 connection.graceful_shutdown();
@@ -229,7 +234,7 @@ async fn greet(outside: Box<dyn Stream>, is_second_version: bool) -> (Sender, Dr
         builder.handshake(outside).await.map(|(sender, connection)| (Sender::Two(sender), driver(connection)))
     } else {
         let mut builder = client::http1::Builder::new();
-        let greeted = builder.preserve_header_case(true).max_headers(MAX_HEADERS).handshake(outside).await;
+        let greeted = builder.preserve_header_case(true).handshake(outside).await;
         greeted.map(|(sender, connection)| (Sender::One(sender.into()), driver(connection.with_upgrades())))
     };
     greeted.unwrap_or_else(|cause| broken(Error::cannot("speak HTTP to the server", &cause).message))

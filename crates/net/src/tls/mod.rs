@@ -8,6 +8,13 @@ use std::sync::Arc;
 pub use authority::Authority;
 pub use roots::Roots;
 use rustls::crypto::CryptoProvider;
+use tokio::io::BufReader;
+use tokio::net::TcpStream;
+
+/// rustls reads 4 KiB at a time.
+pub(crate) fn buffered(stream: TcpStream) -> BufReader<TcpStream> {
+    BufReader::with_capacity(128 * 1024, stream)
+}
 
 #[expect(deprecated, reason = "the other provider adds minutes of C to the build, and work to every start")]
 fn provider() -> Arc<CryptoProvider> {

@@ -8,6 +8,7 @@ use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, Server
 use rustls::client::{WebPkiServerVerifier, verify_server_name};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme};
+use tokio::io::BufReader;
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
@@ -44,10 +45,10 @@ impl Roots {
         host: &Host,
         protocols: Vec<Vec<u8>>,
         stream: TcpStream,
-    ) -> io::Result<TlsStream<TcpStream>> {
+    ) -> io::Result<TlsStream<BufReader<TcpStream>>> {
         let client = self.client.get_or_init(|| self.client()).clone().map_err(io::Error::other)?;
         let name = ServerName::try_from(host.to_string()).map_err(io::Error::other)?;
-        TlsConnector::from(client).with_alpn(protocols).connect(name, stream).await
+        TlsConnector::from(client).with_alpn(protocols).connect(name, super::buffered(stream)).await
     }
 }
 
