@@ -41,10 +41,14 @@ impl Stored {
                 if channel.receive::<u32>().ok().flatten().is_some_and(|version| version != VERSION) {
                     return Err(other_version());
                 }
-                match channel.receive().ok().flatten() {
-                    Some(News::Failed(error)) => return Err(error),
-                    Some(news) => return Ok(Some((channel, news))),
-                    None => {}
+                match channel.receive() {
+                    Ok(Some(News::Failed(error))) => return Err(error),
+                    Ok(Some(news)) => return Ok(Some((channel, news))),
+                    // Asking again would do the same thing twice.
+                    Err(error) if error.kind() == std::io::ErrorKind::Other => {
+                        return Err(other_version());
+                    }
+                    _ => {}
                 }
             }
             if self.busy.is_none() && self.sandbox.is_busy() {

@@ -14,7 +14,6 @@ use gabion_net::Secret;
 use gabion_policy::paths::{Anchors, is_within, normalize};
 use gabion_policy::{Key, Settings, Source, WorkspaceMode, agent, file};
 use gabion_store::{Launch, Place, Record, Store};
-use gabion_survey::scrub::scrub_urls;
 use gabion_tiers::view::{Additions, Past, Request, kept_names, kept_variables};
 
 use crate::agents::{self, Agent};
@@ -24,7 +23,7 @@ use crate::news::Carried;
 pub const PROJECT_FILE: &str = "gabion.toml";
 
 /// What the command line says.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Selection {
     pub workspace: Option<PathBuf>,
     pub flags: Vec<(Key, String)>,
@@ -49,8 +48,6 @@ pub struct Config {
     pub warnings: Vec<Error>,
     /// What to tell the user in the banner.
     pub notes: Vec<String>,
-    /// The command's program, if it was named by a path.
-    pub(crate) program: Option<PathBuf>,
     /// These two are filled in by `unlock`.
     pub(crate) secrets: Vec<Secret>,
     pub(crate) additions: Additions,
@@ -111,7 +108,7 @@ impl Config {
             config.settings.agents.push(name);
         }
         let by_path = selection.program.as_ref().filter(|program| program.as_bytes().contains(&b'/'));
-        config.program = by_path.map(|program| normalize(&config.workspace.join(program)));
+        config.launch.program = by_path.map(|program| Place(normalize(&config.workspace.join(program))));
         config.add_agents(store, true, None)?;
         let files = config
             .settings
@@ -177,12 +174,12 @@ impl Config {
 
     fn add_agents(&mut self, store: &Store, is_new: bool, carried: Option<&Carried>) -> Result<()> {
         for name in self.settings.agents.iter().filter(|name| *name != agent::NONE) {
-            let profile = agents::profile(name)?;
-            let kept = agents::variables(&profile).filter(|_| is_new);
-            let kept = kept
-                .filter_map(|name| Some(assignment(name, scrub_urls(&std::env::var(name).ok()?).as_ref())));
-            self.launch.environment.extend(kept);
-            self.agents.push(Agent::new(store, profile, &self.settings, &self.launch, carried)?);
+            let (profile, launch) = (agents::profile(name)?, &mut self.launch);
+            self.agents.push(if is_new {
+                Agent::first(store, profile, &self.settings, launch)?
+            } else {
+                Agent::new(store, profile, &self.settings, launch, carried)?
+            });
         }
         Ok(())
     }
@@ -275,7 +272,7 @@ impl Config {
     }
 }
 
-fn assignment(name: &str, value: &OsStr) -> OsString {
+pub(crate) fn assignment(name: &str, value: &OsStr) -> OsString {
     [name.as_ref(), "=".as_ref(), value].into_iter().collect()
 }
 

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use crate::limits::{Limit, Resource};
 
 /// A supervisor outlives an upgrade of the binary, so a client's first frame is this number.
-pub(crate) const VERSION: u32 = 1;
+pub(crate) const VERSION: u32 = 2;
 
 /// A client's second frame.
 #[derive(Clone, Serialize, Deserialize)]

@@ -11,6 +11,7 @@ use gabion_base::{Context, Error, Result, text};
 use gabion_net::Secret;
 use gabion_policy::{Binding, Source, placeholder};
 use gabion_store::Store;
+use gabion_tiers::view::Links;
 use rustix::event::PollFlags;
 
 use crate::config::Config;
@@ -54,6 +55,12 @@ impl Config {
             None => std::env::var_os(&variable.name).filter(|_| self.secret(&variable.name).is_none()),
         });
         self.check_for_secrets("--env", values.collect::<Vec<_>>().iter())?;
+        for (name, value) in &self.launch.flags {
+            self.check_for_secrets(&format!("--{name}"), [value.into()].iter()).map_err(|error| {
+                error
+                    .fix("flags are stored, so take the secret from a variable, a file or a password manager")
+            })?;
+        }
         self.offer_to_programs();
         self.hide_secret_files()?;
         self.furnish(store)
@@ -142,10 +149,26 @@ impl Config {
                     ))
                 })
             }
-            Source::File(path) => from_file(&path),
+            Source::File(path) => self.read_file(&path),
             Source::Command(command) => from_command(&command, &self.home),
         };
         bytes.and_then(|bytes| parse(&bytes)).map_err(|error| error.at(format!("the secret {name}")))
+    }
+
+    fn read_file(&self, path: &Path) -> Result<Vec<u8>> {
+        let (links, mut bytes) = (Links::of(&self.workspace, &self.home), Vec::new());
+        // A pipe such as `/dev/fd/63` has no path to resolve to.
+        let real = if path.starts_with("/dev") {
+            Ok(path.to_owned())
+        } else {
+            links.resolve(path).map(|real| real.path)
+        };
+        let read = real
+            .and_then(std::fs::File::open)
+            .and_then(|file| file.take(LARGEST_VALUE as u64 + 1).read_to_end(&mut bytes));
+        read.cannot_on("read", path)
+            .map_err(|error| error.fix("name a file that holds only the secret"))
+            .map(|_| bytes)
     }
 }
 
@@ -165,15 +188,6 @@ fn parse(bytes: &[u8]) -> Result<String> {
     };
     Err(Error::new(format!("its value {problem}"))
         .fix("give one line with only the secret on it; `| head -1` takes a command's first"))
-}
-
-fn from_file(path: &Path) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    let read = std::fs::File::open(path)
-        .and_then(|file| file.take(LARGEST_VALUE as u64 + 1).read_to_end(&mut bytes));
-    read.cannot_on("read", path)
-        .map_err(|error| error.fix("name a file that holds only the secret"))
-        .map(|_| bytes)
 }
 
 /// It runs in the home directory, where no sandbox has written. It may ask at the terminal.

@@ -134,6 +134,11 @@ fn clients_trust_the_gateway_with_no_set_up() {
             .says("HTTP/2.0")
             .says("x-api-key: ****");
     }
+    let script = "const session = require('http2').connect('https://two.test');
+        const unread = [...Array(8)].map(() => new Promise(go => session.request({':path': '/large'}).on('response', go)));
+        Promise.all(unread).then(() => setTimeout(() => session.request({':path': '/'}).on('data', () => process.exit(0)), 1000))";
+    world.write("unread.js", script);
+    world.run(&format!("{flags} --timeout 30s"), "node unread.js").ok();
     // This is no registry, so cargo gets no further than its first answer.
     world.run(flags, "cargo search --index sparse+https://api.test/ name").fails().says("expected value");
     assert!(upstream.saw("GET /config.json"));

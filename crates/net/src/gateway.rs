@@ -26,6 +26,8 @@ const MAX_CONNECTIONS: u32 = 2048;
 const MAX_OPENED: usize = 512;
 /// The lists of refs that are held in memory at once.
 const MAX_PUSHES: usize = 16;
+/// Of HTTP/2, in all. Each may have a window's worth waiting in memory.
+const MAX_STREAMS: usize = 1024;
 /// How long what the command sent just before it exited may take to leave.
 const LINGER: Duration = Duration::from_secs(2);
 
@@ -81,6 +83,7 @@ pub(crate) struct Shared {
     pub keyring: Keyring,
     pub opened: Semaphore,
     pub pushes: Semaphore,
+    pub streams: Arc<Semaphore>,
     /// The destination of each connection that waits for a rule.
     pub waiting: Mutex<Vec<(Host, u16)>>,
     pub notify: Box<dyn Fn(Notice) + Send + Sync>,
@@ -160,6 +163,7 @@ impl Gateway {
             keyring: Keyring::new(keys.secrets),
             opened: Semaphore::new(MAX_OPENED),
             pushes: Semaphore::new(MAX_PUSHES),
+            streams: Arc::new(Semaphore::new(MAX_STREAMS)),
             waiting: Mutex::default(),
             notify: Box::new(notify),
             names: Mutex::new(Names::starting_at(addresses.first_name)),

@@ -61,6 +61,8 @@ pub struct SettingsFile {
     /// The only keys to take from the host.
     pub keep: Option<Vec<String>>,
     pub drop: Vec<String>,
+    /// A JSON pointer to where it may name another server.
+    pub base_url: Option<String>,
     pub set: Table,
 }
 
@@ -157,6 +159,14 @@ impl Profile {
             }
         }
         Ok(rules)
+    }
+
+    /// Whether its rules allow only some requests to that destination.
+    pub fn limits(&self, binding: &Binding) -> bool {
+        let mut rules = self.allow.iter().filter_map(|rule| NetworkRule::parse(rule).ok());
+        rules.any(
+            |rule| matches!(rule, NetworkRule::Request(rule) if binding.rule.overlaps(&rule.destination)),
+        )
     }
 
     fn check(&self) -> Result<()> {

@@ -94,6 +94,7 @@ const SETTINGS_ENTRIES: &[(&str, &str)] = &[
     (".cargo", "config.toml"),
     (".gradle", "gradle.properties"),
     (".m2", "settings.xml"),
+    ("plugins", "known_marketplaces.json"),
 ];
 
 /// Judges an entry of the directory called `parent`. Case is ignored, as some filesystems ignore it.

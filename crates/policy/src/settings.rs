@@ -173,7 +173,9 @@ impl Settings {
         wider.list(Key::Agent, &mut self.agents, &base.agents, ToString::to_string);
         wider.single(Key::Ask, &mut self.ask, Some(base.ask.unwrap_or(false)), |ask| ask.to_string());
         // Even a fixed value can widen: `LD_PRELOAD` or a base URL redirects what the user trusts.
-        wider.list(Key::Env, &mut self.env, &base.env, |variable| variable.name.clone());
+        wider.list(Key::Env, &mut self.env, &base.env, |Variable { name, value }| {
+            value.as_ref().map_or(name.clone(), |value| format!("{name}={value}"))
+        });
         let mode = Some(base.workspace_mode.unwrap_or_default());
         wider.single(Key::WorkspaceMode, &mut self.workspace_mode, mode, |mode| mode.to_string());
         wider.single(Key::Memory, &mut self.memory, base.memory, units::show_size);

@@ -69,6 +69,15 @@ fn an_encoded_slash_has_to_fit_both_ways() {
 }
 
 #[test]
+fn a_parameter_in_a_segment_has_to_fit_both_ways() {
+    let (allowing, denying) = (policy(&["a.test/*.png"], &[]), policy(&["a.test"], &["a.test/*.yml"]));
+    assert_eq!(["GET /a.png", "GET /admin;.png"].map(|line| passes(&allowing, line)), [true, false]);
+    for line in ["GET /a.yml;x", "GET /a;.yml", "GET /a%23.YML"] {
+        assert!(!passes(&denying, line), "{line}");
+    }
+}
+
+#[test]
 fn git_rules_allow_only_what_git_sends_and_deny_whatever_resembles_it() {
     let allowing = policy(&["git-fetch a.test/acme/*", "git-push a.test/acme/shop agent/*"], &[]);
     let denying = policy(&["a.test"], &["git-push a.test/acme/shop main", "git-fetch a.test/acme/vault"]);
@@ -83,6 +92,11 @@ fn git_rules_allow_only_what_git_sends_and_deny_whatever_resembles_it() {
         ("POST /acme/shop/git-receive-pack refs/heads/agent/a refs/heads/main", [false, false]),
         ("POST /ACME//shop.git/git-receive-pack/?x refs/heads/Main", [false, false]),
         ("GET /acme/Vault.git/info/refs", [false, false]),
+        ("GET /acme/vault/info/refs?service=git-receive-pack", [false, true]),
+        ("GET /acme/vault/info/refs?x=git-receive-pack", [false, false]),
+        ("GET /acme/vault.git/HEAD", [false, false]),
+        ("GET /acme/vault.git/objects/pack/a.pack", [false, false]),
+        ("POST /acme/vault.git/git-upload-archive", [false, false]),
     ] {
         assert_eq!([&allowing, &denying].map(|policy| passes(policy, line)), verdicts, "{line}");
     }

@@ -132,6 +132,12 @@ pub struct Launch {
     pub workdir: Option<Place>,
     /// A fork leaves the host's ports to its source.
     pub is_fork: bool,
+    /// The command's program, if it was named by a path.
+    #[serde(default)]
+    pub program: Option<Place>,
+    /// The only credential that may go to an agent's own server, by agent.
+    #[serde(default)]
+    pub credentials: BTreeMap<String, Option<String>>,
 }
 
 /// A directory that the sandbox can write to without reaching the host.

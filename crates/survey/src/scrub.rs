@@ -31,6 +31,8 @@ pub fn scrub(name: &str, content: &[u8]) -> Vec<u8> {
     let scrubbed = if name.ends_with(".xml") {
         let elements = ["server", "proxy", "password", "passphrase"];
         scrub_urls(&elements.into_iter().fold(text.to_string(), without_element))
+    } else if name.ends_with(".json") {
+        scrub_urls(&text)
     } else if name.ends_with(".toml") {
         scrub_toml(&text).unwrap_or_else(|| scrub_lines(&text))
     } else {

@@ -5,7 +5,6 @@ use std::path::{Path, PathBuf};
 
 use gabion_base::{Error, Result};
 use gabion_policy::WorkspaceMode;
-use gabion_policy::paths::Anchors;
 use gabion_store::Store;
 
 use super::settings::{self, Facts};
@@ -29,12 +28,17 @@ impl Config {
     fn furnish_for(&mut self, store: &Store, agent: &Agent) -> Result<()> {
         let profile = &agent.profile;
         let is_its = |path: &&PathBuf| path.ends_with(&profile.command) && path.is_file();
-        let found = self.program.iter().find(is_its).cloned().or_else(|| program(profile));
+        let found = self
+            .launch
+            .program
+            .iter()
+            .map(|program| &program.0)
+            .find(is_its)
+            .cloned()
+            .or_else(|| program(profile));
         match found {
             None => self.warnings.push(not_installed(profile)),
-            Some(_) if agent.credential.is_none() && !agent.has_own_key => {
-                self.warnings.extend(no_credential(agent))
-            }
+            Some(_) if agent.lacks_credential() => self.warnings.extend(no_credential(agent)),
             Some(_) => {}
         }
         self.additions.programs.extend(found);
@@ -76,16 +80,8 @@ impl Config {
             .extend(set.filter_map(|(name, value)| Some((name.clone(), settings::fill_in(value, &facts)?))));
 
         let (home, launch) = (self.home.clone(), self.launch.clone());
-        let inside = |path: &str| Anchors { base: Path::new("/"), home: &home }.resolve(path);
-        let on_host = |path: &str| {
-            let moved = profile.moved_by.iter().find_map(|(usual, variable)| {
-                Some(
-                    PathBuf::from(kept_variable(&launch, variable)?)
-                        .join(Path::new(path).strip_prefix(usual).ok()?),
-                )
-            });
-            moved.filter(|path| path.is_absolute()).unwrap_or_else(|| inside(path))
-        };
+        let inside = |path: &str| super::inside(&home, path);
+        let on_host = |path: &str| super::on_host(profile, &launch, &home, path);
         self.additions.brought.extend(profile.bring.iter().map(|path| (on_host(path), inside(path))));
         let mut files = BTreeMap::new();
         for (path, file) in &profile.files {

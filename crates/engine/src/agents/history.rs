@@ -6,9 +6,10 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
+use std::time::UNIX_EPOCH;
 
 use gabion_base::{Time, digest, tree};
-use gabion_policy::WorkspaceMode;
+use gabion_policy::{Key, WorkspaceMode};
 use gabion_review::Subject;
 use gabion_store::Store;
 use rustix::fs::FileType;
@@ -28,7 +29,10 @@ pub(crate) fn of_project(store: &Store, project: Option<&Path>) -> PathBuf {
 }
 
 pub(super) fn directory(store: &Store, config: &Config, agent: &str, inside: &str) -> PathBuf {
-    let project = Some(config.workspace.as_path()).filter(|_| config.mode() != WorkspaceMode::None);
+    // A project's file can set that mode too, and must not get to read other projects' by it.
+    let is_by_flag = config.launch.flags.iter().any(|(name, _)| name == Key::WorkspaceMode.name());
+    let project =
+        Some(config.workspace.as_path()).filter(|_| config.mode() != WorkspaceMode::None || !is_by_flag);
     of_project(store, project).join(agent).join(inside.trim_start_matches(['~', '/', '.']))
 }
 
@@ -47,7 +51,10 @@ pub(crate) fn keep(subject: Subject<'_>, histories: &[(PathBuf, PathBuf)]) {
             continue;
         };
         let mut has_copied = false;
-        for (time, _, path) in newest_first(written.as_fd()).0 {
+        // What was written before the directory was made has been forgotten on purpose.
+        let born = directory.metadata().and_then(|about| about.created()).ok();
+        let is_new = |time: &Time| born.is_none_or(|born| UNIX_EPOCH + time.since(Time::default()) >= born);
+        for (time, _, path) in newest_first(written.as_fd()).0.into_iter().filter(|(time, ..)| is_new(time)) {
             let kept = directory.join(&path);
             // A sandbox can give a file any time, and a later one would shut others out.
             let time = time.min(Time::now());

@@ -14,8 +14,10 @@ use std::sync::Arc;
 
 use gabion_base::{Error, Result, text};
 use gabion_policy::agent::{self, BUILT_IN, Credential, Profile};
+use gabion_policy::paths::Anchors;
 use gabion_policy::{Binding, NetworkRule, Settings};
 use gabion_store::{Launch, Store};
+use gabion_survey::scrub::scrub_urls;
 
 use crate::config::{self, Config, user_directory};
 use crate::news::Carried;
@@ -98,17 +100,27 @@ fn not_installed(profile: &Profile) -> Error {
     Error::new(format!("{} is not installed", profile.command)).fix(fix)
 }
 
-/// The variables of the host that a profile reads. A sandbox keeps them, so that no later start sends its key elsewhere.
-pub(crate) fn variables(profile: &Profile) -> impl Iterator<Item = &String> {
-    profile.pass.iter().chain(&profile.base_url).chain(profile.moved_by.values())
-}
-
 fn kept_variable(launch: &Launch, name: &str) -> Option<String> {
     let value = launch
         .environment
         .iter()
         .find_map(|entry| entry.as_bytes().strip_prefix(name.as_bytes())?.strip_prefix(b"="));
     String::from_utf8(value?.to_vec()).ok().filter(|value| !value.is_empty())
+}
+
+fn host_variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty()).map(|value| scrub_urls(&value))
+}
+
+fn inside(home: &Path, path: &str) -> PathBuf {
+    Anchors { base: Path::new("/"), home }.resolve(path)
+}
+
+fn on_host(profile: &Profile, launch: &Launch, home: &Path, path: &str) -> PathBuf {
+    let moved = profile.moved_by.iter().find_map(|(usual, variable)| {
+        Some(PathBuf::from(kept_variable(launch, variable)?).join(Path::new(path).strip_prefix(usual).ok()?))
+    });
+    moved.filter(|path| path.is_absolute()).unwrap_or_else(|| inside(home, path))
 }
 
 impl Config {
@@ -118,6 +130,38 @@ impl Config {
 }
 
 impl Agent {
+    /// For a new sandbox. It keeps what was chosen, so that no later start sends a key elsewhere.
+    pub(crate) fn first(
+        store: &Store,
+        mut profile: Profile,
+        settings: &Settings,
+        launch: &mut Launch,
+    ) -> Result<Self> {
+        let read = profile.pass.iter().chain(&profile.base_url).chain(profile.moved_by.values());
+        let kept = read.filter_map(|name| Some(config::assignment(name, host_variable(name)?.as_ref())));
+        launch.environment.extend(kept);
+        let named = profile.files.iter().find_map(|(path, file)| {
+            let pointer = file.base_url.as_ref()?;
+            let table = settings::read(&on_host(&profile, launch, &config::home(), path)).ok()?;
+            serde_json::Value::from(table)
+                .pointer(pointer)?
+                .as_str()
+                .filter(|url| !url.is_empty())
+                .map(scrub_urls)
+        });
+        if let Some((url, name)) =
+            named.zip(profile.base_url.as_ref().filter(|name| host_variable(name).is_none()))
+        {
+            launch.environment.push(config::assignment(name, url.as_ref()));
+            // Such a file has that server's own key too, which is not copied. The vendor's login is no stand-in.
+            profile.login = None;
+        }
+        let agent = Self::new(store, profile, settings, launch, None)?;
+        let chosen = agent.credential.as_ref().map(|(name, _)| name.clone());
+        launch.credentials.extend(agent.base_url.is_some().then(|| (agent.profile.name.clone(), chosen)));
+        Ok(agent)
+    }
+
     /// `carried` is of the running sandbox that this one takes over from.
     pub(crate) fn new(
         store: &Store,
@@ -147,21 +191,36 @@ impl Agent {
         let keys = || profile.keys.iter().filter_map(|key| Some((key.variable.clone()?, key.clone())));
         let is_bound = |name: &String| settings.secrets.iter().any(|binding| binding.name == *name);
         let is_bound_here = |(name, key): &(String, Credential)| {
+            // The user's own key for a host that the agent only calls at is not the agent's.
             let is_given = |wanted: &Binding| {
-                settings.secrets.iter().any(|known| known.name == *name && known.rule() == wanted.rule())
+                (base_url.is_some() || !profile.limits(wanted))
+                    && settings
+                        .secrets
+                        .iter()
+                        .any(|known| known.name == *name && known.rule() == wanted.rule())
             };
             bind(name, key).is_ok_and(|wanted| wanted.iter().any(is_given))
         };
         let has_source = |name: &String| settings.secret_sources.iter().any(|known| known.name == *name);
+        let is_for_another_server = profile.base_url.as_ref().is_some_and(|name| {
+            host_variable(name).is_some_and(|url| Some(url) != kept_variable(launch, name))
+        });
         let is_set = |name: &String| match carried {
             Some(carried) => carried.secret(name).is_some(),
-            None => std::env::var_os(name).is_some_and(|value| !value.is_empty()),
+            None => host_variable(name).is_some() && !is_for_another_server,
         };
-        let has_own_key = keys().any(|(name, _)| given(&name).is_some() && !is_bound(&name));
+        let is_passed = |name: &String| {
+            given(name).is_some_and(|given| given.value.is_some() || host_variable(name).is_some())
+        };
+        let has_own_key = keys().any(|(name, _)| is_passed(&name) && !is_bound(&name));
+        let may_go = |name: &String| {
+            launch.credentials.get(&profile.name).is_none_or(|only| only.as_ref() == Some(name))
+        };
         let free = || keys().filter(|(name, _)| !is_bound(name) && !has_own_key);
         let login = StoredLogin::find(store, &profile).filter(|_| !has_own_key).map(Arc::new);
         let of_login = login.as_ref().map(|login| (login.secret_name(), login.profile.credential.clone()));
-        let ambient = free().find(|(name, _)| is_set(name));
+        let of_login = of_login.filter(|(name, _)| may_go(name));
+        let ambient = free().find(|(name, _)| is_set(name) && may_go(name));
         // A key in the environment is often there for other programs, unless it comes with a server of its own.
         let found = if base_url.is_some() { ambient.or(of_login) } else { of_login.or(ambient) };
         let credential = (keys().find(is_bound_here))
@@ -194,12 +253,14 @@ impl Agent {
 
     /// What it has a placeholder for, unless the user bound that.
     pub fn credential_name(&self) -> Option<String> {
-        let name = &self.bindings.first()?.name;
-        Some(if self.login_named(name).is_some() {
-            format!("your {} login", self.profile.name)
-        } else {
-            name.clone()
-        })
+        let Binding { name, host, port, .. } = self.bindings.first()?;
+        let what =
+            self.login_named(name).map_or(name.clone(), |_| format!("your {} login", self.profile.name));
+        Some(if self.base_url.is_some() { format!("{what} at {}", host.with_port(*port)) } else { what })
+    }
+
+    pub fn lacks_credential(&self) -> bool {
+        self.credential.is_none() && !self.has_own_key
     }
 
     pub(crate) fn login_named(&self, secret: &str) -> Option<&Arc<StoredLogin>> {

@@ -1,11 +1,15 @@
 //! `agents`, `login` and `logout`.
 
+use std::ffi::OsString;
+use std::path::Path;
+
 use gabion_base::Result;
-use gabion_engine::agents::{self, login};
+use gabion_engine::Config;
+use gabion_engine::agents::{self, Agent, login};
 use gabion_store::Store;
 use serde_json::json;
 
-use crate::{arguments, say};
+use crate::{arguments, ask, say};
 
 pub fn list(store: &Store, format: &arguments::Format) -> Result<()> {
     let (mut described, mut rows) =
@@ -42,6 +46,26 @@ pub fn login(store: &Store, arguments: &arguments::Login) -> Result<()> {
     super::uninterrupted(|| login::sign_in(store, &profile, &arguments.arguments))?;
     say::line(format!("logged in; sandboxes of {} now use this login, and never see it", profile.name));
     Ok(())
+}
+
+/// Asks a terminal, for an agent that is about to start with no credential. True if it now has a login.
+pub fn offer_login(store: &Store, config: &Config, command: &[OsString]) -> Result<bool> {
+    let needs_none = command.iter().any(|word| ["--help", "-h", "--version"].iter().any(|flag| word == flag));
+    let is_wanting = |agent: &&Agent| {
+        agent.lacks_credential()
+            && agent.profile.login.is_some()
+            && command.first().is_some_and(|program| Path::new(program).ends_with(&agent.profile.command))
+            && agents::program(&agent.profile).is_some()
+    };
+    let Some(Agent { profile, .. }) = config.agents.iter().find(is_wanting).filter(|_| !needs_none) else {
+        return Ok(false);
+    };
+    let question = format!(
+        "{} has no key, and no login for Gabion. Log in now, once for all sandboxes?",
+        profile.command
+    );
+    let arguments = arguments::Login { agent: profile.name.clone(), arguments: Vec::new() };
+    ask::confirm(&question).then(|| login(store, &arguments)).transpose().map(|done| done.is_some())
 }
 
 pub fn logout(store: &Store, agent: &str) -> Result<()> {

@@ -5,14 +5,18 @@ use gabion_engine::sandboxes::{self, Stored};
 use gabion_engine::{Run, Selection, Summary};
 use gabion_store::Store;
 
-use super::{apply, diff, for_review, summary};
+use super::{agents, apply, diff, for_review, summary};
 use crate::attach::{Attachment, Interrupt};
 use crate::{arguments, ask, say};
 
 pub fn run(store: &Store, arguments: arguments::Run) -> Result<u8> {
     let arguments::New { name, workdir: directory, snapshot, quiet, policy } = arguments.new;
     let selection = Selection { program: arguments.command.first().cloned(), ..policy.into() };
-    let (config, past) = gabion_engine::prepare(store, selection, snapshot.as_deref())?;
+    let prepare = || gabion_engine::prepare(store, selection.clone(), snapshot.as_deref());
+    let (mut config, mut past) = prepare()?;
+    if !quiet && agents::offer_login(store, &config, &arguments.command)? {
+        (config, past) = prepare()?;
+    }
     summary::warn(&config);
     let attachment = Attachment::new()?;
     let run = Run {

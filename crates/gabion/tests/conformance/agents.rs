@@ -5,6 +5,7 @@ use std::sync::Mutex;
 use serde_json::json;
 
 use crate::support::network::*;
+use crate::support::terminal::Session;
 use crate::support::web;
 use crate::support::*;
 
@@ -94,6 +95,8 @@ fn the_program_comes_along_from_wherever_it_is_installed() {
         .host("ln -s node_modules/gemini/bin/run ~/tools/gemini; $GABION run -- ~/tools/gemini")
         .exits(0)
         .says("all here");
+    world.write_script("~/tools/codex", "touch made");
+    world.host("$GABION run --name kept -- ~/tools/codex; $GABION start kept; $GABION exec kept -- ~/tools/codex").ok();
     world
         .host(
             "ln -s ../tools/gemini ~/bin; $GABION run --agent gemini -- sh -ec 'gemini; ! cat ~/tools/notes'",
@@ -136,6 +139,17 @@ fn settings_load_through_links_and_without_their_credentials() {
             ln -s ../../dotfiles/one ~/.ssh skills; ln -s ~/dotfiles/rules/deep/a.md ~/dotfiles/unrelated rules/deep",
         )
         .ok();
+    world.write(
+        "~/.claude/plugins/known_marketplaces.json",
+        format!(r#"{{"url": "https://a:{SECRET}@a.test"}}"#),
+    );
+    world.write("~/notes/private", SECRET);
+    world
+        .host(
+            "cd ~/.claude; mkdir plugins/notes; ln -s ~/notes/private plugins/notes; ln -s .. skills/all
+            git init -q agents; ln -s ~/notes agents",
+        )
+        .ok();
     let before = world.files_in("~");
     let script = "cd ~/.claude; cat CLAUDE.md commands/ship.md skills/one/SKILL.md rules/deep/a.md settings.json ../.claude.json
         cat /etc/claude-code/*; grep -Rs made-up ~/.claude* ~/dotfiles ~/.ssh || :
@@ -174,8 +188,37 @@ fn history_lasts_in_its_project_and_only_as_plain_files() {
     for flags in ["--workspace ../other", "--workspace-mode none"] {
         assert_eq!(agent(&world, flags, "claude", list).ok(), "");
     }
-    world.gabion("prune --history").ok();
+    world.write("gabion.toml", "workspace-mode = 'none'");
+    agent(&world, "--workspace-mode none", "claude", "echo other > ~/.claude/projects/other").ok();
+    agent(&world, "", "claude", list).never_says("other");
+    world.host("rm gabion.toml; $GABION create --name box --agent claude; $GABION exec box -- touch ~/.claude/projects/new").ok();
+    world
+        .host("$GABION stop box; sleep 0.1; $GABION prune --history; $GABION start box; $GABION stop box")
+        .ok();
     assert_eq!(agent(&world, "", "claude", list).ok(), "");
+}
+
+#[test]
+fn a_later_start_pairs_no_credential_with_another_server() {
+    let world = World::new();
+    install(&world, "claude");
+    let (server, key) = ("ANTHROPIC_BASE_URL=https://model.test", "ANTHROPIC_API_KEY=made-up-key");
+    let restart = |first: &str, second: &str| {
+        world.host(&format!(
+            "{first} $GABION create -q --name box --agent claude; $GABION stop box; {second} $GABION start box
+            $GABION inspect box; $GABION rm box"
+        ))
+    };
+    restart(&format!("{server} {key}"), key).says("ANTHROPIC_API_KEY at model.test:443");
+    restart(&format!("{server} ANTHROPIC_AUTH_TOKEN=made-up-token"), key)
+        .says("has no key")
+        .never_says("KEY@");
+    restart(key, &format!("{server} {key}")).says("has no key").never_says("KEY@");
+    world.write("~/.claude/settings.json", r#"{ "env": { "ANTHROPIC_BASE_URL": "https://other.test/v1" } }"#);
+    restart(key, key).says("ANTHROPIC_API_KEY at other.test:443").never_says("api.anthropic.com:443,");
+
+    let why = "GITHUB_TOKEN=made-up-key $GABION why --agent copilot --secret GH_TOKEN@api.github.com api.githubcopilot.com";
+    world.host(why).says("gets GITHUB_TOKEN");
 }
 
 #[test]
@@ -286,16 +329,22 @@ fn a_login_completes_in_the_users_browser_and_leaves_the_hosts_own_alone() {
         .never_says("made-up");
     assert!(upstream.saw("Bearer made-up-access-1") && !upstream.saw("/token") && !upstream.saw(SECRET));
     assert_eq!(
-        world
-            .host("cat ~/.helper/*; cd $GABION_HOME; echo; grep -rl made-up; stat -c %a logins logins/*")
-            .ok(),
-        format!("{SECRET}\nlogins/helper.json\n700\n600\n")
+        world.host("cat ~/.helper/*; cd $GABION_HOME; stat -c %a logins logins/*").ok(),
+        format!("{SECRET}700\n600\n")
     );
+    assert_eq!(world.stored_with("made-up"), "logins/helper.json\n");
+    agent(&world, "-e HELPER_TOKEN", "helper", ASK).says("Bearer ****");
 
     world.create("box", "--agent helper");
     world.exec("box", &format!("{ASK}/revoked; {ASK}/revoked")).says("refused").says("Bearer ****");
     world.gabion("logout helper").ok();
     world.exec("box", ASK).says("gabion login helper").never_says("Bearer");
+    let mut session = Session::open(&world);
+    session.enter("gabion run -- helper 'echo plan $HELPER_PLAN'");
+    session.expect_question("once for all sandboxes? [y/N]");
+    session.enter("y");
+    session.expect("plan gold");
+    world.gabion("logout helper").ok();
     world.write_script("~/bin/helper", "exit 1");
     world.gabion("login helper").exits(125).says("did not finish");
     assert_eq!(world.host("ls -A $GABION_HOME/logins").ok(), "");

@@ -25,6 +25,11 @@ fn answer(call: &mut Call<'_>) {
             token.chars().for_each(|character| _ = call.chunk(&character.to_string()));
             call.write(format!("0\r\nX-Echo: {token}\r\n\r\n"));
         }
+        "/pause" => {
+            call.write(format!("HTTP/1.1 200 OK\r\nContent-Length: {}\r\n\r\n{}", token.len(), &token[..15]));
+            std::thread::sleep(Duration::from_millis(300));
+            call.write(&token[15..]);
+        }
         "/gzip" => {
             let mut packer = flate2::write::GzEncoder::new(Vec::new(), Default::default());
             packer.write_all(head.as_bytes()).unwrap();
@@ -58,6 +63,7 @@ fn answer(call: &mut Call<'_>) {
             call.stream.read_exact(&mut frame).unwrap();
             call.write([&[0x81, 4], &frame[6..]].concat());
         }
+        "/early/closing" => call.reply("413 Too Large\r\nConnection: close", "too large\n"),
         "/mirror" => call.reply("200 OK", call.body.clone()),
         _ => call.reply("200 OK", "fine\n"),
     }
@@ -107,7 +113,7 @@ fn a_secret_goes_in_tokens_key_headers_and_basic_authentication() {
     world.gabion("log").says("GET api.test:443/path allowed 200, with KEY").never_says(SECRET);
 
     upstream.forget();
-    let script = r#"curl -sS -A "$KEY" -b "a=$KEY" -H "X-Amz-Meta-Token: $KEY" -H "X-Api-Key: a b $KEY $KEY" -d "$KEY" "https://api.test/$KEY?q=$KEY""#;
+    let script = r#"curl -sS -A "$KEY" -b "a=$KEY" -H "X-Amz-Meta-Token: $KEY" -H "X-Api-Key: a b $KEY $KEY" -d "$KEY" "https://api.test/$KEY?q=$KEY&title=a;api_key=$KEY""#;
     world.run(BOUND, script).exits(0).says("fine");
     assert!(upstream.saw("User-Agent: gabionplaceholder") && !upstream.saw(SECRET));
 }
@@ -146,7 +152,10 @@ fn credentials_of_the_sandboxs_own_are_kept_back() {
         format!(r#"-H "X_Api_Key: {own}" -H "Authorization: Bearer $KEY" -b session={own}"#),
         format!(r#"-u "$KEY:{own}""#),
         format!(r#"-u "{own}:$KEY""#),
+        format!(r#"-H "X-ClientSecret: {own}" -H "X-OAuth: {own}""#),
         format!("-G -d key={own}"),
+        format!("-G -d token={own}"),
+        format!("-G -d 'a=1;accessToken={own}'"),
         format!("-G -d Access%5ftoken={own}"),
     ] {
         world.run(&flags, &format!("curl -sS {arguments} http://api.test https://api.test")).ok();
@@ -163,7 +172,7 @@ fn credentials_of_the_sandboxs_own_are_kept_back() {
 #[test]
 fn a_reply_that_echoes_a_secret_is_scrubbed_or_dropped() {
     let Some((world, _upstream)) = start() else { return };
-    for path in ["echo", "split", "gzip"] {
+    for path in ["echo", "split", "pause", "gzip"] {
         let outcome = world.run(BOUND, &format!("{ASK} -i --compressed https://api.test/{path}"));
         outcome.exits(0).says(&format!("Bearer {STARS}")).never_says("made");
     }
@@ -219,6 +228,16 @@ fn streams_websockets_http2_and_odd_paths_pass_unchanged() {
         .says(&format!("Bearer {STARS}"))
         .says("ping");
     assert!(upstream.saw("Sec-WebSocket-Key: a2V5") && world.log("http")[0]["method"] == "WEBSOCKET");
+}
+
+#[test]
+fn an_answer_that_comes_before_the_end_of_an_upload_arrives() {
+    let Some((world, _upstream)) = start() else { return };
+    let upload = format!("{ASK} -H Expect: --data-binary @/tmp/sent https://api.test/early/closing || :");
+    world
+        .run(BOUND, &format!("head -c 30000000 /dev/zero > /tmp/sent; for i in 1 2 3 4 5; do {upload}; done"))
+        .ok();
+    assert_eq!(world.log("http").iter().map(|record| &record["status"]).collect::<Vec<_>>(), [413; 5]);
 }
 
 #[test]
@@ -350,10 +369,30 @@ fn a_lasting_sandbox_keeps_its_secret_through_restarts_and_forks_and_stores_only
     world.exec("box", script).ok();
     assert_eq!(upstream.count(SECRET), 3);
     world
-        .host("$GABION inspect box; $GABION inspect box --json; ! grep -r $KEY $GABION_HOME")
+        .host("$GABION inspect box; $GABION inspect box --json")
         .exits(0)
         .says("KEY@api.test")
         .never_says(SECRET);
+    world
+        .host("$GABION create --secret KEY@api.test --secret-from \"KEY=cmd:echo $KEY\"")
+        .exits(125)
+        .says("flags are stored");
+    assert_eq!(world.stored_with(SECRET), "");
+}
+
+#[test]
+fn a_secrets_file_is_neither_chosen_by_a_link_of_the_project_nor_shown_by_a_snapshot() {
+    let world = World::new();
+    world.write("~/elsewhere", SECRET);
+    world.write("plain", SECRET);
+    world
+        .host("ln -s ../elsewhere link; $GABION create --name box; $GABION snapshot box whole --with-project")
+        .ok();
+    world.run(&format!("{BOUND} --secret-from KEY=file:link"), "true").exits(125).says("leads out of it");
+    world
+        .run(&format!("{BOUND} --secret-from KEY=file:plain --snapshot whole"), "cat plain")
+        .exits(125)
+        .says("has a copy");
 }
 
 fn memory_has_secret(pid: u32) -> Option<bool> {

@@ -298,5 +298,6 @@ fn a_rule_can_allow_pushes_to_one_repository_and_some_branches() {
         json!([["refs/heads/agent/deep/new"], ["TOKEN"], true])
     );
     in_clone(&world, &denying, "git push origin HEAD:other").ok();
-    world.host(&format!("git -C ~/served/acme/shop.git fsck; ! grep -r {SECRET} $GABION_HOME")).ok();
+    world.host("git -C ~/served/acme/shop.git fsck").ok();
+    assert_eq!(world.stored_with(SECRET), "");
 }

@@ -68,7 +68,7 @@ fn a_snapshot_with_the_project_stands_alone_and_has_no_secret() {
     world.create("box", "--show deep/.env");
     world.exec("box", "echo new > added; git add added; git commit -qm inside").ok();
     world.host("$GABION snapshot box whole --with-project; $GABION rm --force box; echo later > file").ok();
-    world.host(&format!("grep -r {SECRET} $GABION_HOME")).fails();
+    assert_eq!(world.stored_with(SECRET), "");
     let check = "cat file added; git log -1 --format=%s; test -d deep";
     assert_eq!(
         world.run("--name back --snapshot whole", &format!("{check}; echo edited > file")).ok(),

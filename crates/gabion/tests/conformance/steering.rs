@@ -92,6 +92,28 @@ fn deny_closes_the_connections_that_it_covers_and_no_others() {
 }
 
 #[test]
+fn deny_also_ends_an_upload_that_has_been_answered_and_a_push_that_was_not_read() {
+    let Some((mut world, upstream)) = start() else { return };
+    world.set("KEY", SECRET);
+    world.create("box", "--secret KEY@api.test");
+    for (path, rule) in
+        [("/early", "POST api.test/early"), ("/a/git-receive-pack", "git-push api.test/a main")]
+    {
+        upstream.forget();
+        let script = format!(
+            "echo up; {{ printf 'POST {path} HTTP/1.1\\r\\nHost: api.test\\r\\nContent-Length: 9\\r\\n\\r\\na'; cat; }} |
+            openssl s_client -quiet -no_ign_eof -connect api.test:443 2> /dev/null"
+        );
+        let mut upload =
+            Running::of(world.command(&*GABION).args(["exec", "box", "--", "sh", "-c", &script]));
+        wait_until("it is under way", || upstream.saw(path));
+        while path == "/early" && upload.line() != "fine\n" {}
+        output(world.command(&*GABION).args(["deny", "box", rule])).ok();
+        wait_until("it has been closed", || upstream.saw("cut short"));
+    }
+}
+
+#[test]
 fn a_first_rule_on_requests_restarts_an_idle_sandbox_and_is_refused_by_a_busy_one() {
     let Some((world, _upstream)) = start() else { return };
     world.create("box", "--allow other.test");

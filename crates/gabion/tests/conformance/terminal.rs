@@ -153,7 +153,7 @@ fn closing_the_terminal_ends_the_sandbox_and_keeps_its_changes() {
 fn a_command_that_handles_ctrl_c_keeps_its_network() {
     let (world, port) = (World::new(), network::serve_locally("127.0.0.1"));
     let mut session = Session::open(&world);
-    session.enter(&format!("gabion run -q --host-port {port} -- sh -c 'trap : INT; probe wait & echo up; wait; probe greeting localhost:{port}'"));
+    session.enter(&format!("gabion run -q --host-port {port} -- sh -c 'trap \"probe greeting localhost:{port}; exit\" INT; probe wait & echo up; wait'"));
     session.expect("up");
     session.press("\x03");
     session.expect("from the host");

@@ -49,7 +49,8 @@ fn does_the_task(world: &World, upstream: &Upstream, command: &str, header: &str
     assert!(world.log("exec").iter().any(|exec| exec["argv"] == json!(["cp", "notes.txt", "copied.txt"])));
     assert!(upstream.saw_ignoring_case(&format!("{header}{SECRET}\r\n")));
     assert!(upstream.saw("GABION_SANDBOX=") && !upstream.saw(&format!("={SECRET}")));
-    world.host(&format!("! grep -rqs --exclude-dir=logins {SECRET} $GABION_HOME; $GABION apply")).ok();
+    assert!(world.stored_with(SECRET).lines().all(|file| file.starts_with("logins/")));
+    world.gabion("apply").ok();
     assert_eq!(world.read("copied.txt"), models::CONTENT);
 }
 

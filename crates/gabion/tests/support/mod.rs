@@ -267,6 +267,11 @@ impl World {
         self.host("find . -printf '%p %y %m %l\\n' | sort; find . -type f -exec cksum {} + | sort").ok()
     }
 
+    /// The files of the state directory that have `text` in them. Some directories in there cannot be read.
+    pub fn stored_with(&self, text: &str) -> String {
+        output(self.command("grep").current_dir(&self.state).args(["-rlsF", text])).stdout
+    }
+
     pub fn commit_all(&self) {
         self.host("git init -q; git add -A; git commit -qm start --allow-empty").ok();
     }

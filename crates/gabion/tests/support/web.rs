@@ -159,8 +159,14 @@ pub fn converse(upstream: &Upstream, stream: Box<dyn Stream>, answer: &Answer) {
     while let Some(head) = read_head(&mut stream) {
         upstream.note(&head);
         let mut call = Call { upstream, head, body: Vec::new(), stream: &mut stream };
-        let Some(()) = call.read_body() else { return };
-        answer(&mut call);
+        // These are answered first. Then the server closes, or goes on reading.
+        let is_early = call.path().starts_with("/early");
+        is_early.then(|| answer(&mut call));
+        if call.path() == "/early/closing" {
+            return;
+        }
+        let Some(()) = call.read_body() else { return upstream.note("cut short") };
+        (!is_early).then(|| answer(&mut call));
         if call.header("connection") == "close" {
             return;
         }
@@ -184,6 +190,9 @@ async fn serve_second_version(upstream: Upstream, stream: TcpStream, mut tls: Se
         );
         upstream.note(&head);
         async move {
+            if request.uri().path() == "/large" {
+                return Ok(hyper::Response::new(Full::new(vec![b'\n'; 8 << 20].into())));
+            }
             let length = request.collect().await.map_or(0, |body| body.to_bytes().len());
             Ok::<_, Infallible>(hyper::Response::new(Full::new(Bytes::from(format!("{head}{length} bytes")))))
         }

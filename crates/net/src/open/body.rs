@@ -9,6 +9,7 @@ use std::time::Duration;
 use flate2::write::MultiGzDecoder;
 use gabion_policy::Request;
 use hyper::body::{Body, Bytes, Frame, Incoming, SizeHint};
+use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::Sleep;
 
 use super::echo::Scrubber;
@@ -27,6 +28,8 @@ pub(super) struct Upload {
     pub rest: Incoming,
     /// They could hold credentials too.
     pub drops_trailers: bool,
+    /// It is under way while this lives, which may be after the reply.
+    pub request: Option<Arc<Request>>,
 }
 
 impl Body for Upload {
@@ -67,6 +70,9 @@ pub(super) struct Reply {
     waiting: Option<Pin<Box<Sleep>>>,
     /// The request counts as under way for as long as this lives.
     _request: Option<Arc<Request>>,
+    _turn: Option<OwnedSemaphorePermit>,
+    /// Nobody waits for the last word of a reply whose length is known.
+    has_length: bool,
 }
 
 impl Reply {
@@ -76,7 +82,12 @@ impl Reply {
 
     pub fn of(body: Incoming, request: Arc<Request>, scrubber: Option<Scrubber>, is_gzip: bool) -> Self {
         let gzip = is_gzip.then(|| Box::new((MultiGzDecoder::new(Vec::new()), Bytes::new())));
-        Self { rest: Some(body), scrubber, gzip, _request: Some(request), ..Self::default() }
+        let has_length = body.size_hint().exact().is_some();
+        Self { rest: Some(body), scrubber, gzip, has_length, _request: Some(request), ..Self::default() }
+    }
+
+    pub fn keeping(self, turn: Option<OwnedSemaphorePermit>) -> Self {
+        Self { _turn: turn, ..self }
     }
 
     fn poll_unpacked(&mut self, context: &mut Context<'_>) -> Polled {
@@ -112,7 +123,7 @@ impl Body for Reply {
             let polled = this.poll_unpacked(context)?;
             let Some(scrubber) = &mut this.scrubber else { return polled.map(|frame| frame.map(Ok)) };
             let passed = match polled.map(|frame| frame.map(Frame::into_data)) {
-                Poll::Pending if !scrubber.is_holding() => return Poll::Pending,
+                Poll::Pending if this.has_length || !scrubber.is_holding() => return Poll::Pending,
                 Poll::Pending => {
                     ready!(
                         this.waiting

@@ -40,18 +40,11 @@ const ORDINARY: [&str; 9] = [
     "sec-websocket",
     "side-encryption",
 ];
-const PARAMETERS: [&str; 9] = [
-    "access_token",
-    "api-key",
-    "api_key",
-    "apikey",
-    "auth_token",
-    "client_secret",
-    "key",
-    "oauth_token",
-    "private_token",
-];
-/// `key` is also an everyday word.
+/// Without their hyphens and underscores.
+const PARAMETERS: [&str; 7] =
+    ["accesstoken", "apikey", "apitoken", "authtoken", "clientsecret", "oauthtoken", "privatetoken"];
+/// These name other things too, so only a long value is taken for a credential.
+const EVERYDAY_PARAMETERS: [&str; 2] = ["key", "token"];
 const SHORTEST_KEY: usize = 30;
 /// Beside a placeholder in Basic authentication, anything longer could be a token of the sandbox's own.
 const LONGEST_USER: usize = 39;
@@ -75,8 +68,7 @@ pub(super) struct Swaps {
 
 fn is_credential(name: &str) -> bool {
     let last = name.rsplit(['-', '_']).next().unwrap_or_default();
-    let has_ending =
-        |ending: &&str| last == *ending || (["key", "token"].contains(ending) && last.ends_with(ending));
+    let has_ending = |ending: &&str| if *ending == "pat" { last == "pat" } else { last.ends_with(ending) };
     ENDINGS.iter().any(has_ending) && !ORDINARY.iter().any(|part| name.replace('_', "-").contains(part))
 }
 
@@ -167,23 +159,27 @@ impl Swaps {
 
 /// Leaving a parameter out could change what is asked for, so a credential of the sandbox's own is an error.
 fn parse_query(query: &str, bound: &[&Secret]) -> Result<Vec<Piece>, String> {
-    let mut pieces = Vec::new();
+    let (mut pieces, mut is_apart) = (Vec::new(), true);
     for written in query.split_inclusive(['&', ';']) {
         let Some((name, value)) = parameters(written).next() else { continue };
-        let is_known = PARAMETERS.contains(&name.trim_start_matches('$'));
+        let plain = name.replace(['$', '-', '_'], "");
+        let is_everyday = EVERYDAY_PARAMETERS.contains(&plain.as_str());
+        let is_known = is_everyday || PARAMETERS.contains(&plain.as_str());
         match (piece(value, bound), written.split_once('=')) {
-            (secret @ Piece::Secret(_), Some((start, rest))) if is_known => {
+            (secret @ Piece::Secret(_), Some((start, rest))) if is_known && is_apart => {
                 pieces.extend([
                     Piece::Text(format!("{start}=")),
                     secret,
                     Piece::Text(rest[value.len()..].to_owned()),
                 ]);
             }
-            _ if is_known && value.len() >= if name == "key" { SHORTEST_KEY } else { 1 } => {
+            (Piece::Text(_), _) if is_known && value.len() >= if is_everyday { SHORTEST_KEY } else { 1 } => {
                 return Err(format!("its parameter {name} is a credential of the sandbox's own"));
             }
             _ => pieces.push(Piece::Text(written.to_owned())),
         }
+        // To most servers, what follows a semicolon is more of the same value.
+        is_apart = written.ends_with('&');
     }
     Ok(pieces)
 }

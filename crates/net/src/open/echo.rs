@@ -17,6 +17,8 @@ use super::credentials::ESCAPED;
 const MASK: u8 = b'*';
 /// A shorter piece of base64 would turn up by chance.
 const SHORTEST_ENCODED: usize = 8;
+/// A shorter part of a secret may be an ordinary word.
+const SHORTEST_RUN: usize = 12;
 
 /// The forms in which the secrets might come back.
 pub(crate) struct Echoes {
@@ -34,6 +36,10 @@ fn forms_of(value: &str) -> Vec<String> {
     let in_json = value.replace('\\', "\\\\").replace('"', "\\\"");
     let mut forms = vec![in_json.replace('/', "\\/"), in_json, value.to_owned()];
     forms.push(percent_encoding::utf8_percent_encode(value, ESCAPED).to_string());
+    // Servers differ over which characters they escape, and how, but leave these alone.
+    let runs =
+        value.split(|character: char| !character.is_ascii_alphanumeric() && !"-_.".contains(character));
+    forms.extend(runs.filter(|run| run.len() >= SHORTEST_RUN).map(str::to_owned));
     // In base64 it may start at any of three places in a group. The characters at its ends depend on its neighbours.
     for (offset, engine) in (0..3).flat_map(|offset| [(offset, &STANDARD_NO_PAD), (offset, &URL_SAFE_NO_PAD)])
     {
@@ -163,6 +169,15 @@ mod tests {
             let encoded = STANDARD_NO_PAD.encode(format!("{user}{secret}!"));
             let passed = scrubber(&secret).push(encoded.into(), true);
             prop_assert!(passed.iter().filter(|byte| **byte == MASK).count() * 6 > (secret.len() - 2) * 8);
+        }
+    }
+
+    #[test]
+    fn escapes_of_any_style_do_not_hide_a_secret() {
+        for (slash, equals) in [("/", "\\u003d"), ("/", "%3D"), ("%2f", "%3d"), ("&#47;", "=")] {
+            let echo = format!("made-up-first{slash}made-up-second{equals}");
+            let passed = scrubber("made-up-first/made-up-second=").push(echo.into(), true);
+            assert_eq!(passed, format!("*************{slash}**************{equals}"));
         }
     }
 

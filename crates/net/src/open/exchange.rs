@@ -22,7 +22,7 @@ use super::credentials::Swaps;
 use super::echo::Scrubber;
 use super::push::Push;
 use super::websocket::Tunnel;
-use super::{Link, Route, Sender, head};
+use super::{Link, Route, Sender, UNREAD_PUSH, head};
 use crate::gateway::{Blocked, Notice, lock};
 use crate::secret::Secret;
 
@@ -75,22 +75,42 @@ pub(super) async fn answer(
     route: Arc<Route>,
     request: hyper::Request<Incoming>,
 ) -> Result<Response<Reply>, Failure> {
+    let turn = match route.sender {
+        Sender::Two(_) => link.shared.streams.clone().acquire_owned().await.ok(),
+        _ => None,
+    };
     let ((mut head, rest), to) = (request.into_parts(), &link.to);
     let (method, path) = (shortened(head.method.as_str()), shortened(head.uri.path()));
     let record =
         Http { pid: link.pid, host: to.host.to_string(), port: to.port, method, path, ..Http::default() };
     let guards = link.shared.policy().guards_credentials(to);
-    let mut upload = Upload { start: Bytes::new(), rest, drops_trailers: guards };
+    let mut upload = Upload { start: Bytes::new(), rest, drops_trailers: guards, request: None };
     let mut exchange = Exchange { link, route, record, token: None };
-    match exchange.prepare(&mut head, &mut upload, guards).await {
-        Ok(request) => exchange.send(head, upload, request, guards).await,
+    let response = match exchange.prepare(&mut head, &mut upload, guards).await {
+        Ok(request) => {
+            upload.request = Some(request.clone());
+            exchange.send(head, upload, request, guards).await?
+        }
         Err(refusal) => {
             let response = exchange.refuse(refusal);
             drop(exchange);
             let drained = async { while let Some(Ok(_)) = upload.rest.frame().await {} };
             let _ = tokio::time::timeout(DRAIN_PATIENCE, drained).await;
-            Ok(response)
+            response
         }
+    };
+    Ok(response.map(|reply| reply.keeping(turn)))
+}
+
+/// A client tries again by itself if it is told that the server never took the request.
+fn failure(cause: hyper::Error) -> Failure {
+    let of_stream = std::error::Error::source(&cause).and_then(|source| source.downcast_ref::<h2::Error>());
+    let has_left =
+        of_stream.is_some_and(|error| error.is_go_away() && error.reason() == Some(h2::Reason::NO_ERROR));
+    if has_left || cause.is_canceled() {
+        h2::Error::from(h2::Reason::REFUSED_STREAM).into()
+    } else {
+        cause.into()
     }
 }
 
@@ -125,7 +145,11 @@ impl Exchange {
             in_flight.retain(|earlier| earlier.strong_count() > 0);
             in_flight.push(Arc::downgrade(&request));
         }
-        self.decide(&link.shared.policy(), &request).map_err(|refusal| Refusal {
+        let policy = link.shared.policy();
+        if push.is_none() && request.may_be_push() && policy.has_push_rules(to) {
+            return Err(refusal(StatusCode::FORBIDDEN, UNREAD_PUSH));
+        }
+        self.decide(&policy, &request).map_err(|refusal| Refusal {
             report: push.and_then(|push| push.rejection(&refusal.reason)),
             ..refusal
         })?;
@@ -207,8 +231,9 @@ impl Exchange {
                 return Ok(self.refuse(refusal(StatusCode::BAD_GATEWAY, reason)));
             }
         };
-        let mut response =
-            sent.inspect_err(|cause| self.record.reason = Some(Error::cannot("get a reply", cause).message))?;
+        let mut response = sent
+            .inspect_err(|cause| self.record.reason = Some(Error::cannot("get a reply", cause).message))
+            .map_err(failure)?;
         self.record.status = Some(response.status().as_u16());
         if let Some(token) = self.token.take().filter(|_| response.status() == StatusCode::UNAUTHORIZED) {
             link.shared.keyring.note_rejected(token);

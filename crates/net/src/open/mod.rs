@@ -7,6 +7,7 @@ mod echo;
 mod exchange;
 mod framing;
 mod head;
+mod patient;
 mod push;
 mod websocket;
 
@@ -31,6 +32,7 @@ use crate::gateway::{Notice, Shared, lock};
 use crate::inspect::{Forwarding, MAX_HELD, Violation};
 use body::Upload;
 use framing::Strict;
+use patient::Patient;
 use websocket::Tunnel;
 
 const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(30);
@@ -40,6 +42,7 @@ const WRITE_BUFFER: usize = 256 * 1024;
 const MOST_STREAMS: u32 = 100;
 /// How much of one body, and of all on a connection, the gateway takes in before it has passed that on.
 const WINDOWS: (u32, u32) = (1 << 20, 4 << 20);
+const UNREAD_PUSH: &str = "a rule on pushes came while this one was under way";
 
 trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
@@ -81,9 +84,12 @@ impl Link {
     pub fn objection(&self, policy: &NetworkPolicy) -> Option<String> {
         let in_flight = lock(&self.in_flight);
         let mut requests = in_flight.iter().filter_map(Weak::upgrade);
-        requests
-            .find_map(|request| policy.decide_request(&self.to, &request).err())
-            .map(|refusal| refusal.to_string())
+        requests.find_map(|request| {
+            let is_unread =
+                request.updates.is_empty() && request.may_be_push() && policy.has_push_rules(&self.to);
+            let refusal = policy.decide_request(&self.to, &request).err().map(|refusal| refusal.to_string());
+            refusal.or_else(|| is_unread.then(|| UNREAD_PUSH.to_owned()))
+        })
     }
 
     fn is_named(&self, named: &Host) -> bool {
@@ -226,11 +232,14 @@ async fn greet(outside: Box<dyn Stream>, is_second_version: bool) -> (Sender, Dr
     fn driver(connection: impl Future + Send + 'static) -> Driver {
         Box::pin(async { drop(connection.await) })
     }
-    let outside = TokioIo::new(outside);
+    let outside = TokioIo::new(Patient(outside));
     let greeted = if is_second_version {
         let mut builder = client::http2::Builder::new(TokioExecutor::new());
         builder.max_header_list_size(MAX_HELD as u32);
-        builder.initial_stream_window_size(WINDOWS.0).initial_connection_window_size(WINDOWS.1);
+        // Replies that the sandbox leaves unread must not be able to stall another in the middle of a secret.
+        builder
+            .initial_stream_window_size(WINDOWS.0)
+            .initial_connection_window_size(4 * MOST_STREAMS * WINDOWS.0);
         builder.handshake(outside).await.map(|(sender, connection)| (Sender::Two(sender), driver(connection)))
     } else {
         let mut builder = client::http1::Builder::new();

@@ -7,6 +7,8 @@ use hyper::body::Bytes;
 use super::body::Upload;
 
 const LARGEST_START: usize = 1 << 20;
+/// A refusal gives its reason for this many refs.
+const MOST_EXPLAINED: usize = 32;
 const MALFORMED: &str = "it is not a push as git sends one";
 
 #[derive(Default)]
@@ -69,7 +71,13 @@ impl Push {
     pub fn rejection(&self, reason: &str) -> Option<Vec<u8>> {
         let has = |start: &str| self.capabilities.iter().any(|capability| capability.starts_with(start));
         let framed = |bytes: &[u8]| [format!("{:04x}", bytes.len() + 4).as_bytes(), bytes].concat();
-        let refusals = self.updates.iter().map(|update| format!("ng {} gabion: {reason}\n", update.name));
+        let refusals = self.updates.iter().enumerate().map(|(index, update)| {
+            format!(
+                "ng {} gabion: {}\n",
+                update.name,
+                if index < MOST_EXPLAINED { reason } else { "likewise" }
+            )
+        });
         let lines = std::iter::once("unpack ok\n".to_owned()).chain(refusals);
         let mut report: Vec<u8> = lines.flat_map(|line| framed(line.as_bytes())).chain(*b"0000").collect();
         if has("side-band") {

@@ -1,11 +1,13 @@
 //! Verifies servers against the CAs that the host trusts. Nothing turns that off.
 
 use std::io;
+use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
 use gabion_policy::Host;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{WebPkiServerVerifier, verify_server_name};
+use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, Error, RootCertStore, SignatureScheme};
 use tokio::io::BufReader;
@@ -15,24 +17,35 @@ use tokio_rustls::client::TlsStream;
 
 #[derive(Default)]
 pub struct Roots {
-    certificates: Vec<CertificateDer<'static>>,
+    pem: Vec<u8>,
+    directories: Vec<PathBuf>,
     client: OnceLock<Result<Arc<ClientConfig>, String>>,
 }
 
 impl Roots {
-    /// Each in DER. They are parsed when they are first needed.
-    pub fn new(certificates: Vec<Vec<u8>>) -> Self {
-        Self { certificates: certificates.into_iter().map(Into::into).collect(), client: OnceLock::new() }
+    /// They are read when they are first needed.
+    pub fn new((pem, directories): (Vec<u8>, Vec<PathBuf>)) -> Self {
+        Self { pem, directories, client: OnceLock::new() }
     }
 
     fn client(&self) -> Result<Arc<ClientConfig>, String> {
+        let files = self.directories.iter().flat_map(|directory| directory.read_dir()).flatten().flatten();
+        let in_files = files
+            .map(|entry| entry.path())
+            .filter(|path| path.is_file())
+            .flat_map(CertificateDer::pem_file_iter)
+            .flatten();
+        let mut trusted: Vec<_> =
+            CertificateDer::pem_slice_iter(&self.pem).chain(in_files).flatten().collect();
+        trusted.sort_unstable_by(|left, right| left[..].cmp(right));
+        trusted.dedup();
         let mut store = RootCertStore::empty();
-        store.add_parsable_certificates(self.certificates.iter().cloned());
+        store.add_parsable_certificates(trusted.iter().cloned());
         let usual = WebPkiServerVerifier::builder_with_provider(Arc::new(store), super::provider()).build();
         let usual = usual.map_err(|_| "the host has no CA certificates".to_owned())?;
         let builder =
             ClientConfig::builder_with_provider(super::provider()).with_safe_default_protocol_versions();
-        let verifier = Arc::new(Verifier { usual, trusted: self.certificates.clone() });
+        let verifier = Arc::new(Verifier { usual, trusted });
         let builder = builder
             .map_err(|error| error.to_string())?
             .dangerous()

@@ -70,7 +70,7 @@ pub enum RequestRefusal {
 impl Request {
     /// Whether a server could take its body for a push.
     pub fn may_be_push(&self) -> bool {
-        self.path.repositories_before(&[PUSH], Stance::Denying).next().is_some()
+        !self.path.repositories_before(&[PUSH], Stance::Denying).is_empty()
     }
 
     /// The repository, if this is just how git asks for `service`.
@@ -80,17 +80,23 @@ impl Request {
             ("POST", None) => &[service],
             _ => return None,
         };
-        self.path.repositories_before(ending, Stance::Allowing).next()
+        self.path.repositories_before(ending, Stance::Allowing).pop()
     }
 
     /// The repositories for which a server could take it to ask for `service`.
     fn possible_repositories(&self, service: &str) -> Vec<RequestPath> {
-        let query = percent_encoding::percent_decode_str(self.query.as_deref().unwrap_or_default());
-        // With no service, it starts a fetch by the old protocol.
-        let is_listing = query.decode_utf8_lossy().contains(PUSH) == (service == PUSH);
-        let listings =
-            self.path.repositories_before(&["info", "refs"], Stance::Denying).filter(|_| is_listing);
-        listings.chain(self.path.repositories_before(&[service], Stance::Denying)).collect()
+        let query = self.query.as_deref().unwrap_or_default();
+        let mut endings: Vec<&[&str]> = vec![std::slice::from_ref(&service)];
+        // With any other query, a server may start a fetch by the old protocol, which asks for files.
+        let is_listing = if service == PUSH {
+            percent_encoding::percent_decode_str(query).decode_utf8_lossy().contains(PUSH)
+        } else {
+            endings.extend([&["git-upload-archive"][..], &["head"], &["packed-refs"]]);
+            endings.extend((self.method != "PUT").then_some(&["objects", "*", "*"][..]));
+            query.strip_prefix("service=") != Some(PUSH)
+        };
+        endings.extend(is_listing.then_some(&["info", "refs"][..]));
+        endings.iter().flat_map(|ending| self.path.repositories_before(ending, Stance::Denying)).collect()
     }
 }
 

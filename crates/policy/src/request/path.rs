@@ -27,9 +27,9 @@ fn decode(bytes: &[u8]) -> Vec<u8> {
     percent_decode(bytes).collect()
 }
 
-/// What is left of a segment for a server that ignores case and parameters.
-fn loosen(segment: &[u8]) -> Vec<u8> {
-    segment.split(|byte| b";?#".contains(byte)).next().unwrap_or(segment).trim_ascii().to_ascii_lowercase()
+/// What is left of a segment for a server that ignores parameters.
+fn cut(segment: &[u8]) -> &[u8] {
+    segment.split(|byte| b";?#".contains(byte)).next().unwrap_or(segment)
 }
 
 impl RequestPath {
@@ -48,7 +48,7 @@ impl RequestPath {
         if decoded.iter().any(u8::is_ascii_control) {
             return Err("its path has a control character");
         }
-        if segments().any(|segment| matches!(&loosen(segment)[..], b"." | b"..")) {
+        if segments().any(|segment| matches!(cut(segment).trim_ascii(), b"." | b"..")) {
             return Err("its path has a `.` or `..` segment");
         }
         if segments().count() > MOST_SEGMENTS {
@@ -57,25 +57,23 @@ impl RequestPath {
         Ok(Self(text.to_owned()))
     }
 
-    /// With `%2f` as a part of its segment, and as a slash.
-    fn readings(&self, stance: Stance) -> [Segments; 2] {
+    /// With `%2f` as a part of its segment and as a slash, each with its parameters and without.
+    fn readings(&self, stance: Stance) -> [Segments; 4] {
         let bytes = &self.0.as_bytes()[1..];
         let within: Segments = bytes.split(|byte| *byte == b'/').map(decode).collect();
         let between = decode(&decode(bytes)).split(|byte| b"/\\".contains(byte)).map(Vec::from).collect();
-        [within, between].map(|segments| match stance {
+        let bare = |segments: &Segments| segments.iter().map(|segment| cut(segment).to_vec()).collect();
+        [bare(&within), bare(&between), within, between].map(|segments: Segments| match stance {
             Stance::Allowing => segments,
             Stance::Denying => {
-                segments.iter().map(|segment| loosen(segment)).filter(|rest| !rest.is_empty()).collect()
+                let loose = segments.iter().map(|segment| segment.trim_ascii().to_ascii_lowercase());
+                loose.filter(|rest| !rest.is_empty()).collect()
             }
         })
     }
 
-    /// What comes before `ending`, without any `.git`.
-    pub(super) fn repositories_before(
-        &self,
-        ending: &[&str],
-        stance: Stance,
-    ) -> impl Iterator<Item = Self> + use<> {
+    /// What comes before `ending`, without any `.git`. A star in there stands for a segment.
+    pub(super) fn repositories_before(&self, ending: &[&str], stance: Stance) -> Vec<Self> {
         let whole: Vec<String> = match stance {
             Stance::Allowing => vec![self.0.clone()],
             Stance::Denying => {
@@ -84,8 +82,15 @@ impl RequestPath {
                 self.readings(stance).map(join).into()
             }
         };
-        let ending = format!("/{}", ending.join("/"));
-        whole.into_iter().filter_map(move |path| Some(Self::repository(path.strip_suffix(&ending)?)))
+        let before = |path: &String| {
+            let rest = ending.iter().try_rfold(path.as_str(), |rest, wanted| {
+                rest.rsplit_once('/')
+                    .filter(|(_, last)| wanted == last || *wanted == "*")
+                    .map(|(rest, _)| rest)
+            });
+            rest.map(Self::repository)
+        };
+        whole.iter().filter_map(before).collect()
     }
 
     pub(super) fn repository(path: &str) -> Self {

@@ -10,6 +10,7 @@ use gabion_survey::Depth;
 use rustix::fs::FileType;
 
 use super::dotfiles::read_scrubbed;
+use super::expand::in_real_parent;
 use super::links::Links;
 use super::tools::Tools;
 use super::{Request, Role, Share, View};
@@ -58,7 +59,10 @@ pub(super) fn add(view: &mut View, request: &Request<'_>, links: &Links<'_>) {
         };
         if real.is_dir() {
             Tools { view, links }.share(&real, Depth::OutsidePackages);
-            share_linked(view, links, &real, 0, &mut { MOST_ENTRIES });
+            let agents = source.parent().and_then(|parent| parent.canonicalize().ok()).unwrap_or_default();
+            let clone =
+                real.ancestors().find(|above| !agents.starts_with(above) && above.join(".git").exists());
+            Linked { request, links, root: &real, clone, budget: MOST_ENTRIES }.share(view, Path::new(""));
             view.symlinks.extend((target != real).then_some((target, real)));
         } else if !is_secret(&real) {
             view.files.extend(read_scrubbed(&real).map(|(content, _)| (target, content)));
@@ -89,24 +93,51 @@ fn is_secret(path: &Path) -> bool {
     })
 }
 
-/// Dotfile managers link each entry, or each file under its own name. Any other link that is further down may have
-/// come with a stranger's plugin, and could lead anywhere.
-fn share_linked(view: &mut View, links: &Links<'_>, directory: &Path, depth: usize, budget: &mut usize) {
-    for (name, kind) in tree::open_root(directory).and_then(tree::entries).unwrap_or_default() {
-        let Some(left) = budget.checked_sub(1) else { return };
-        *budget = left;
-        let path = directory.join(&name);
-        if kind == FileType::Directory
-            && depth < LINK_DEPTH
-            && !["node_modules", ".git"].iter().any(|skipped| name == *skipped)
+/// Dotfile managers link each entry, or each file under its own path. Any other link may have come with a
+/// stranger's plugin, and could lead anywhere.
+struct Linked<'a> {
+    request: &'a Request<'a>,
+    links: &'a Links<'a>,
+    root: &'a Path,
+    /// A repository that the directory is in. Its links may not lead out of it.
+    clone: Option<&'a Path>,
+    budget: usize,
+}
+
+impl Linked<'_> {
+    fn share(&mut self, view: &mut View, inner: &Path) {
+        let depth = inner.iter().count();
+        for (name, kind) in
+            tree::open_root(&self.root.join(inner)).and_then(tree::entries).unwrap_or_default()
         {
-            share_linked(view, links, &path, depth + 1, budget);
+            let Some(left) = self.budget.checked_sub(1) else { return };
+            self.budget = left;
+            let (inner, path) = (inner.join(&name), self.root.join(inner).join(&name));
+            if kind == FileType::Directory
+                && depth < LINK_DEPTH
+                && !["node_modules", ".git"].iter().any(|skipped| name == *skipped)
+            {
+                self.share(view, &inner);
+            }
+            let Some(Ok(found)) = (kind == FileType::Symlink).then(|| self.links.resolve(&path)) else {
+                continue;
+            };
+            let whole = Path::new(self.root.file_name().unwrap_or_default()).join(&inner);
+            let is_namesake = found.path.is_file() && found.path.ends_with(whole);
+            if (depth == 0 || is_namesake) && self.may_show(&found.path) {
+                Tools { view, links: self.links }.share(&path, Depth::OutsidePackages);
+            }
         }
-        let Some(Ok(found)) = (kind == FileType::Symlink).then(|| links.resolve(&path)) else { continue };
-        let is_namesake =
-            found.path.is_file() && found.path.iter().rev().take(2).eq(path.iter().rev().take(2));
-        if (depth == 0 || is_namesake) && !is_secret(&found.path) {
-            Tools { view, links }.share(&path, Depth::OutsidePackages);
-        }
+    }
+
+    /// The sandbox has its own of the agent's files and history.
+    fn may_show(&self, real: &Path) -> bool {
+        let Additions { files, histories, .. } = self.request.additions;
+        let mut own = files.iter().map(|(path, _)| path).chain(histories.iter().map(|(_, path)| path));
+        let overlaps = |path: &PathBuf| {
+            let mut names = path.canonicalize().into_iter().chain(in_real_parent(path));
+            names.any(|path| path.starts_with(real) || real.starts_with(path))
+        };
+        !is_secret(real) && self.clone.is_none_or(|clone| real.starts_with(clone)) && !own.any(overlaps)
     }
 }

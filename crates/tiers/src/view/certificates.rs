@@ -1,10 +1,13 @@
 //! Makes the programs inside trust the sandbox's CA, beside all that the host trusts.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use gabion_base::path_from_env;
+use gabion_policy::Access;
+use memchr::memmem;
 use sha1::{Digest, Sha1};
 
 use super::dotfiles::CA_VARIABLES;
@@ -44,29 +47,36 @@ fn system_bundles() -> Vec<PathBuf> {
     found
 }
 
-/// The CAs of the system, of the user's variables and of the files `named`, in DER. Any key beside them is left out.
-pub(super) fn of_host(named: &[PathBuf]) -> Vec<Vec<u8>> {
-    let directories = std::env::var_os("SSL_CERT_DIR").unwrap_or_default();
-    let directories = std::env::split_paths(&directories).filter(|path| path.is_absolute());
-    let in_directories =
-        directories.flat_map(|path| path.read_dir()).flatten().flatten().map(|entry| entry.path());
+fn blocks(pem: &[u8]) -> impl Iterator<Item = &[u8]> {
+    memmem::find_iter(pem, BEGIN)
+        .filter_map(|start| pem.get(start..start + memmem::find(&pem[start..], END.as_bytes())? + END.len()))
+}
+
+/// The CAs of the system, of the user's variables and of the files `named`. Any key beside them is left out.
+fn of_host(named: &[PathBuf]) -> Vec<u8> {
     let mut files: Vec<PathBuf> = CA_VARIABLES.iter().copied().filter_map(path_from_env).collect();
-    files.extend(system_bundles().into_iter().chain(in_directories).chain(named.iter().cloned()));
+    files.extend(system_bundles().into_iter().chain(named.iter().cloned()));
     files.sort_unstable();
     files.dedup();
-    let mut found = Vec::new();
-    for file in files {
-        let content = read(&file);
-        let text = String::from_utf8_lossy(&content);
-        let blocks = text.split(BEGIN).skip(1).filter_map(|rest| Some(rest.split_once(END)?.0));
-        found
-            .extend(blocks.filter_map(|block| {
-                STANDARD.decode(block.split_ascii_whitespace().collect::<String>()).ok()
-            }));
-    }
-    found.sort_unstable();
-    found.dedup();
+    let contents: Vec<_> = files.iter().map(|file| read(file)).collect();
+    let distinct: BTreeSet<&[u8]> = contents.iter().flat_map(|content| blocks(content)).collect();
+    distinct.into_iter().flat_map(|block| [block, b"\n"]).collect::<Vec<_>>().concat()
+}
+
+/// They hold hundreds of files, so they are read only when a server has to be verified. By then a sandbox may have run.
+fn directories(view: &View) -> Vec<PathBuf> {
+    let listed = std::env::var_os("SSL_CERT_DIR").unwrap_or_default();
+    let found = std::env::split_paths(&listed)
+        .filter(|path| path.is_absolute())
+        .filter_map(|path| path.canonicalize().ok());
     found
+        .filter(|path| {
+            !view
+                .shares
+                .iter()
+                .any(|share| share.access == Access::ReadWrite && path.starts_with(&share.source))
+        })
+        .collect()
 }
 
 fn pem(certificate: &[u8]) -> Vec<u8> {
@@ -77,19 +87,16 @@ fn pem(certificate: &[u8]) -> Vec<u8> {
 }
 
 pub(super) fn add(view: &mut View, authority: &[u8]) {
-    view.roots = of_host(&view.named_certificates);
-    let bundle =
-        view.roots.iter().map(Vec::as_slice).chain([authority]).map(pem).collect::<Vec<_>>().concat();
+    view.roots = (of_host(&view.named_certificates), directories(view));
+    let bundle = [&view.roots.0[..], &pem(authority)].concat();
     // For the programs that read no variable, or that are started without them.
     let mut replacements: Vec<_> = system_bundles().into_iter().map(|path| (path, bundle.clone())).collect();
     for store in key_stores() {
         let content = read(&store);
         let mut certificates = certificates_in(&content);
-        if certificates.is_empty() {
-            certificates.extend(view.roots.iter().map(Vec::as_slice));
-        }
         certificates.push(authority);
-        replacements.push((store, key_store(&certificates)));
+        // With none found it is encrypted, and is better left as it is.
+        replacements.extend((certificates.len() > 1).then(|| (store, key_store(&certificates))));
     }
     for (path, content) in replacements {
         let is_shown =

@@ -26,7 +26,12 @@ impl Resolved {
     }
 }
 
-impl Links<'_> {
+impl<'a> Links<'a> {
+    /// The home directory's own links are the user's.
+    pub fn of(workspace: &'a Path, home: &Path) -> Self {
+        Self { workspace: Some(workspace).filter(|workspace| !is_within(home, workspace)) }
+    }
+
     /// Takes an absolute path, which must exist.
     pub fn resolve(&self, path: &Path) -> io::Result<Resolved> {
         match rustix::fs::openat2(

@@ -32,7 +32,7 @@ pub use covers::{Cover, Reason};
 pub use environment::{kept_names, kept_variables};
 pub use explain::Explanation;
 pub use git::IndexPatch;
-use links::Links;
+pub use links::Links;
 pub use sentry::Sentry;
 
 /// The sandbox has its own of these.
@@ -132,8 +132,8 @@ pub struct View {
     pub user: String,
     /// The files of CAs that the tools' settings name.
     named_certificates: Vec<PathBuf>,
-    /// The CAs that the host trusts, in DER, if the sandbox has one of its own.
-    pub roots: Vec<Vec<u8>>,
+    /// The CAs that the host trusts, in PEM and in directories, if the sandbox has one of its own.
+    pub roots: (Vec<u8>, Vec<PathBuf>),
     /// `NAME=VALUE`
     pub environment: Vec<OsString>,
 }
@@ -152,15 +152,12 @@ impl View {
         let access = request.settings.workspace_mode.unwrap_or_default().access();
         view.home =
             view.follow(&Links { workspace: None }, request.home).unwrap_or_else(|| request.home.to_owned());
-        // Also when the project is not shared, which an untrusted file may ask for. The home directory's own
-        // links are the user's.
-        let links = Links {
-            workspace: Some(request.workspace).filter(|workspace| !is_within(&view.home, workspace)),
-        };
+        // Also when the project is not shared, which an untrusted file may ask for.
+        let links = Links::of(request.workspace, &view.home);
 
         match (access, request.past.project) {
             (None, _) => {}
-            (Some(access), Some(copy)) => view.add_copy(request, copy, access),
+            (Some(access), Some(copy)) => view.add_copy(request, copy, access)?,
             (Some(access), None) => {
                 let workspace = request.workspace.to_owned();
                 view.add_chosen(request, workspace.clone(), workspace, access, Role::Workspace)?;
@@ -189,8 +186,19 @@ impl View {
     }
 
     /// It has no secret in it, so it is not searched.
-    fn add_copy(&mut self, request: &Request<'_>, copy: &ProjectCopy, access: Access) {
+    fn add_copy(&mut self, request: &Request<'_>, copy: &ProjectCopy, access: Access) -> Result<()> {
         for (target, layer) in &copy.directories {
+            let is_copied = |file: &&PathBuf| {
+                paths::below(file, &target.0)
+                    .is_some_and(|rest| request.store.layer_path(layer).join(rest).is_file())
+            };
+            if let Some(file) = request.additions.secret_files.iter().find(is_copied) {
+                return Err(Error::new(format!(
+                    "the snapshot has a copy of {}, which holds a secret",
+                    text::path(file)
+                ))
+                .fix("take the snapshot from a sandbox that hides that file"));
+            }
             let share = Share::in_place(target.0.clone(), true, Role::Workspace);
             self.shares.push(Share { source: request.store.layer_path(layer), access, ..share });
         }
@@ -203,6 +211,7 @@ impl View {
         if let Some((tree, common)) = outer.next().map(|(tree, common)| (tree.clone(), common.clone())) {
             outer::lead_to(self, request, tree.root, &tree.directory, common);
         }
+        Ok(())
     }
 
     /// Resolves a path of the host, and repeats inside the links on its way.
@@ -248,7 +257,12 @@ impl View {
         let follow = |(link, target): (&PathBuf, &PathBuf)| {
             Some(paths::normalize(&link.parent()?.join(target).join(paths::below(path, link)?)))
         };
-        self.symlinks.iter().find_map(follow).unwrap_or_else(|| path.to_owned())
+        // None is made above the home directory.
+        self.symlinks
+            .iter()
+            .filter(|(link, _)| !is_within(&self.home, link))
+            .find_map(follow)
+            .unwrap_or_else(|| path.to_owned())
     }
 
     /// Shares something that the user named.
