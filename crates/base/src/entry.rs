@@ -4,10 +4,14 @@ use std::ffi::OsStr;
 use std::fs::File;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use rustix::fs::{self, AtFlags, FileType, Gid, Mode, OFlags, Stat, Timestamps, Uid, XattrFlags};
 
+use crate::ids::Ids;
 use crate::{Time, blocks, tree};
+
+pub const CAPABILITIES: &str = "security.capability";
 
 /// A directory, and the name of an entry in it.
 pub type Slot<'a> = (BorrowedFd<'a>, &'a OsStr);
@@ -47,16 +51,41 @@ pub fn link_or_copy(from: Slot<'_>, to: Slot<'_>) -> io::Result<()> {
     fs::linkat(from.0, from.1, to.0, to.1, AtFlags::empty()).or_else(|_| copy(from, to))
 }
 
+/// A program's capabilities, which only a copy for another sandbox should have.
+pub fn copy_capabilities(from: Slot<'_>, to: Slot<'_>) {
+    let mut value = [0; 64];
+    if let Ok(length) =
+        tree::open_file(from.0, from.1).and_then(|file| fs::fgetxattr(file, CAPABILITIES, &mut value))
+    {
+        let _ = tree::open_file(to.0, to.1)
+            .map(|file| fs::fsetxattr(file, CAPABILITIES, &value[..length], XattrFlags::empty()));
+    }
+}
+
+/// An overlay obeys its own, and sets them itself.
+pub fn is_users_attribute(name: &str) -> bool {
+    name.starts_with("user.") && !name.starts_with("user.overlay.")
+}
+
+/// The extended attributes that `is_wanted` picks, with their values.
+pub fn attributes(file: BorrowedFd<'_>, is_wanted: impl Fn(&str) -> bool) -> Vec<(String, Vec<u8>)> {
+    const LARGEST: usize = 64 * 1024;
+    let mut names = vec![0; fs::flistxattr_query(file).unwrap_or(0)];
+    let length = if names.is_empty() { 0 } else { fs::flistxattr(file, &mut names[..]).unwrap_or(0) };
+    let read = |name: &str| {
+        let mut value = vec![0; LARGEST];
+        fs::fgetxattr(file, name, &mut value[..])
+            .ok()
+            .map(|length| (name.to_owned(), value[..length].to_vec()))
+    };
+    let names = names[..length].split(|byte| *byte == 0).flat_map(std::str::from_utf8);
+    names.filter(|name| is_wanted(name)).filter_map(read).collect()
+}
+
 /// Those that the target's filesystem refuses stay behind.
 pub fn copy_attributes(from: BorrowedFd<'_>, to: BorrowedFd<'_>) {
-    const LARGEST: usize = 64 * 1024;
-    let mut names = vec![0; fs::flistxattr(from, &mut [0_u8; 0]).unwrap_or(0)];
-    let length = if names.is_empty() { 0 } else { fs::flistxattr(from, &mut names[..]).unwrap_or(0) };
-    for name in names[..length].split(|byte| *byte == 0).filter(|name| name.starts_with(b"user.")) {
-        let mut value = vec![0; LARGEST];
-        if let Ok(length) = fs::fgetxattr(from, name, &mut value[..]) {
-            let _ = fs::fsetxattr(to, name, &value[..length], XattrFlags::empty());
-        }
+    for (name, value) in attributes(from, is_users_attribute) {
+        let _ = fs::fsetxattr(to, name, &value, XattrFlags::empty());
     }
 }
 
@@ -64,11 +93,28 @@ pub fn owner(stat: &Stat) -> (u32, u32) {
     (stat.st_uid, stat.st_gid)
 }
 
-/// Only root can, and only root needs to: what it writes for another user stays that user's.
+static HAS_WIDE_REACH: AtomicBool = AtomicBool::new(false);
+
+/// From now on this process can give files to its user's subordinate ids, and meets files of theirs.
+pub fn note_wide_reach() {
+    HAS_WIDE_REACH.store(true, Ordering::Relaxed);
+}
+
+/// What root writes for another user stays that user's, and a copy of a subordinate id's file stays that id's.
 pub fn give_owner((directory, name): Slot<'_>, (uid, gid): (u32, u32)) -> io::Result<()> {
-    if rustix::process::geteuid().is_root() {
+    let give = |uid: Option<u32>, gid: Option<u32>| {
         let flags = AtFlags::SYMLINK_NOFOLLOW | AtFlags::EMPTY_PATH;
-        fs::chownat(directory, name, Some(Uid::from_raw(uid)), Some(Gid::from_raw(gid)), flags)?;
+        fs::chownat(directory, name, uid.map(Uid::from_raw), gid.map(Gid::from_raw), flags)
+    };
+    if rustix::process::geteuid().is_root() {
+        give(Some(uid), Some(gid))?;
+    } else if HAS_WIDE_REACH.load(Ordering::Relaxed) && give(Some(uid), Some(gid)).is_err() {
+        // One of them is another account's. The file must at least not stay a subordinate id's.
+        let own = Ids::of_caller();
+        let now = fs::statat(directory, name, AtFlags::SYMLINK_NOFOLLOW | AtFlags::EMPTY_PATH)?;
+        if now.st_uid != own.uid || (now.st_gid != own.gid && now.st_gid != gid) {
+            give(Some(own.uid), Some(own.gid))?;
+        }
     }
     Ok(())
 }

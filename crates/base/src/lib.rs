@@ -1,9 +1,11 @@
 //! What every other crate needs, and nothing about sandboxes.
 
+pub mod accounts;
 pub mod blocks;
 pub mod channel;
 pub mod entry;
 mod error;
+pub mod ids;
 pub mod raw;
 pub mod text;
 mod time;

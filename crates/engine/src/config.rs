@@ -13,7 +13,7 @@ use gabion_jail::{Identity, sys};
 use gabion_net::Secret;
 use gabion_policy::paths::{Anchors, is_within, normalize};
 use gabion_policy::{Key, Settings, Source, WorkspaceMode, agent, file};
-use gabion_store::{Launch, Place, Record, Store};
+use gabion_store::{Base, Launch, Place, Record, Store};
 use gabion_tiers::view::{Additions, Past, Request, kept_names, kept_variables};
 
 use crate::agents::{self, Agent};
@@ -48,6 +48,14 @@ pub struct Config {
     pub warnings: Vec<Error>,
     /// What to tell the user in the banner.
     pub notes: Vec<String>,
+    /// Without one, the sandbox has the host's tools.
+    pub image: Option<Base>,
+    /// How the image is meant to be run.
+    pub(crate) runtime: gabion_image::Runtime,
+    /// How many of the image's topmost layers the build under way has made.
+    pub(crate) own_layers: usize,
+    /// A step of a build that has asked for no network.
+    pub(crate) is_offline: bool,
     /// These two are filled in by `unlock`.
     pub(crate) secrets: Vec<Secret>,
     pub(crate) additions: Additions,
@@ -168,6 +176,7 @@ impl Config {
         }
         config.settings.workspace_mode = Some(record.workspace_mode);
         config.settings.publish.retain(|_| !launch.is_fork);
+        config.image = record.image.clone();
         config.has_carried = true;
         config.add_agents(store, false, carried).map(|()| config)
     }
@@ -254,9 +263,17 @@ impl Config {
             store,
             mounts,
             past,
+            image: self.image.as_ref(),
             additions,
             authority,
         }
+    }
+
+    /// With an image, this process then reaches the files of all its users.
+    pub(crate) fn identity(&self) -> Result<Identity> {
+        self.image
+            .as_ref()
+            .map_or_else(Identity::for_caller, |base| Identity::for_image(base.map, base.owner))
     }
 
     /// A workspace that holds the whole home directory is more likely an accident than a choice.

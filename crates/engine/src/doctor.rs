@@ -10,7 +10,7 @@ use serde::Serialize;
 use crate::config::{Config, Selection};
 use crate::limits::{self, Resource};
 use crate::news::{News, Started};
-use crate::supervisor::{Past, Run, start};
+use crate::supervisor::{Afterwards, Past, Run, start};
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -68,10 +68,25 @@ pub fn examine() -> Vec<Check> {
         Err(error) => Check::failed("settings", error),
     });
     match trial(&store) {
-        Ok(started) => checks.extend(walls(&started)),
+        Ok(started) => checks.extend(walls(&started).into_iter().chain([users()])),
         Err(error) => checks.push(Check::failed("sandbox", error)),
     }
     checks
+}
+
+fn users() -> Check {
+    match gabion_jail::image_ids(gabion_jail::Ids::ORDINARY).flatten() {
+        Ok(_) => Check::ok("images", "65536 ids, for root, sudo and other users"),
+        Err(Error { message, fix }) => {
+            let lost = "packages install, but all files have one owner, and su and chown do nothing";
+            Check {
+                name: "images",
+                status: Status::Limited,
+                detail: format!("a single id, so {lost}: {message}"),
+                fix,
+            }
+        }
+    }
 }
 
 fn state(path: &Path) -> Check {
@@ -102,7 +117,7 @@ fn trial(store: &Store) -> Result<Started> {
                 command,
                 directory: None,
                 stdio: Stdio::default(),
-                remove: true,
+                afterwards: Afterwards::Remove,
                 past: Past::None,
             },
         )?;

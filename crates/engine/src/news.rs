@@ -45,6 +45,8 @@ pub(crate) struct RuleChange {
     pub rules: Vec<(String, Vec<String>)>,
     /// The deny rules that allowing does not take back.
     pub kept_denials: Vec<String>,
+    /// Those of the rules that only take back a denial.
+    pub only_lifted: Vec<String>,
     /// All of the sandbox's from now on.
     pub flags: Vec<(String, String)>,
 }
@@ -75,7 +77,7 @@ pub struct Task {
     pub stdio: Stdio,
     /// Zero for none.
     pub timeout: Option<Duration>,
-    /// By name or number. It must be the sandbox's one user.
+    /// `USER[:GROUP]`. With the host's tools it must be the sandbox's one user.
     pub user: Option<String>,
     pub is_detached: bool,
 }

@@ -37,6 +37,14 @@ struct Policy {
     presets: BTreeMap<String, Vec<String>>,
 }
 
+fn wants_a_rule(reason: &str) -> bool {
+    let address = reason.rsplit(' ').next().and_then(|address| address.parse().ok());
+    [Some(Refusal::NoRule), address.map(Refusal::Private)]
+        .iter()
+        .flatten()
+        .any(|refusal| refusal.to_string() == reason)
+}
+
 impl Proposal {
     pub fn from_log(store: &Store, log: &Path) -> Result<Self> {
         let mut reader = Reader::open(log).cannot_on("read", log)?;
@@ -69,7 +77,8 @@ impl Proposal {
                             address.and_then(|address| Host::parse(&address).ok()),
                         );
                         reached.insert((host, port));
-                    } else if reason == Some(Refusal::NoRule.to_string()) && refused.len() < MOST_RULES {
+                    } else if reason.is_some_and(|reason| wants_a_rule(&reason)) && refused.len() < MOST_RULES
+                    {
                         refused.insert((host, port));
                     }
                 }

@@ -5,6 +5,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use gabion_base::{Context, Error, Result, Time};
+use gabion_image::Sweep;
 use gabion_review::Turn;
 use gabion_store::{Record, Saved, Store};
 
@@ -19,6 +20,9 @@ pub const EXPIRY: Duration = DAY.saturating_mul(7);
 const LOG_EXPIRY: Duration = DAY.saturating_mul(30);
 /// A directory with no record and no lock may be one that is being made this instant.
 const UNFINISHED_EXPIRY: Duration = Duration::from_secs(60);
+
+const USUAL: Sweep = Sweep { loose: DAY, cached: LOG_EXPIRY };
+pub const AFTER_REMOVAL: Sweep = Sweep { loose: Duration::ZERO, ..USUAL };
 
 #[derive(Default, serde::Serialize)]
 pub struct Pruned {
@@ -71,28 +75,56 @@ pub(crate) fn keep_house(store: &Store) {
     sweep(store, false, EXPIRY, LOG_EXPIRY);
 }
 
-/// Removes the layers that no sandbox or snapshot has. A record that cannot be read may name any.
+/// Removes the layers that no sandbox, snapshot or image has.
 pub fn collect_layers(store: &Store) -> usize {
+    collect_own_layers(store) + collect_images(store, USUAL)
+}
+
+fn collect_own_layers(store: &Store) -> usize {
     store.collect_layers(|| {
-        let mut in_use = HashSet::new();
-        // `apply` and `undo` move a sandbox from one place to the other, so one of them is looked at twice.
-        for (shelf, inner) in [("sandboxes", ""), ("undo", "sandbox"), ("sandboxes", "")] {
-            for name in gabion_store::list(&store.path().join(shelf)).ok()? {
-                let path = store.path().join(shelf).join(name).join(inner);
-                match store.sandbox_at(&path, "") {
-                    Some(sandbox) => {
-                        in_use.extend(sandbox.record().ok()?.iter().flat_map(Record::references).cloned())
-                    }
-                    None => (!path.try_exists().ok()?).then_some(())?,
-                }
+        let (records, snapshots) = all_records(store)?;
+        Some(
+            records
+                .iter()
+                .flat_map(Record::references)
+                .chain(snapshots.iter().flat_map(Saved::references))
+                .cloned()
+                .collect(),
+        )
+    })
+}
+
+pub fn collect_images(store: &Store, sweep: Sweep) -> usize {
+    gabion_image::collect(store, sweep, || {
+        let (records, snapshots) = all_records(store)?;
+        Some(
+            records
+                .into_iter()
+                .map(|record| record.image)
+                .chain(snapshots.into_iter().map(|saved| saved.image))
+                .flatten()
+                .collect(),
+        )
+    })
+}
+
+/// `None` if one cannot be read, since that may name any layer.
+fn all_records(store: &Store) -> Option<(Vec<Record>, Vec<Saved>)> {
+    let mut records = Vec::new();
+    // `apply` and `undo` move a sandbox from one place to the other, so one of them is looked at twice.
+    for (shelf, inner) in [("sandboxes", ""), ("undo", "sandbox"), ("sandboxes", "")] {
+        for name in gabion_store::list(&store.path().join(shelf)).ok()? {
+            let path = store.path().join(shelf).join(name).join(inner);
+            match store.sandbox_at(&path, "") {
+                Some(sandbox) => records.extend(sandbox.record().ok()?),
+                None => (!path.try_exists().ok()?).then_some(())?,
             }
         }
-        for file in gabion_store::list(&store.path().join("snapshots")).ok()? {
-            let saved = file.strip_suffix(".json").map(|name| store.snapshot(name)).transpose().ok()?;
-            in_use.extend(saved.iter().flat_map(Saved::references).cloned());
-        }
-        Some(in_use)
-    })
+    }
+    let files = gabion_store::list(&store.path().join("snapshots")).ok()?;
+    let snapshots =
+        files.iter().filter_map(|file| file.strip_suffix(".json")).map(|name| store.snapshot(name).ok());
+    Some((records, snapshots.collect::<Option<_>>()?))
 }
 
 fn sweep(store: &Store, force: bool, sandbox_age: Duration, cache_age: Duration) -> Pruned {
@@ -122,7 +154,8 @@ fn sweep(store: &Store, force: bool, sandbox_age: Duration, cache_age: Duration)
     let expired =
         store.logs().into_iter().filter(|log| log.age() > LOG_EXPIRY && !existing.contains(&log.id));
     pruned.logs_removed = expired.filter(|log| std::fs::remove_file(&log.path).is_ok()).count();
-    pruned.layers_removed = collect_layers(store);
+    pruned.layers_removed = collect_own_layers(store)
+        + collect_images(store, Sweep { loose: cache_age.min(DAY), cached: cache_age });
     // A draft may be another process's work in progress.
     store.clean_cache(|name, age| match name {
         "housekept" => false,

@@ -77,7 +77,7 @@ impl Stored {
 
     /// The caller has it locked.
     pub(crate) fn come_up(&mut self, config: Config, restart: Restart) -> Result<(Run, Started)> {
-        gabion_jail::reach_own_files()?;
+        gabion_jail::reach_own_files(self.store.has_had_images())?;
         let keeps_base = restart.keeps_base(&self.record);
         let known = Ledger::load(self.subject())?.repositories(&self.record);
         let repositories = self.settle(&self.store.lease_layers()?, false)?;

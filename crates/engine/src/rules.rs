@@ -23,11 +23,37 @@ impl Stored {
             name == key.name() && NetworkRule::parse(value).is_ok_and(|rule| rules.contains(&rule))
         };
         let key = if allows { Key::Allow } else { Key::Deny };
+        // Taking back a denial must not also void the rules on requests that held before it.
+        let parsed = |key: Key| {
+            flags
+                .iter()
+                .filter(move |(name, _)| name == key.name())
+                .flat_map(|(_, rule)| NetworkRule::parse(rule))
+        };
+        let voids = |rule: &NetworkRule| {
+            let mut policy = NetworkPolicy::default();
+            let held =
+                status.iter().flat_map(|status| &status.allow).flat_map(|rule| NetworkRule::parse(rule));
+            let limited =
+                held.chain(parsed(Key::Allow)).filter(|rule| matches!(rule, NetworkRule::Request(_)));
+            limited.chain([rule.clone()]).for_each(|rule| policy.add(rule, true));
+            !policy.needless_request_rules().is_empty()
+        };
+        let only_lifted: Vec<String> = parsed(Key::Deny)
+            .filter(|rule| allows && rules.contains(rule) && voids(rule))
+            .map(|rule| rule.to_string())
+            .collect();
         flags.retain(|flag| !is_one(Key::Deny, flag) && !is_one(key, flag));
-        flags.extend(rules.iter().map(|rule| (key.name().to_owned(), rule.to_string())));
+        flags.extend(
+            rules
+                .iter()
+                .map(|rule| (key.name().to_owned(), rule.to_string()))
+                .filter(|(_, rule)| !only_lifted.contains(rule)),
+        );
         self.record.launch.iter_mut().for_each(|launch| launch.flags = flags.clone());
 
-        let mut change = RuleChange { allows, flags, rules: Vec::new(), kept_denials: Vec::new() };
+        let mut change =
+            RuleChange { allows, flags, only_lifted, rules: Vec::new(), kept_denials: Vec::new() };
         // A settings file that has gone bad must not stand in the way of a denial.
         let config = (allows || rules.iter().any(|rule| matches!(rule, NetworkRule::Preset(_))))
             .then(|| self.config(carried))

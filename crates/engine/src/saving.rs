@@ -5,11 +5,12 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use gabion_base::{Context, Error, Result, Time, text, tree};
+use gabion_image::Progress;
 use gabion_jail::Identity;
 use gabion_jail::mount_table::MountTable;
 use gabion_policy::WorkspaceMode;
 use gabion_store::{
-    Area, Copies, Lease, Method, Part, Place, ProjectCopy, Record, Repository, Saved, Stack, Store,
+    Area, Base, Copies, Lease, Method, Part, Place, ProjectCopy, Record, Repository, Saved, Stack, Store,
 };
 use gabion_tiers::view::{self, Role, View};
 
@@ -81,6 +82,14 @@ impl Stored {
             Some(name) => fit(store.snapshot(name)?, &self.record.workspace, self.record.workspace_mode)?,
             None => self.record.origin.clone().unwrap_or_default(),
         };
+        let foundation = |image: &Option<Base>| image.as_ref().map(|base| (base.layers.clone(), base.map));
+        if let Some(name) = snapshot.filter(|_| foundation(&saved.image) != foundation(&self.record.image)) {
+            return Err(Error::new(format!(
+                "{name} was not taken in the image that {} has",
+                self.sandbox.name
+            ))
+            .fix(format!("start from it instead: gabion create --snapshot {name}")));
+        }
         if !self.record.lasting && self.state() != State::Stopped {
             return Err(Error::new(format!("{} is still running", self.sandbox.name))
                 .fix("wait for its command to end"));
@@ -132,7 +141,7 @@ impl Stored {
     }
 
     fn saved(&self, lease: &Lease, mut areas: Vec<Area>, repositories: Vec<Repository>) -> Result<Saved> {
-        let Record { workspace, workspace_mode, project, .. } = self.record.clone();
+        let Record { workspace, workspace_mode, project, image, .. } = self.record.clone();
         let keep = |ledger: Vec<u8>| self.store.keep_file(lease, |path| std::fs::write(path, ledger));
         // A copy of the project keeps its survey.
         let ledger =
@@ -150,6 +159,7 @@ impl Stored {
             repositories,
             ledger,
             project,
+            image,
         })
     }
 
@@ -210,6 +220,7 @@ impl Stored {
         let (mut config, since) = (self.config(None)?.without_secrets(store)?, Time::now());
         config.settings.workspace_mode = Some(WorkspaceMode::Review);
         config.settings.show.clear();
+        config.image = None;
         let (mounts, past) =
             (MountTable::read()?, view::Past { repositories: &saved.repositories, ..view::Past::default() });
         let request = view::Request {
@@ -263,9 +274,16 @@ pub fn prepare(
     store: &Store,
     mut selection: crate::Selection,
     snapshot: Option<&str>,
+    progress: &dyn Progress,
 ) -> Result<(Config, Past)> {
+    // The secrets come first, since a password manager may not work in the user namespace that an image needs.
+    let complete = |config: Config, saved: Option<&Saved>| {
+        let mut config = config.with_secrets(None)?;
+        config.choose_image(store, saved, progress)?;
+        config.furnish(store)
+    };
     let Some(saved) = snapshot.map(|name| store.snapshot(name)).transpose()? else {
-        return Ok((Config::load(store, &selection)?.unlock(store, None)?, Past::None));
+        return Ok((complete(Config::load(store, &selection)?, None)?, Past::None));
     };
     if saved.workspace_mode == WorkspaceMode::None && selection.workspace.is_none() {
         selection.flags.insert(0, (gabion_policy::Key::WorkspaceMode, saved.workspace_mode.to_string()));
@@ -279,5 +297,5 @@ pub fn prepare(
         Config::load(store, &selection)
     }?;
     let saved = fit(saved, &config.workspace, config.mode())?;
-    Ok((config.unlock(store, None)?, Past::Saved(Box::new(saved))))
+    Ok((complete(config, Some(&saved))?, Past::Saved(Box::new(saved))))
 }

@@ -30,7 +30,11 @@ impl Config {
     }
 
     /// Fetches the secrets that `carried` lacks, and prepares what they and the agents add to the sandbox.
-    pub(crate) fn unlock(mut self, store: &Store, carried: Option<&Carried>) -> Result<Self> {
+    pub(crate) fn unlock(self, store: &Store, carried: Option<&Carried>) -> Result<Self> {
+        self.with_secrets(carried)?.furnish(store)
+    }
+
+    pub(crate) fn with_secrets(mut self, carried: Option<&Carried>) -> Result<Self> {
         let mut secrets: Vec<Secret> = Vec::new();
         for name in self.bindings().map(|binding| &binding.name) {
             if secrets.iter().any(|known| known.name == *name) {
@@ -62,8 +66,7 @@ impl Config {
             })?;
         }
         self.offer_to_programs();
-        self.hide_secret_files()?;
-        self.furnish(store)
+        self.hide_secret_files().map(|()| self)
     }
 
     /// For a sandbox that runs no program. Their files stay hidden.

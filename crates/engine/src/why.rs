@@ -7,7 +7,7 @@ use gabion_jail::Identity;
 use gabion_jail::mount_table::MountTable;
 use gabion_policy::paths::Anchors;
 use gabion_policy::{Destination, Host, NetworkPolicy, NetworkRule, Preset, Request};
-use gabion_store::Store;
+use gabion_store::{Base, Store};
 pub use gabion_tiers::view::Explanation as PathVerdict;
 use gabion_tiers::view::View;
 use serde::Serialize;
@@ -87,7 +87,7 @@ fn connection(store: &Store, config: &Config, policy: &NetworkPolicy, host: &Hos
             )
         }
         Err(refusal) => {
-            let remedy = refusal.remedy(host, port);
+            let remedy = policy.remedy(&refusal, host, port);
             // Cargo is only a guess until it has been used, which is no help here.
             let preset = remedy.as_ref().and_then(|_| {
                 presets::covering(store, config, &[Preset::Npm, Preset::Pip, Preset::Apt], host, port)
@@ -106,8 +106,13 @@ pub fn path(store: &Store, config: &Config, path: &Path) -> Result<PathVerdict> 
     let current = std::env::current_dir().cannot("find the current directory")?;
     let path = Anchors { base: &current, home: &config.home }.resolve(path);
     let (identity, mounts) = (Identity::for_caller()?, MountTable::read()?);
-    gabion_jail::reach_own_files()?;
-    let request = config.view_request("why", identity, store, &mounts);
+    gabion_jail::reach_own_files(false)?;
+    // What the host shares is the same whatever is in the image, so none is pulled.
+    let image = config.settings.image.as_ref().map(|_| Base::default());
+    let request = gabion_tiers::view::Request {
+        image: image.as_ref(),
+        ..config.view_request("why", identity, store, &mounts)
+    };
     let mut verdict = View::of_system(&request).complete(&request)?.explain(&path);
     if config.private.iter().any(|private| path.starts_with(private)) {
         (verdict.visible, verdict.reason, verdict.fix) =

@@ -39,6 +39,8 @@ pub fn choice(question: &str, choices: &[&str]) -> Option<char> {
         if let Some(chosen) = choices.iter().find(|choice| answer == **choice || answer == choice[..1]) {
             return chosen.chars().next();
         }
+        let letters: Vec<&str> = choices.iter().map(|choice| &choice[..1]).collect();
+        let _ = writeln!(io::stderr(), "        type one of: {}", letters.join(" "));
     }
 }
 

@@ -5,6 +5,7 @@ mod ask;
 mod attach;
 mod commands;
 mod pager;
+mod progress;
 mod say;
 
 use std::process::ExitCode;

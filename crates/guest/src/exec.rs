@@ -39,7 +39,7 @@ pub fn inspect(mut caller: Caller, (fd, path): (i32, u64), argv: u64) -> Result<
 fn check_runnable(caller: &Caller, fd: i32, program: &Path) -> Result<()> {
     let program = as_caller_sees(caller, program);
     let base = caller.base_of(fd, &program)?;
-    fs::accessat(&base, &program, Access::EXEC_OK, AtFlags::empty())?;
+    fs::accessat(&base, &program, Access::EXEC_OK, AtFlags::EACCESS)?;
     let is_file =
         gabion_base::tree::kind(&fs::statat(&base, &program, AtFlags::empty())?) == FileType::RegularFile;
     if is_file { Ok(()) } else { Err(Errno::ACCESS) }

@@ -13,5 +13,6 @@ mod running;
 mod serve;
 mod spawn;
 mod streams;
+mod user;
 
 pub use serve::main;

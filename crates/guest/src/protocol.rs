@@ -9,7 +9,7 @@ use gabion_jail::Enforced;
 use serde::{Deserialize, Serialize};
 
 pub const END_OF_FILE_KEY: u8 = 4;
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 /// The job that a sandbox was started for, if any. The sandbox ends with it.
 pub const FIRST_JOB: u32 = 0;
 /// How much of one stream the guest sends before the reader must have written some of it out.
@@ -69,6 +69,8 @@ pub struct Job {
     #[serde(with = "raw")]
     pub directory: PathBuf,
     pub stdio: Stdio,
+    /// `USER[:GROUP]`, in an image. Its `HOME` counts unless the environment has one.
+    pub user: Option<String>,
 }
 
 /// A loopback port that leads to the host: at one address, or at all of them.

@@ -1,13 +1,14 @@
 //! Renames directories that came from the host.
 //!
 //! An unprivileged overlay refuses that with EXDEV, which `mv` hides but `git mv`, pnpm and rustup do not.
-//! The guest moves such a directory entry by entry instead, with no more rights than the caller has.
+//! The guest moves such a directory entry by entry instead, if the caller has the right to rename it.
 
 use std::ffi::{OsStr, OsString};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
 use gabion_base::tree;
+use gabion_jail::Confinement;
 use gabion_jail::seccomp::Answer;
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, RenameFlags, ResolveFlags, StatxFlags, Timestamps};
 use rustix::io::{Errno, Result};
@@ -17,7 +18,13 @@ use crate::caller::Caller;
 /// A directory, and the name of an entry in it.
 type Slot<'a> = (BorrowedFd<'a>, &'a OsStr);
 
-pub fn handle(mut caller: Caller, from: (i32, u64), to: (i32, u64), flags: u32) -> Answer {
+pub fn handle(
+    mut caller: Caller,
+    from: (i32, u64),
+    to: (i32, u64),
+    flags: u32,
+    confinement: Confinement,
+) -> Answer {
     let flags = RenameFlags::from_bits_retain(flags);
     let Ok((from_parent, from_name)) = locate(&mut caller, from) else { return Answer::Continue };
     let from = (from_parent.as_fd(), from_name.as_os_str());
@@ -26,13 +33,21 @@ pub fn handle(mut caller: Caller, from: (i32, u64), to: (i32, u64), flags: u32) 
     }
     let Ok((to_parent, to_name)) = locate(&mut caller, to) else { return Answer::Continue };
     let to = (to_parent.as_fd(), to_name.as_os_str());
-    let rename = || fs::renameat_with(from.0, from.1, to.0, to.1, flags);
+    let rename = || {
+        let status = || std::fs::read(caller.proc("status")).map(text_of).unwrap_or_default();
+        let renamed = confinement.acting_as(status, || fs::renameat_with(from.0, from.1, to.0, to.1, flags));
+        renamed.unwrap_or(Err(Errno::PERM))
+    };
     match rename() {
         Err(Errno::XDEV) if mount_of(from.0) == mount_of(to.0) => {
             Answer::Return(repair(from, to, flags, rename))
         }
         result => Answer::Return(result),
     }
+}
+
+fn text_of(bytes: Vec<u8>) -> String {
+    String::from_utf8_lossy(&bytes).into_owned()
 }
 
 fn repair(from: Slot<'_>, to: Slot<'_>, flags: RenameFlags, rename: impl Fn() -> Result<()>) -> Result<()> {
@@ -105,6 +120,9 @@ fn move_tree(from: Slot<'_>, to: Slot<'_>, depth: usize) -> Result<()> {
     }
     let modified = gabion_base::Time::modified(&before).timespec();
     fs::futimens(&target, &Timestamps { last_access: modified, last_modification: modified })?;
+    // Only in an image can it be another user's.
+    let (uid, gid) = gabion_jail::Ids::of(&before).typed();
+    let _ = fs::fchown(&target, uid, gid);
     fs::fchmod(&target, mode)?;
     fs::unlinkat(from.0, from.1, AtFlags::REMOVEDIR)
 }

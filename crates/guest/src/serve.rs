@@ -49,7 +49,7 @@ fn serve(host: &mut Channel, walls: Walls) -> Result<()> {
     child_signal.thread_set_mask().cannot("block SIGCHLD")?;
     let children = SignalFd::with_flags(&child_signal, SfdFlags::SFD_CLOEXEC).cannot("watch for exits")?;
     let inheritance =
-        Inheritance { forbid_set_id: walls.forbid_set_id, descriptors: process::getrlimit(Resource::Nofile) };
+        Inheritance { confinement: walls.confinement, descriptors: process::getrlimit(Resource::Nofile) };
     let first = first.map(|job| Running::start(FIRST_JOB, &job, inheritance)).transpose()?;
     // The kernel takes a while to compile a filter, so this overlaps with the child installing its own.
     // The command cannot start before the loop below answers its `exec`.
@@ -170,7 +170,9 @@ impl Guest<'_> {
                 Ok(record) => self.host.send(&FromGuest::Exec(record)).map(|()| Answer::Continue)?,
                 Err(errno) => Answer::Return(Err(errno)),
             },
-            Call::Rename { from, to, flags } => rename::handle(caller, from, to, flags),
+            Call::Rename { from, to, flags } => {
+                rename::handle(caller, from, to, flags, self.inheritance.confinement)
+            }
             Call::Connect { fd, address, length } => {
                 match connect::inspect(caller, fd, address, length, &self.host_ports) {
                     Some(attempt) => {

@@ -7,10 +7,11 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 
+use gabion_base::accounts::Account;
 use gabion_base::channel::Channel;
 use gabion_base::{Context, Error, Result, text};
 use gabion_jail::seccomp::Listener;
-use gabion_jail::sys;
+use gabion_jail::{Confinement, sys};
 use nix::sys::signal::{SigSet, Signal};
 use rustix::process::{self, Pid, Resource, Rlimit, WaitOptions, WaitStatus};
 use rustix::thread::UnshareFlags;
@@ -18,12 +19,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::protocol::{FIRST_JOB, Job, Status, Work};
 use crate::streams::Ends;
-use crate::{files, processes};
+use crate::{files, processes, user};
 
 /// What every job starts with.
 #[derive(Clone, Copy)]
 pub struct Inheritance {
-    pub forbid_set_id: bool,
+    pub confinement: Confinement,
     pub descriptors: Rlimit,
 }
 
@@ -57,26 +58,37 @@ pub fn spawn(id: u32, job: &Job, ends: Ends, inheritance: Inheritance) -> Result
     let mut progress = Channel::new(theirs, MAX_FRAME);
     let (code, error) = match (prepare(id, job, ends, inheritance, &mut progress), &job.work) {
         (Err(error), _) => (125, error),
-        (Ok(()), Work::Program(argv)) => match be_audited(inheritance, &mut progress) {
-            Ok(()) => exec(argv, &job.environment),
-            Err(error) => (125, error),
-        },
-        (Ok(()), Work::Send(path)) => copy(progress, || files::send(path)),
-        (Ok(()), Work::Receive(path, name)) => {
-            copy(progress, || files::receive(path, Some(name.as_os_str()).filter(|name| !name.is_empty())))
+        (Ok(account), Work::Program(argv)) => {
+            match be_audited(inheritance, account.as_ref(), &mut progress) {
+                Ok(()) => exec(
+                    argv,
+                    &user::variables(account.as_ref()).chain(job.environment.clone()).collect::<Vec<_>>(),
+                ),
+                Err(error) => (125, error),
+            }
         }
+        (Ok(account), Work::Send(path)) => copy(progress, inheritance, account, || files::send(path)),
+        (Ok(account), Work::Receive(path, name)) => copy(progress, inheritance, account, || {
+            files::receive(path, Some(name.as_os_str()).filter(|name| !name.is_empty()))
+        }),
     };
     let _ = progress.send(&Progress::Failed { code, error });
     sys::exit(code.into())
 }
 
 /// The workload chooses where its links lead, so this keeps nothing of the guest's for them to lead to.
-fn copy(progress: Channel, work: impl FnOnce() -> Result<()>) -> ! {
+fn copy(
+    progress: Channel,
+    inheritance: Inheritance,
+    account: Option<Account>,
+    work: impl FnOnce() -> Result<()>,
+) -> ! {
     sys::stripped(progress, |mut progress| {
-        let none = rustix::thread::CapabilitySet::empty();
-        let sets = rustix::thread::CapabilitySets { effective: none, permitted: none, inheritable: none };
-        let Err(error) =
-            rustix::thread::set_capabilities(None, sets).cannot("drop capabilities").and_then(|()| work())
+        let Err(error) = inheritance
+            .confinement
+            .become_user(account.as_ref())
+            .cannot("drop capabilities")
+            .and_then(|()| work())
         else {
             return 0;
         };
@@ -85,8 +97,17 @@ fn copy(progress: Channel, work: impl FnOnce() -> Result<()>) -> ! {
     })
 }
 
-fn prepare(id: u32, job: &Job, ends: Ends, inheritance: Inheritance, progress: &mut Channel) -> Result<()> {
+fn prepare(
+    id: u32,
+    job: &Job,
+    ends: Ends,
+    inheritance: Inheritance,
+    progress: &mut Channel,
+) -> Result<Option<Account>> {
     process::setsid().cannot("start a session")?;
+    let account =
+        job.user.as_deref().map(|user| user::find(user, inheritance.confinement.users)).transpose()?;
+    account.iter().for_each(|account| user::hand_over(&ends, account));
     if id != FIRST_JOB {
         processes::mark_self(id)
             .and_then(|()| process::setrlimit(Resource::Nofile, inheritance.descriptors))
@@ -103,15 +124,16 @@ fn prepare(id: u32, job: &Job, ends: Ends, inheritance: Inheritance, progress: &
     process::chdir(&job.directory)
         .cannot_on("enter", &job.directory)
         .map_err(|error| error.fix("give -w a directory that the sandbox has"))?;
-    SigSet::empty().thread_set_mask().cannot("unblock signals")
+    SigSet::empty().thread_set_mask().cannot("unblock signals").map(|()| account)
 }
 
-fn be_audited(inheritance: Inheritance, progress: &mut Channel) -> Result<()> {
+fn be_audited(inheritance: Inheritance, account: Option<&Account>, progress: &mut Channel) -> Result<()> {
+    let listener = Listener::install(inheritance.confinement).cannot("install the audit filter")?;
+    inheritance.confinement.become_user(account).cannot("become the command's user")?;
     // The guest audits this `exec` like any other, so it must be able to read its arguments.
     process::set_dumpable_behavior(process::DumpableBehavior::Dumpable).cannot("be audited")?;
     // When memory runs out, the kernel should pick the workload, and not the guest or the user's programs.
     std::fs::write("/proc/self/oom_score_adj", "1000").cannot("set the out-of-memory score")?;
-    let listener = Listener::install(inheritance.forbid_set_id).cannot("install the audit filter")?;
     let pid = process::getpid().as_raw_nonzero().get() as u32;
     progress.send_with(&Progress::Filtered { pid }, vec![listener.0]).cannot("reach the guest")
 }
@@ -159,7 +181,7 @@ fn exec(argv: &[OsString], environment: &[OsString]) -> (u8, Error) {
             match name.find([' ', '=']).map(|at| &name[at..=at]) {
                 Some(" ") => "give the words apart, or use: sh -c '...'",
                 Some(_) => "set a variable with -e NAME=VALUE, before the command",
-                None => "if the host has it, `gabion why PATH` says how to show it to the sandbox",
+                None => "if the host has it, `gabion why PATH` says how to show it to the sandbox; an image has its own",
             },
         )
     };

@@ -99,13 +99,29 @@ impl Root {
             }
         }
         stage_sources(Some(usize::MAX))?;
+        if let Some(index) = plan.root {
+            self.adopt(Path::new(&format!("o{index}"))).cannot("mount the image")?;
+        }
         self.own = plan
             .inherited
             .iter()
             .filter_map(|path| Some(Path::new(ROOT).join(path.strip_prefix("/").ok()?)))
             .collect();
         self.place_all(&plan.entries)?;
-        enter().cannot("move into the sandbox's root").map(|()| handles)
+        enter(plan.root.is_some()).cannot("move into the sandbox's root").map(|()| handles)
+    }
+
+    /// Makes an overlay the root, with what has been placed so far.
+    fn adopt(&mut self, overlay: &Path) -> io::Result<()> {
+        for (name, _) in tree::entries(tree::open_root(Path::new(ROOT))?)? {
+            let (from, to) = (Path::new(ROOT).join(&name), overlay.join(&name));
+            tree::open(CWD, &to, OFlags::PATH | OFlags::DIRECTORY)?;
+            mount::mount_bind_recursive(from, &to)?;
+            sys::set_mount_attributes(CWD, &to, if name == "proc" { INERT } else { READ_ONLY }, false, None)?;
+        }
+        self.plain.clear();
+        mount::mount_move(overlay, ROOT)?;
+        sys::set_mount_attributes(CWD, Path::new(ROOT), MountAttrFlags::MOUNT_ATTR_NODEV, false, None)
     }
 
     fn place(&mut self, entry: &Entry) -> io::Result<()> {
@@ -330,8 +346,10 @@ fn attach(tree: &OwnedFd, dir: BorrowedFd<'_>, path: &Path) -> rustix::io::Resul
     mount::move_mount(tree, "", dir, path, by_descriptor)
 }
 
-fn enter() -> io::Result<()> {
-    sys::set_mount_attributes(CWD, Path::new(ROOT), READ_ONLY, false, None)?;
+fn enter(is_writable: bool) -> io::Result<()> {
+    if !is_writable {
+        sys::set_mount_attributes(CWD, Path::new(ROOT), READ_ONLY, false, None)?;
+    }
     rustix::process::chdir(ROOT)?;
     // This stacks the host's root on top of the new one, from where it can be unmounted.
     rustix::process::pivot_root(".", ".")?;

@@ -14,7 +14,7 @@ use crate::plan::{Content, Entry};
 const KNOWN: ABI = ABI::V9;
 
 /// Restricts this process and its children, and returns the level that the kernel enforces.
-pub(crate) fn restrict<'a>(entries: impl Iterator<Item = &'a Entry>) -> Result<u8> {
+pub(crate) fn restrict<'a>(entries: impl Iterator<Item = &'a Entry>, is_image: bool) -> Result<u8> {
     // `ResolveUnix` is granted nowhere, which leaves only the sockets that the sandbox itself made.
     let everything =
         AccessFs::from_all(KNOWN) & !(AccessFs::ResolveUnix | AccessFs::MakeChar | AccessFs::MakeBlock);
@@ -26,8 +26,10 @@ pub(crate) fn restrict<'a>(entries: impl Iterator<Item = &'a Entry>) -> Result<u
         Content::Bind { writable: true, .. } | Content::Processes => Some((entry.path.as_path(), files)),
         _ => None,
     });
-    let always: [(&Path, BitFlags<AccessFs>); 2] =
-        [(Path::new("/"), AccessFs::from_read(KNOWN)), (Path::new("/dev"), files)];
+    let always: [(&Path, BitFlags<AccessFs>); 2] = [
+        (Path::new("/"), if is_image { everything } else { AccessFs::from_read(KNOWN) }),
+        (Path::new("/dev"), files),
+    ];
 
     let mut ruleset = Ruleset::default()
         .handle_access(AccessFs::from_all(KNOWN))
@@ -38,7 +40,7 @@ pub(crate) fn restrict<'a>(entries: impl Iterator<Item = &'a Entry>) -> Result<u
         let rule = PathBeneath::new(PathFd::new(path).cannot("open a path for Landlock")?, rights);
         ruleset = ruleset.add_rule(rule).cannot_on("add a Landlock rule for", path)?;
     }
-    let status = ruleset.restrict_self().cannot("turn Landlock on")?;
+    let status = ruleset.no_new_privs(!is_image).restrict_self().cannot("turn Landlock on")?;
     match status.landlock {
         // The first level refuses every rename between directories.
         LandlockStatus::Available { effective_abi, .. }

@@ -12,14 +12,15 @@ use gabion_base::channel::Channel;
 use gabion_base::{Context, Error, Result};
 use rustix::fs::CWD;
 use rustix::mount::MountAttrFlags;
-use rustix::process::{self, DumpableBehavior, Pid, PidfdFlags, Resource, Rlimit, Signal, WaitOptions};
-use rustix::thread::{self, CapabilitySet, CapabilitySets, UnshareFlags};
+use rustix::process::{self, Pid, PidfdFlags, Resource, Rlimit, Signal, WaitOptions};
+use rustix::thread::{self, UnshareFlags};
 use serde::{Deserialize, Serialize};
 
 use crate::filesystem::Root;
-use crate::identity::{self, Identity, Ids};
+use crate::identity::{self, Identity};
 use crate::plan::{Entry, Plan};
-use crate::{filesystem, landlock, network, sys};
+use crate::privileges::{self, Confinement};
+use crate::{Ids, filesystem, landlock, network, sys};
 
 const NAMESPACES: UnshareFlags = UnshareFlags::NEWUSER.union(UnshareFlags::NEWPID);
 /// The name under which this program only forks PID 1.
@@ -29,6 +30,8 @@ const MAX_FRAME_FROM_INSIDE: usize = 2 << 20;
 
 #[derive(Serialize, Deserialize)]
 enum Step<P> {
+    /// Its maps are written.
+    Identify(Identity),
     Begin(Vec<Entry>),
     Build(P),
     /// Comes with the mount of the next source.
@@ -50,7 +53,7 @@ pub struct Enforced {
 pub struct Walls {
     pub enforced: Enforced,
     pub resolver: OwnedFd,
-    pub forbid_set_id: bool,
+    pub confinement: Confinement,
     /// For the host, and [`crate::forget_lookups`].
     pub overlays: Vec<(OwnedFd, bool)>,
 }
@@ -61,7 +64,7 @@ pub struct Jail {
     pid: Pid,
     process: OwnedFd,
     identity: Identity,
-    idmaps: Vec<(Ids, OwnedFd)>,
+    idmaps: Vec<((Ids, bool), OwnedFd)>,
     /// Not yet reaped.
     children: Vec<Pid>,
 }
@@ -72,7 +75,7 @@ impl Jail {
         let (outer, inner) = UnixStream::pair().cannot("make a socket pair")?;
         match sys::fork(NAMESPACES).map_err(identity::no_user_namespace)? {
             Some(pid) => Self::adopt(pid, outer, identity),
-            None => become_first(inner, identity, main),
+            None => become_first(inner, main),
         }
     }
 
@@ -98,13 +101,9 @@ impl Jail {
             return;
         }
         let fork = || {
-            let (inner, identity) = (
-                io::stdin().as_fd().try_clone_to_owned()?,
-                Identity::for_caller().map_err(io::Error::other)?,
-            );
+            let inner = io::stdin().as_fd().try_clone_to_owned()?;
             thread::set_name(c"gabion")?;
-            sys::fork_sibling(NAMESPACES)
-                .map(|pid| pid.unwrap_or_else(|| become_first(inner.into(), identity, main)))
+            sys::fork_sibling(NAMESPACES).map(|pid| pid.unwrap_or_else(|| become_first(inner.into(), main)))
         };
         let number = fork().map_or_else(
             |error| -error.raw_os_error().unwrap_or(libc::EINVAL),
@@ -116,7 +115,7 @@ impl Jail {
     fn adopt(pid: Pid, outer: UnixStream, identity: Identity) -> Result<Self> {
         let process =
             process::pidfd_open(pid, PidfdFlags::empty()).cannot("watch the sandbox's first process")?;
-        let jail = Self {
+        let mut jail = Self {
             channel: Channel::new(outer, MAX_FRAME_FROM_INSIDE),
             pid,
             process,
@@ -125,6 +124,7 @@ impl Jail {
             children: vec![pid],
         };
         identity.write_maps(pid).map_err(identity::no_user_namespace)?;
+        let _ = jail.channel.send(&Step::<&Plan>::Identify(identity));
         Ok(jail)
     }
 
@@ -144,7 +144,9 @@ impl Jail {
             for source in &plan.sources {
                 let tree = filesystem::copy_of(CWD, &source.path, MountAttrFlags::MOUNT_ATTR_NOSUID);
                 let tree = tree.cannot_on("mount", &source.path)?;
-                let owned = source.owner.map_or(Ok(()), |owner| self.hand_over(tree.as_fd(), owner));
+                let owned = source
+                    .owner
+                    .map_or(Ok(()), |owner| self.hand_over(tree.as_fd(), (owner, source.is_written_through)));
                 if source.must_own {
                     owned.cannot_on("make an idmapped mount of", &source.path).map_err(|error| {
                         error
@@ -160,9 +162,9 @@ impl Jail {
         Ok(())
     }
 
-    fn hand_over(&mut self, tree: BorrowedFd<'_>, owner: Ids) -> io::Result<()> {
+    fn hand_over(&mut self, tree: BorrowedFd<'_>, owner: (Ids, bool)) -> io::Result<()> {
         if self.idmaps.iter().all(|(known, _)| *known != owner) {
-            self.idmaps.push((owner, identity::idmap_for(owner, &mut self.children)?));
+            self.idmaps.push((owner, self.identity.idmap_for(owner.0, owner.1, &mut self.children)?));
         }
         let idmap = self.idmaps.iter().find(|(known, _)| *known == owner).map(|(_, idmap)| idmap.as_fd());
         let map = |recursive| {
@@ -200,15 +202,15 @@ fn reap(child: Pid) {
     let _ = rustix::io::retry_on_intr(|| process::waitpid(Some(child), WaitOptions::empty()));
 }
 
-fn become_first(inner: UnixStream, identity: Identity, main: fn(Channel, Result<Walls>) -> i32) -> ! {
+fn become_first(inner: UnixStream, main: fn(Channel, Result<Walls>) -> i32) -> ! {
     sys::detached(Channel::new(inner, usize::MAX), |mut channel| {
-        let walls = build(&mut channel, identity);
+        let walls = build(&mut channel);
         main(channel, walls)
     })
 }
 
 /// The child's half.
-fn build(channel: &mut Channel, identity: Identity) -> Result<Walls> {
+fn build(channel: &mut Channel) -> Result<Walls> {
     sys::wipe_environment().and_then(|()| sys::set_title("gabion-guest")).cannot("clear the environment")?;
     process::setsid().cannot("leave the host's terminal")?;
     sys::unshare(UnshareFlags::NEWNS | UnshareFlags::NEWNET | UnshareFlags::NEWIPC | UnshareFlags::NEWUTS)
@@ -217,9 +219,10 @@ fn build(channel: &mut Channel, identity: Identity) -> Result<Walls> {
     filesystem::detach_from_host().cannot("make the sandbox's mounts private")?;
     let resolver = network::set_up().cannot("set up the sandbox's network")?;
 
-    drop_bounding_set().cannot("drop capabilities")?;
-
     let out_of_order = || Error::new("the launch steps came out of order");
+    let Step::Identify(identity) = next_step(channel)? else { return Err(out_of_order()) };
+    privileges::bound(identity.users().of_root()).cannot("drop capabilities")?;
+
     let Step::Begin(entries) = next_step(channel)? else { return Err(out_of_order()) };
     identity.assume().cannot("take the workload's identity")?;
     // A change of identity clears this. Until here, a dead parent shows as the end of the channel.
@@ -236,7 +239,8 @@ fn build(channel: &mut Channel, identity: Identity) -> Result<Walls> {
             Some(Step::Tree) => channel.descriptor().map(Some).cannot("receive a mount"),
             Some(_) => Err(out_of_order()),
         })?;
-    let enforced = Enforced { landlock: landlock::restrict(entries.iter().chain(&plan.entries))? };
+    let enforced =
+        Enforced { landlock: landlock::restrict(entries.iter().chain(&plan.entries), plan.root.is_some())? };
 
     let Step::Seal { cgroups, process_limit } = next_step(channel)? else {
         return Err(out_of_order());
@@ -251,8 +255,9 @@ fn build(channel: &mut Channel, identity: Identity) -> Result<Walls> {
         .and_then(|()| lower(Resource::Core, 1))
         .and_then(|()| process_limit.map_or(Ok(()), |limit| lower(Resource::Nproc, limit)))
         .cannot("set resource limits")?;
-    drop_privileges().cannot("drop capabilities")?;
-    Ok(Walls { enforced, resolver, forbid_set_id: plan.forbid_set_id, overlays })
+    let confinement = Confinement { users: identity.users(), forbid_set_id: plan.forbid_set_id };
+    confinement.become_guest().cannot("drop capabilities")?;
+    Ok(Walls { enforced, resolver, confinement, overlays })
 }
 
 fn next_step(channel: &mut Channel) -> Result<Step<Plan>> {
@@ -262,25 +267,4 @@ fn next_step(channel: &mut Channel) -> Result<Step<Plan>> {
 fn lower(resource: Resource, limit: u64) -> io::Result<()> {
     let limit = Some(process::getrlimit(resource).maximum.map_or(limit, |inherited| inherited.min(limit)));
     Ok(process::setrlimit(resource, Rlimit { current: limit, maximum: limit })?)
-}
-
-fn drop_bounding_set() -> io::Result<()> {
-    for bit in 0..64 {
-        match thread::remove_capability_from_bounding_set(CapabilitySet::from_bits_retain(1 << bit)) {
-            Err(rustix::io::Errno::INVAL) => break,
-            dropped => dropped?,
-        }
-    }
-    Ok(())
-}
-
-/// PID 1 keeps one capability, to read the arguments of the calls that it audits. `exec` clears it.
-fn drop_privileges() -> io::Result<()> {
-    let kept = CapabilitySet::SYS_PTRACE;
-    thread::set_capabilities(
-        None,
-        CapabilitySets { effective: kept, permitted: kept, inheritable: CapabilitySet::empty() },
-    )?;
-    process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
-    Ok(thread::set_no_new_privs(true)?)
 }

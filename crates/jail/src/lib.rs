@@ -10,14 +10,19 @@ mod mask;
 pub mod mount_table;
 pub mod network;
 mod plan;
+mod privileges;
+mod reach;
 pub mod seccomp;
 mod settle;
 #[allow(unsafe_code)]
 pub mod sys;
 
 pub use filesystem::forget_lookups;
-pub use identity::{Identity, Ids, reach_own_files};
+pub use gabion_base::ids::Ids;
+pub use identity::{Identity, image_ids};
 pub use launch::{Enforced, Jail, Walls};
 pub use mask::write_mask;
 pub use plan::{Content, Entry, Layer, MaskEntry, MaskKind, Overlay, Place, Plan, Source, Upper};
+pub use privileges::{Confinement, Users};
+pub use reach::reach_own_files;
 pub use settle::Settling;

@@ -8,7 +8,7 @@ use std::path::Path;
 use gabion_base::{Context, Result};
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, Timestamps};
 
-use crate::identity::Ids;
+use crate::Ids;
 use crate::plan::{MaskEntry, MaskKind};
 
 /// Fills the empty directory `layer`. An entry with the empty path describes the layer's root.
@@ -39,7 +39,7 @@ fn finish(layer: BorrowedFd<'_>, entry: &MaskEntry, owner: Option<Ids>) -> io::R
         return Ok(());
     };
     let path = if entry.path.as_os_str().is_empty() { Path::new(".") } else { &entry.path };
-    if let Some((uid, gid)) = owner.map(Ids::typed) {
+    if let Some((uid, gid)) = entry.owner.or(owner).map(Ids::typed) {
         fs::chownat(layer, path, uid, gid, AtFlags::SYMLINK_NOFOLLOW)?;
     }
     let times = Timestamps { last_access: modified.timespec(), last_modification: modified.timespec() };

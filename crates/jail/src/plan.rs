@@ -5,13 +5,15 @@ use std::path::PathBuf;
 use gabion_base::{Time, raw};
 use serde::{Deserialize, Serialize};
 
-use crate::identity::Ids;
+use crate::Ids;
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Plan {
     pub hostname: String,
     pub sources: Vec<Source>,
     pub overlays: Vec<Overlay>,
+    /// The overlay that is the root, and that can be written. Without one the root is empty.
+    pub root: Option<usize>,
     /// The root filesystem, with each entry after those that contain it.
     pub entries: Vec<Entry>,
     /// Directories of the sandbox's own that it has written to before, and where it may be in the way of a mount.
@@ -32,6 +34,8 @@ pub struct Source {
     pub owner: Option<Ids>,
     /// Whether the sandbox is useless without that ownership, on a filesystem that cannot give it.
     pub must_own: bool,
+    /// Whether writes to it reach the host.
+    pub is_written_through: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -80,6 +84,8 @@ pub struct MaskEntry {
     #[serde(with = "raw")]
     pub path: PathBuf,
     pub kind: MaskKind,
+    /// Inside. The default is the project's owner.
+    pub owner: Option<Ids>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -20,13 +20,17 @@ fn owned(result: c_long) -> io::Result<OwnedFd> {
 
 /// The kernel accepts this otherwise empty request only from a process with one thread.
 fn require_single_thread() -> io::Result<()> {
-    // SAFETY: takes no pointer, and changes nothing when it succeeds.
-    match checked(unsafe { libc::unshare(libc::CLONE_THREAD) }.into()) {
-        Err(error) if error.raw_os_error() == Some(libc::EINVAL) => {
-            Err(io::Error::other("threads are running"))
+    // A thread that has been joined may take a moment more to be gone.
+    for _ in 0..1000 {
+        // SAFETY: takes no pointer, and changes nothing when it succeeds.
+        match checked(unsafe { libc::unshare(libc::CLONE_THREAD) }.into()) {
+            Err(error) if error.raw_os_error() == Some(libc::EINVAL) => {
+                std::thread::sleep(std::time::Duration::from_millis(2))
+            }
+            _ => return Ok(()),
         }
-        _ => Ok(()),
     }
+    Err(io::Error::other("threads are running"))
 }
 
 /// Forks into new namespaces, or into none. Returns the child's id in the parent, and `None` in the child.

@@ -43,6 +43,14 @@ pub(crate) async fn host_port(policy: &NetworkPolicy, port: u16) -> Result<Upstr
 }
 
 pub(crate) async fn dial(policy: &NetworkPolicy, host: &Host, port: u16) -> Result<Upstream, Failure> {
+    dial_if(|address| policy.decide_address(host, port, address, is_own(address)), host, port).await
+}
+
+pub(crate) async fn dial_if(
+    decide: impl Fn(IpAddr) -> Result<(), Refusal>,
+    host: &Host,
+    port: u16,
+) -> Result<Upstream, Failure> {
     let proxy = Proxy::for_destination(host, port)
         .map_err(|reason| Failure::Unreachable(Errno::NETUNREACH, reason))?;
     let found = match look_up(host, if proxy.is_some() { SHORT_PATIENCE } else { PATIENCE }).await {
@@ -52,7 +60,7 @@ pub(crate) async fn dial(policy: &NetworkPolicy, host: &Host, port: u16) -> Resu
     };
     let (mut permitted, mut refusal) = (Vec::new(), None);
     for address in found {
-        match policy.decide_address(host, port, address, is_own(address)) {
+        match decide(address) {
             Ok(()) => permitted.push(address),
             Err(reason) => refusal = refusal.or(Some(reason)),
         }

@@ -1,5 +1,6 @@
 //! A sandbox's only way out. It runs outside the sandbox, answers DNS, and decides on each connection.
 
+pub mod client;
 mod dial;
 mod dns;
 mod gateway;
@@ -7,7 +8,6 @@ mod inspect;
 mod names;
 mod open;
 mod outbound;
-mod post;
 mod proxy;
 mod publish;
 mod relay;
@@ -19,7 +19,6 @@ mod verdict;
 pub use dial::is_own;
 pub use gateway::{Addresses, Blocked, Gateway, Keys, Notice};
 pub use open::ESCAPED;
-pub use post::post;
 pub use publish::Published;
 pub use secret::{Login, Secret};
 pub use tls::{Authority, Roots};

@@ -87,7 +87,11 @@ impl Outbound {
     }
 
     fn refuse(&mut self, refusal: &Refusal) {
-        self.block(self.host.clone(), refusal.to_string(), refusal.remedy(&self.host, self.port));
+        self.block(
+            self.host.clone(),
+            refusal.to_string(),
+            self.shared.policy().remedy(refusal, &self.host, self.port),
+        );
     }
 
     pub fn fail(&mut self, errno: Errno, reason: String) {
@@ -127,7 +131,12 @@ impl Outbound {
             Err(failure) => {
                 match failure {
                     Failure::Refused(refusal) => self.refuse(&refusal),
-                    Failure::Unreachable(errno, reason) => self.fail(errno, reason),
+                    Failure::Unreachable(errno, reason) => {
+                        let trouble = gabion_base::Error::new(reason.clone()).at(host.with_port(port));
+                        // A script may well be waiting for a server of the host's to come up.
+                        (!host.is_loopback()).then(|| (shared.notify)(Notice::Trouble(trouble)));
+                        self.fail(errno, reason);
+                    }
                 }
                 return early.iter().for_each(relay::reset);
             }

@@ -6,6 +6,7 @@ mod binding;
 pub mod file;
 pub mod hide;
 mod host;
+pub mod image;
 mod network;
 pub mod paths;
 mod request;
@@ -21,7 +22,7 @@ pub use host::{Host, HostName};
 pub use network::{Decision, NetworkPolicy, Refusal};
 pub use request::{Destination, RefUpdate, Request, RequestPath, RequestRefusal, RequestRule, WEBSOCKET};
 pub use rule::{NetworkRule, Preset, Rule, split_port};
-pub use settings::{Key, Settings};
+pub use settings::{Key, LAYER_LIMIT, Settings};
 pub use values::{Access, Isolation, Mount, Publish, Variable, WorkspaceMode};
 
 /// The candidate that `typed` most likely meant.

@@ -143,6 +143,13 @@ impl NetworkPolicy {
         self.all_host_ports().map(|port| (None, port)).chain(given).collect()
     }
 
+    /// The flag that would lift a refusal, and that leaves the rules on requests to the host's other port as they are.
+    pub fn remedy(&self, refusal: &Refusal, host: &Host, port: u16) -> Option<String> {
+        let is_limited = self.allow_requests.iter().any(|rule| rule.destination.covers(host));
+        let exact = format!("--allow {}", gabion_base::text::word(host.with_port(port)));
+        if is_limited && *refusal == Refusal::NoRule { Some(exact) } else { refusal.remedy(host, port) }
+    }
+
     /// Whether some port of `host` is allowed.
     pub fn mentions(&self, host: &Host) -> bool {
         self.allow

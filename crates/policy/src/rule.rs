@@ -151,11 +151,16 @@ impl NetworkRule {
                 invalid("there is no such preset").fix(format!("use one of {}", names.join(", ")))
             });
         }
-        if let Some((_, rest)) = rule.split_once("://") {
+        if let Some((start, rest)) = rule.split_once("://") {
             let authority = rest.split(['/', '?', '#', ' ']).next().unwrap_or(rest);
             let host = text::escape(authority.rsplit('@').next().unwrap_or(authority));
-            return Err(invalid("it is a URL")
-                .fix(format!("give the host alone: {host}, or with a path: {host}/PATH/**")));
+            return Err(invalid("it is a URL").fix(match start.rsplit_once(' ') {
+                Some((action, _)) => format!(
+                    "leave out the scheme: {}",
+                    text::word(format!("{action} {host}{}", &rest[authority.len()..]))
+                ),
+                None => format!("give the host alone: {host}, or with a path: {host}/PATH/**"),
+            }));
         }
         let forms = "write HOST[:PORT], *.HOST[:PORT], an address, a range such as 10.1.0.0/16, or a preset such as @npm";
         if RequestRule::is_meant(rule) {

@@ -8,10 +8,14 @@ use gabion_base::{Error, Result, text};
 use crate::agent::NONE;
 use crate::binding::{Binding, SecretSource};
 use crate::hide::HidePattern;
+use crate::image::{Mirror, Reference, Registry};
 use crate::paths::Anchors;
 use crate::rule::NetworkRule;
 use crate::units::{self, MIB};
 use crate::values::{Isolation, Mount, Publish, Variable, WorkspaceMode, one_of, parse_port};
+
+/// What one layer of an image may expand to.
+pub const LAYER_LIMIT: u64 = 32 << 30;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Key {
@@ -25,8 +29,13 @@ pub enum Key {
     Secret,
     SecretFrom,
     Agent,
+    RegistryMirror,
+    InsecureRegistry,
     Env,
     Ask,
+    Image,
+    User,
+    LayerLimit,
     Isolation,
     WorkspaceMode,
     Memory,
@@ -37,7 +46,7 @@ pub enum Key {
 }
 
 impl Key {
-    pub const ALL: [(&str, Self); 19] = [
+    pub const ALL: [(&str, Self); 24] = [
         ("allow", Self::Allow),
         ("deny", Self::Deny),
         ("publish", Self::Publish),
@@ -48,8 +57,13 @@ impl Key {
         ("secret", Self::Secret),
         ("secret-from", Self::SecretFrom),
         ("agent", Self::Agent),
+        ("registry-mirror", Self::RegistryMirror),
+        ("insecure-registry", Self::InsecureRegistry),
         ("env", Self::Env),
         ("ask", Self::Ask),
+        ("image", Self::Image),
+        ("user", Self::User),
+        ("layer-limit", Self::LayerLimit),
         ("isolation", Self::Isolation),
         ("workspace-mode", Self::WorkspaceMode),
         ("memory", Self::Memory),
@@ -82,6 +96,12 @@ pub struct Settings {
     pub agents: Vec<String>,
     pub env: Vec<Variable>,
     pub ask: Option<bool>,
+    pub mirrors: Vec<Mirror>,
+    pub insecure_registries: Vec<Registry>,
+    pub image: Option<Reference>,
+    /// `USER[:GROUP]`
+    pub user: Option<String>,
+    pub layer_limit: Option<u64>,
     pub isolation: Option<Isolation>,
     pub workspace_mode: Option<WorkspaceMode>,
     pub memory: Option<u64>,
@@ -113,6 +133,11 @@ impl Settings {
             Key::SecretFrom => self.secret_sources.push(SecretSource::parse(value, anchors)?),
             Key::Agent => add(&mut self.agents, crate::agent::check_name(value).map(|()| value.to_owned())?),
             Key::Ask => self.ask = Some(one_of(value, "a switch", &[("true", true), ("false", false)])?),
+            Key::RegistryMirror => add(&mut self.mirrors, Mirror::parse(value)?),
+            Key::InsecureRegistry => add(&mut self.insecure_registries, Registry::parse(value)?),
+            Key::Image => self.image = Some(Reference::parse(value)?),
+            Key::User => self.user = Some(value.to_owned()),
+            Key::LayerLimit => self.layer_limit = Some(size_from(MIB, value)?),
             Key::Env => self.env.push(Variable::parse(value)?),
             Key::Isolation => self.isolation = Some(Isolation::parse(value)?),
             Key::WorkspaceMode => self.workspace_mode = Some(WorkspaceMode::parse(value)?),
@@ -141,6 +166,11 @@ impl Settings {
             secret_sources: [self.secret_sources, upper.secret_sources].concat(),
             agents: union(self.agents, upper.agents),
             ask: upper.ask.or(self.ask),
+            mirrors: union(upper.mirrors, self.mirrors),
+            insecure_registries: union(self.insecure_registries, upper.insecure_registries),
+            image: upper.image.or(self.image),
+            user: upper.user.or(self.user),
+            layer_limit: upper.layer_limit.or(self.layer_limit),
             allow: union(self.allow, upper.allow),
             deny: union(self.deny, upper.deny),
             publish: union(self.publish, upper.publish),
@@ -171,6 +201,21 @@ impl Settings {
         wider.list(Key::Secret, &mut self.secrets, &base.secrets, ToString::to_string);
         wider.list(Key::SecretFrom, &mut self.secret_sources, &base.secret_sources, ToString::to_string);
         wider.list(Key::Agent, &mut self.agents, &base.agents, ToString::to_string);
+        wider.list(Key::RegistryMirror, &mut self.mirrors, &base.mirrors, ToString::to_string);
+        wider.list(
+            Key::InsecureRegistry,
+            &mut self.insecure_registries,
+            &base.insecure_registries,
+            ToString::to_string,
+        );
+        wider.choice(Key::Image, &mut self.image, &base.image);
+        wider.choice(Key::User, &mut self.user, &base.user);
+        wider.single(
+            Key::LayerLimit,
+            &mut self.layer_limit,
+            Some(base.layer_limit.unwrap_or(LAYER_LIMIT)),
+            units::show_size,
+        );
         wider.single(Key::Ask, &mut self.ask, Some(base.ask.unwrap_or(false)), |ask| ask.to_string());
         // Even a fixed value can widen: `LD_PRELOAD` or a base URL redirects what the user trusts.
         wider.list(Key::Env, &mut self.env, &base.env, |Variable { name, value }| {
@@ -205,6 +250,14 @@ impl Widenings {
             .drain(..)
             .filter(|value| !base.contains(value))
             .for_each(|value| self.note(key, &show(&value)));
+    }
+
+    /// For a value that is neither more nor less than another.
+    fn choice<T: PartialEq + ToString>(&mut self, key: Key, value: &mut Option<T>, base: &Option<T>) {
+        value
+            .take()
+            .filter(|value| Some(value) != base.as_ref())
+            .inspect(|value| self.note(key, &value.to_string()));
     }
 
     fn single<T: Ord + Copy>(

@@ -87,6 +87,7 @@ impl Composer<'_> {
         let mut known = made.0.get(&key).map(|place| (self.root, place)).into_iter().chain(earlier);
         if !known.any(|(root, place)| fs::linkat(root, &place.0, to.0, to.1, AtFlags::empty()).is_ok()) {
             entry::copy(from, to)?;
+            entry::copy_capabilities(from, to);
         }
         made.0.insert(key, Place(path));
         Ok(())

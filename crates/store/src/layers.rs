@@ -151,9 +151,14 @@ impl Store {
         Ok(())
     }
 
+    /// Keeps every lease out. `None` while there is one.
+    pub fn exclude_leases(&self) -> Option<OwnedFd> {
+        crate::lock(&self.layers_path(), FlockOperation::NonBlockingLockExclusive).ok()
+    }
+
     /// Removes the layers that `in_use` leaves out, and says how many. It returns `None` when in doubt.
     pub fn collect_layers(&self, in_use: impl FnOnce() -> Option<HashSet<String>>) -> usize {
-        let Ok(lock) = crate::lock(&self.layers_path(), FlockOperation::NonBlockingLockExclusive) else {
+        let Some(lock) = self.exclude_leases() else {
             return 0;
         };
         let mut ids = crate::names_in(&self.layers_path());

@@ -4,10 +4,12 @@
 mod agents;
 mod cache;
 mod compose;
+mod images;
 mod layers;
 mod logs;
 mod names;
 mod record;
+pub mod rooted;
 mod sandbox;
 mod snapshots;
 mod stack;
@@ -25,12 +27,14 @@ use rustix::fs::{self, FlockOperation};
 
 pub use cache::{CachedDirectory, Scratch};
 pub use compose::{Copies, Method, take_after};
+pub use images::{Base, Shelf};
 pub use layers::{Lease, MOST_LAYERS};
 pub use logs::LogFile;
 pub use names::check_name;
 pub use record::{
     Area, Branch, Ending, Launch, Part, Place, ProjectCopy, Record, Repository, Saved, Worktree,
 };
+pub use rooted::Rooted;
 pub use sandbox::{Busy, Sandbox};
 pub use stack::{ORIGIN, Stack};
 

@@ -8,6 +8,8 @@ use gabion_base::{Time, raw};
 use gabion_policy::{Isolation, WorkspaceMode, paths};
 use serde::{Deserialize, Serialize};
 
+use crate::Base;
+
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Record {
     /// Unlike the name, never used twice.
@@ -64,6 +66,8 @@ pub struct Record {
     /// What stands in for the project, in a sandbox from a snapshot that took it in.
     #[serde(default)]
     pub project: Option<ProjectCopy>,
+    #[serde(default)]
+    pub image: Option<Base>,
     /// What `reset` goes back to.
     #[serde(default)]
     pub origin: Option<Saved>,
@@ -224,6 +228,8 @@ pub struct Saved {
     pub repositories: Vec<Repository>,
     pub ledger: Option<String>,
     pub project: Option<ProjectCopy>,
+    #[serde(default)]
+    pub image: Option<Base>,
 }
 
 impl Saved {

@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 
 use gabion_base::{Error, Result};
 use gabion_policy::WorkspaceMode;
-use gabion_store::Store;
+use gabion_store::{Base, Store};
+use gabion_tiers::view::{WORKSPACE, has_program};
 
 use super::settings::{self, Facts};
 use super::{Agent, history, kept_variable, not_installed, program};
@@ -36,10 +37,15 @@ impl Config {
             .find(is_its)
             .cloned()
             .or_else(|| program(profile));
+        let is_in = |base: &Base| {
+            store
+                .rooted(&[], &base.layers)
+                .is_ok_and(|root| has_program(base, &root, profile.command.as_ref()))
+        };
         match found {
-            None => self.warnings.push(not_installed(profile)),
-            Some(_) if agent.lacks_credential() => self.warnings.extend(no_credential(agent)),
-            Some(_) => {}
+            None if !self.image.iter().any(is_in) => self.warnings.push(not_installed(profile)),
+            _ if agent.lacks_credential() => self.warnings.extend(no_credential(agent)),
+            _ => {}
         }
         self.additions.programs.extend(found);
 
@@ -67,6 +73,10 @@ impl Config {
                 .extend(credential.variable.clone().map(|name| (name, secret.placeholder.clone())));
         }
         let directory = if self.mode() == WorkspaceMode::None { &self.home } else { &self.workspace };
+        let directory = self
+            .image
+            .as_ref()
+            .map_or(&**directory, |base| base.directory.as_deref().unwrap_or(WORKSPACE.as_ref()));
         facts.insert("workspace".into(), directory.to_string_lossy().into_owned());
         facts.extend(agent.base_url.clone().map(|url| ("base-url".into(), url)));
 

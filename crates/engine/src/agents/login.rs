@@ -9,6 +9,7 @@ use base64::Engine;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use gabion_base::{Context, Error, Result, Time};
 use gabion_net::Roots;
+use gabion_net::client::{Payload, Reach, Url, request};
 use gabion_policy::agent::{Login, Profile, Refresh};
 use gabion_store::Store;
 use percent_encoding::utf8_percent_encode;
@@ -18,6 +19,7 @@ use serde_json::Value;
 pub use super::sign_in::sign_in;
 
 /// A token is renewed this long before it expires.
+const LARGEST_REPLY: u64 = 1 << 20;
 const MARGIN: Duration = Duration::from_secs(300);
 /// And not more often than this, whatever a sandbox provokes.
 const LEAST_INTERVAL: Duration = Duration::from_secs(60);
@@ -133,8 +135,12 @@ impl StoredLogin {
                 .map(|(name, value)| format!("{name}={}", utf8_percent_encode(value, gabion_net::ESCAPED)));
             ("application/x-www-form-urlencoded", pairs.collect::<Vec<_>>().join("&"))
         };
-        let (status, reply) =
-            gabion_net::post(self.roots.get_or_init(Arc::default), &refresh.url, kind, body)?;
+        let url = Some(Url::parse(&refresh.url)?).filter(|url| url.is_encrypted);
+        let url = url.ok_or_else(|| Error::new(format!("{} is not an https URL", refresh.url)))?;
+        let headers = [("accept", "application/json".to_owned()), ("content-type", kind.to_owned())];
+        let roots = self.roots.get_or_init(Arc::default);
+        let mut reply = request(roots, Reach::Anywhere, "POST", &url, &headers, Payload::Bytes(body.into()))?;
+        let (status, reply) = (reply.status, reply.whole(LARGEST_REPLY).unwrap_or_default());
         let reply: Value = serde_json::from_slice(&reply).unwrap_or_default();
         let token = |name: &str| reply[name].as_str().filter(|token| !token.is_empty()).map(str::to_owned);
         let refused =

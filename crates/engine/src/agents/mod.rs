@@ -253,10 +253,14 @@ impl Agent {
 
     /// What it has a placeholder for, unless the user bound that.
     pub fn credential_name(&self) -> Option<String> {
-        let Binding { name, host, port, .. } = self.bindings.first()?;
+        let Binding { name, host, port, is_plain, .. } = self.bindings.first()?;
         let what =
             self.login_named(name).map_or(name.clone(), |_| format!("your {} login", self.profile.name));
-        Some(if self.base_url.is_some() { format!("{what} at {}", host.with_port(*port)) } else { what })
+        Some(if self.base_url.is_some() {
+            format!("{what} at {}{}", host.with_port(*port), if *is_plain { ", over plain HTTP" } else { "" })
+        } else {
+            what
+        })
     }
 
     pub fn lacks_credential(&self) -> bool {

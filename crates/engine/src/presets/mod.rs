@@ -48,6 +48,9 @@ pub(crate) fn expand(store: &Store, config: Option<&Config>, rule: &NetworkRule)
 /// The run's network rules and its agents', with their presets expanded.
 pub(crate) fn network_policy(store: &Store, config: &Config) -> Result<(NetworkPolicy, Expansions)> {
     let (settings, mut expansions) = (&config.settings, Expansions::new());
+    if config.is_offline {
+        return Ok((NetworkPolicy::default(), expansions));
+    }
     let mut policy = NetworkPolicy {
         host_ports: settings.host_ports.clone(),
         secrets: config.bindings().cloned().collect(),
@@ -103,7 +106,7 @@ pub(crate) fn known(store: &Store, config: &Config, presets: &[Preset]) -> Vec<(
 
 fn rules_of(preset: Preset, tools: &Tools<'_>) -> Result<Vec<Rule>> {
     let urls = match preset {
-        Preset::Apt => apt::urls(),
+        Preset::Apt => apt::urls(tools.store, tools.config),
         Preset::Cargo => cargo::urls(tools),
         Preset::Npm => npm::urls(tools),
         Preset::Pip => pip::urls(tools),

@@ -14,7 +14,7 @@ use super::files::file_event;
 use super::observed::{Interruption, Refusals, first_few};
 use super::serve::Running;
 use super::sessions::{KILLED, Session};
-use super::{Past, Restart};
+use super::{Afterwards, Past, Restart};
 use crate::agents::history;
 use crate::limits::Resource;
 use crate::news::{Blocked, News, Summary};
@@ -60,7 +60,11 @@ impl Running<'_> {
             Err(error) => (summary.kept, summary.error) = (true, summary.error.or(Some(error))),
         }
         // A lasting sandbox that never came up goes again, unless it has a past.
-        summary.kept = (summary.kept && !self.run.remove) || self.run.is_lasting();
+        summary.kept = match self.run.afterwards {
+            Afterwards::KeepForReview => summary.kept || self.run.is_lasting(),
+            Afterwards::Remove => false,
+            Afterwards::KeepOnSuccess => summary.code == 0 && summary.error.is_none(),
+        };
         summary.kept &= self.observed.is_ready || self.record.generation > 0;
         let discarded = self.close_records(&mut summary);
         let housekeeping = self.store.claim_housekeeping(prune::HOUSEKEEPING_INTERVAL);
@@ -176,7 +180,7 @@ impl Running<'_> {
     /// Logs each changed file of the project by its relative path, and of a writable mount by its full one.
     fn record_changes(&mut self, summary: &mut Summary) -> Result<()> {
         let mut project = if self.has_written() { self.changes()? } else { Changes::default() };
-        if !self.run.remove {
+        if self.run.afterwards == Afterwards::KeepForReview {
             let subject = Subject { store: self.store, sandbox: &self.sandbox, record: &self.record };
             gabion_review::keep_modified(subject, project.listed());
         }

@@ -43,8 +43,8 @@ pub(super) fn launch<'a>(store: &'a Store, run: &'a Run, client: &Channel) -> Re
     if run.is_lasting() { rustix::process::setsid().map(drop) } else { rustix::process::setpgid(None, None) }
         .cannot("start a process group")?;
     sys::restore_default_action(nix::libc::SIGCHLD);
-    let identity = Identity::for_caller()?;
-    gabion_jail::reach_own_files()?;
+    let identity = run.config.identity()?;
+    gabion_jail::reach_own_files(false)?;
     let has_secrets =
         run.config.has_carried || !run.config.secrets.is_empty() || !run.config.agents.is_empty();
     let jail = process::spawn(identity, has_secrets)?;
@@ -56,7 +56,10 @@ pub(super) fn launch<'a>(store: &'a Store, run: &'a Run, client: &Channel) -> Re
         );
     }
 
-    let _lease = if let Past::Saved(saved) = &run.past { Some(store.lease_again(saved)?) } else { None };
+    let _lease = match &run.past {
+        Past::Saved(saved) => Some(store.lease_again(saved)?),
+        _ => run.config.image.as_ref().map(|_| store.lease_layers()).transpose()?,
+    };
     let (sandbox, id) = match (&run.past, run.name.as_deref()) {
         (Past::Own { record, .. }, Some(name)) => {
             let sandbox = store.sandbox(name)?;
@@ -120,6 +123,12 @@ impl<'a> Launcher<'a> {
         let system = View::of_system(&request);
         jail.begin(Layout::beginning(&system, sizes));
         let mut view = system.complete(&request)?;
+        let user = (view.user.clone(), identity.inside.uid);
+        if let Some(asked) =
+            settings.user.as_ref().filter(|_| config.image.is_none() && matches!(run.past, Past::None))
+        {
+            super::tasks::check_user(&user, asked)?;
+        }
         let own = Own { sandbox: &sandbox, generation: record.generation, is_lasting: run.is_lasting() };
         let Layout { plan, areas, stored_masks } = Layout::new(&view, &request, own, sizes)?;
         jail.build(&plan)?;
@@ -218,7 +227,8 @@ impl<'a> Launcher<'a> {
             began: Instant::now(),
             began_at: created,
             template,
-            user: (view.user.clone(), identity.inside.uid),
+            user,
+            home: view.place(&config.home),
             sentry,
             overlays: Vec::new(),
             shared_memory: None,
@@ -242,14 +252,16 @@ impl<'a> Launcher<'a> {
     fn job(&self, view: &mut View) -> Job {
         let config = &self.run.config;
         let base = if config.mode() == WorkspaceMode::None { &view.home } else { &config.workspace };
-        let directory =
-            Anchors { base, home: &view.home }.resolve(self.run.directory.clone().unwrap_or_default());
+        let (base, home) =
+            view.image.as_ref().map_or((base, &view.home), |inside| (&inside.directory, &inside.home));
+        let directory = Anchors { base, home }.resolve(self.run.directory.clone().unwrap_or_default());
         let environment = std::mem::take(&mut view.environment);
         Job {
             work: Work::Program(self.run.command.clone()),
             environment,
             directory,
             stdio: self.run.stdio.clone(),
+            user: config.image.as_ref().map(|base| base.user.clone()),
         }
     }
 

@@ -42,9 +42,17 @@ pub struct Run {
     /// Inside. The default is the workspace.
     pub directory: Option<PathBuf>,
     pub stdio: Stdio,
-    /// Whether to throw its changes away afterwards.
-    pub remove: bool,
+    pub afterwards: Afterwards,
     pub past: Past,
+}
+
+/// What becomes of a run's sandbox.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Afterwards {
+    KeepForReview,
+    Remove,
+    /// Its starter wants its files.
+    KeepOnSuccess,
 }
 
 /// The files that a sandbox starts with.
@@ -77,7 +85,15 @@ impl Restart {
 
 impl Run {
     pub fn lasting(config: Config, name: Option<String>, directory: Option<PathBuf>, past: Past) -> Self {
-        Self { config, name, command: Vec::new(), directory, stdio: Stdio::default(), remove: false, past }
+        Self {
+            config,
+            name,
+            command: Vec::new(),
+            directory,
+            stdio: Stdio::default(),
+            afterwards: Afterwards::KeepForReview,
+            past,
+        }
     }
 
     pub fn is_lasting(&self) -> bool {

@@ -64,7 +64,9 @@ impl Running<'_> {
             if is_lifted(written) {
                 policy.lift_denial(&rule);
             }
-            policy.add(rule, change.allows);
+            if !change.only_lifted.contains(written) {
+                policy.add(rule, change.allows);
+            }
         }
         if policy.needs_authority() && !self.gateway.has_authority() {
             return Ok(News::Stale);
@@ -75,6 +77,9 @@ impl Running<'_> {
             self.rules
                 .deny
                 .retain(|known| known != written || (change.allows && !expanded.iter().all(is_lifted)));
+            if change.only_lifted.contains(written) {
+                continue;
+            }
             self.rules.allow.retain(|known| known != written || !change.allows);
             if change.allows { &mut self.rules.allow } else { &mut self.rules.deny }.push(written.clone());
             self.rules.expansions.extend(

@@ -8,7 +8,7 @@ use gabion_policy::paths::below;
 use gabion_store::{Launch, Place, Record, Sandbox, Store};
 use gabion_tiers::view::{self, View};
 
-use super::{Past, Restart, Run};
+use super::{Afterwards, Past, Restart, Run};
 use crate::config::Config;
 
 impl Past {
@@ -84,6 +84,7 @@ pub(super) fn begin(run: &Run, id: &str, now: Time) -> Record {
                 launch: Some(Launch { workdir: run.directory.clone().map(Place), ..config.launch.clone() }),
                 deadline,
                 origin,
+                image: config.image.clone(),
                 project,
                 ..Record::default()
             }
@@ -92,7 +93,7 @@ pub(super) fn begin(run: &Run, id: &str, now: Time) -> Record {
     Record {
         supervisor: rustix::process::getpid().as_raw_nonzero().get(),
         boot: crate::sandboxes::boot_id(),
-        remove_afterwards: run.remove,
+        remove_afterwards: run.afterwards == Afterwards::Remove,
         lasting: if run.is_brief() { record.lasting } else { run.is_lasting() },
         paused: false,
         ending: None,

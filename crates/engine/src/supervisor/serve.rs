@@ -66,6 +66,8 @@ pub(super) struct Running<'a> {
     pub template: Job,
     /// The name and id of the one user inside.
     pub user: (String, u32),
+    /// Inside.
+    pub home: PathBuf,
     pub sentry: Sentry,
     /// Handles on the overlays that follow the host, and whether each is writable.
     pub overlays: Vec<(OwnedFd, bool)>,

@@ -16,6 +16,16 @@ use crate::news::{News, Started, Task};
 
 const MOST_COMMANDS: usize = 256;
 
+/// For a sandbox with the host's tools, by its user's name and id.
+pub(super) fn check_user((name, uid): &(String, u32), asked: &str) -> Result<()> {
+    let is_own = |part: &str| part == name || part == uid.to_string();
+    asked.split(':').next().is_some_and(is_own).then_some(()).ok_or_else(|| {
+        Error::new(format!("the sandbox has no user {}", text::escape(asked))).fix(format!(
+            "leave out --user, or use an --image: a sandbox with the host's tools has only {name} ({uid})"
+        ))
+    })
+}
+
 impl Running<'_> {
     /// Whether a restart would go unnoticed. One that can write to the host could steer the next start, so it is
     /// restarted only when the user says so.
@@ -49,7 +59,10 @@ impl Running<'_> {
             return Err(Error::new(format!("{name} is running {MOST_COMMANDS} commands already"))
                 .fix("wait for one to end"));
         }
-        task.user.as_deref().map_or(Ok(()), |user| self.check_user(user))?;
+        task.user
+            .as_deref()
+            .filter(|_| config.image.is_none())
+            .map_or(Ok(()), |user| check_user(&self.user, user))?;
         let words = if let Work::Program(words) = &task.work { &words[..] } else { &[] };
         config.check_for_secrets("the command line", words.iter().chain(&task.environment))?;
         let exposed = self.sentry.exposed(self.store, &config.settings);
@@ -71,9 +84,16 @@ impl Running<'_> {
         let is_program = matches!(task.work, Work::Program(_));
         let default =
             config.command_timeout(task.stdio.terminal.is_some() || task.is_detached).filter(|_| is_program);
-        let directory = Anchors { base: &self.template.directory, home: &config.home };
+        let directory = Anchors { base: &self.template.directory, home: &self.home };
+        let other = task.user.filter(|user| self.template.user.as_ref().is_some_and(|own| own != user));
+        let inherited = self
+            .template
+            .environment
+            .iter()
+            .filter(|entry| other.is_none() || !entry.as_encoded_bytes().starts_with(b"HOME="));
         let job = Job {
-            environment: [self.template.environment.clone(), task.environment].concat(),
+            environment: inherited.cloned().chain(task.environment).collect(),
+            user: other.or(self.template.user.clone()),
             directory: directory.resolve(task.directory.map(|place| place.0).unwrap_or_default()),
             work: task.work,
             stdio: task.stdio,
@@ -90,15 +110,6 @@ impl Running<'_> {
         );
         self.set_role(client, if task.is_detached { Role::Dismissed } else { Role::Attached(id) });
         Ok(())
-    }
-
-    fn check_user(&self, asked: &str) -> Result<()> {
-        let (name, uid) = &self.user;
-        let is_own = |part: &str| part == name || part == uid.to_string();
-        asked.split(':').next().is_some_and(is_own).then_some(()).ok_or_else(|| {
-            Error::new(format!("{} has no user {}", self.sandbox.name, text::escape(asked)))
-                .fix(format!("leave out --user: a sandbox with the host's tools has only {name} ({uid})"))
-        })
     }
 
     fn log_copy(&mut self, job: &Job) {

@@ -26,6 +26,9 @@ const LATEST: Duration = Duration::from_millis(500);
 /// How fast a sandbox is taken to be able to fill memory or disk, in bytes a microsecond.
 const FILL_RATE: u64 = 4000;
 
+/// Leaders of sessions and the like, which are not the command's.
+const TASKS_OF_GUEST: u64 = 2;
+
 struct Gauges {
     limits: Limits,
     cgroup: Cgroup,
@@ -151,7 +154,8 @@ impl Gauges {
                 headrooms.push((Resource::Memory, self.limits.memory.checked_sub(usage.memory)));
             }
             if !self.cgroup.enforces(Controller::Pids) && usage.tasks >= self.limits.pids && usage.tasks > 1 {
-                report(Resource::Pids, false);
+                // The kernel counts each of an image's users apart.
+                report(Resource::Pids, usage.tasks > self.limits.pids + TASKS_OF_GUEST);
             }
         }
         headrooms

@@ -51,8 +51,8 @@ pub struct CommandOptions {
     /// Start in this directory [default: the sandbox's own]
     #[arg(short, long, value_name = "DIR")]
     pub workdir: Option<PathBuf>,
-    /// Run as this user; a sandbox with the host's tools has only one
-    #[arg(short, long)]
+    /// Run as this user of its image; a sandbox with the host's tools has only one
+    #[arg(short, long, value_name = "USER[:GROUP]")]
     pub user: Option<String>,
     /// End it and all that it started after this long; 0 for never [default: 1h, or none with a terminal or --detach]
     #[arg(long, value_name = "DURATION", allow_hyphen_values = true)]

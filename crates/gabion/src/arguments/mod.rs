@@ -1,18 +1,20 @@
 //! The commands and their flags. These names are public.
 
 mod access;
+mod images;
 mod lasting;
+mod policy;
 mod review;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueHint};
-use gabion_engine::Selection;
-use gabion_policy::Key;
 
 pub use access::*;
+pub use images::*;
 pub use lasting::*;
+pub use policy::*;
 pub use review::*;
 
 /// Runs commands that nobody has read, where they can do no harm, and says what they did
@@ -42,6 +44,7 @@ pub enum Command {
   gabion run --allow @pip --allow api.example.com -- pytest
   gabion run -- claude --dangerously-skip-permissions
   gabion run --secret GH_TOKEN@api.github.com --allow 'GET api.github.com' -- gh issue list
+  gabion run --image python:3.13 --allow @apt -- pytest
   gabion run -p 3000 --host-port 5432 -- npm run dev
   gabion run --mount ~/datasets:/data --memory 4g --timeout 10m -- python train.py
 
@@ -142,13 +145,22 @@ To leave again, press Ctrl-P and then Ctrl-Q, or Ctrl-\\ if the command has no t
     /// Make lasting sandboxes with another's files and flags, and print their names
     #[command(after_help = "Examples:\n  gabion fork dev\n  gabion fork dev --name idea --count 5")]
     Fork(Fork),
+    /// Pull, build, import, push, list and remove images
+    #[command(after_help = "Examples:
+  gabion image pull python:3.13
+  gabion image build -t tools --allow @apt .
+  gabion run --image tools -- make")]
+    Image {
+        #[command(subcommand)]
+        command: ImageCommand,
+    },
     /// Remove sandboxes, and keep their logs
     #[command(
         visible_alias = "delete",
         after_help = "Examples:\n  gabion rm brisk-otter\n  gabion rm --force brisk-otter"
     )]
     Rm(Rm),
-    /// Remove what nothing uses: spent sandboxes, layers, older undos, caches and expired logs
+    /// Remove what nothing uses: spent sandboxes, layers, older undos, caches, build steps and expired logs
     #[command(after_help = "Examples:\n  gabion prune\n  gabion prune --force")]
     Prune(Prune),
     /// Explain what a run would do with a host or a path
@@ -205,9 +217,12 @@ pub struct Format {
 
 #[derive(Args)]
 pub struct Run {
-    /// The command and its arguments
-    #[arg(value_name = "CMD", required = true, trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments)]
+    /// The command and its arguments [default: the image's]
+    #[arg(value_name = "CMD", trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments)]
     pub command: Vec<OsString>,
+    /// Start this in the place of the image's entry point; '' for none
+    #[arg(long, value_name = "PROGRAM", help_heading = "Images")]
+    pub entrypoint: Option<OsString>,
     /// Throw the changes away afterwards
     #[arg(long)]
     pub rm: bool,
@@ -234,105 +249,6 @@ pub struct New {
     pub quiet: bool,
     #[command(flatten)]
     pub policy: Policy,
-}
-
-#[derive(Args)]
-pub struct Policy {
-    /// Set a variable, or pass on its current value [default: a clean environment]
-    #[arg(short, long, value_name = "NAME[=VALUE]")]
-    env: Vec<String>,
-    /// The kind of walls [default: process]
-    #[arg(long, value_name = "TIER", value_parser = ["process"])]
-    isolation: Option<String>,
-
-    /// The project [default: the current directory]
-    #[arg(long, value_name = "DIR", help_heading = "Files", value_hint = ValueHint::DirPath)]
-    workspace: Option<PathBuf>,
-    /// What writes to the project do [default: review]
-    #[arg(long, value_name = "MODE", help_heading = "Files", value_parser = ["review", "live", "read-only", "none"])]
-    workspace_mode: Option<String>,
-    /// Share another file or directory [default mode: ro]
-    #[arg(long, value_name = "SRC[:DST][:ro|rw|cow]", help_heading = "Files", value_hint = ValueHint::AnyPath)]
-    mount: Vec<String>,
-    /// Hide a name at any depth, or a path
-    #[arg(long, value_name = "GLOB", help_heading = "Files", value_hint = ValueHint::AnyPath)]
-    hide: Vec<String>,
-    /// Show something that would be hidden
-    #[arg(long, value_name = "PATH", help_heading = "Files", value_hint = ValueHint::AnyPath)]
-    show: Vec<String>,
-
-    /// Allow HOST[:PORT], *.HOST, an address, a CIDR, @npm, @pip, @cargo or @apt [default ports: 80, 443]; or only
-    /// 'METHOD HOST/PATH/**', 'git-fetch HOST/REPOSITORY' or 'git-push HOST/REPOSITORY BRANCH'
-    #[arg(long, value_name = "RULE", help_heading = "Network")]
-    allow: Vec<String>,
-    /// Deny the same, whatever allows it [default ports: all]
-    #[arg(long, value_name = "RULE", help_heading = "Network")]
-    deny: Vec<String>,
-    /// Offer a port of the sandbox on the host's loopback
-    #[arg(short, long, value_name = "[HOSTPORT:]PORT", help_heading = "Network")]
-    publish: Vec<String>,
-    /// Let the sandbox reach this port of the host's loopback
-    #[arg(long, value_name = "PORT", help_heading = "Network")]
-    host_port: Vec<String>,
-
-    /// Hold a connection that no rule covers, until `gabion ask`, `allow` or `deny` decides
-    #[arg(long, help_heading = "Network")]
-    ask: bool,
-
-    /// Bring this agent's hosts, settings and key, or `none` [default: by the command's name]
-    #[arg(long, value_name = "NAME", help_heading = "Agents and secrets")]
-    agent: Vec<String>,
-    /// Set NAME to a placeholder, which becomes the secret in requests to that host alone [default port: 443]
-    #[arg(long, value_name = "NAME@HOST[:PORT]", help_heading = "Agents and secrets")]
-    secret: Vec<String>,
-    /// Take a secret from env:VARIABLE, file:PATH or cmd:COMMAND [default: the variable NAME]
-    #[arg(long, value_name = "NAME=SOURCE", help_heading = "Agents and secrets")]
-    secret_from: Vec<String>,
-
-    /// Such as 512m or 2GiB [default: half of the host's]
-    #[arg(long, value_name = "SIZE", help_heading = "Limits", allow_hyphen_values = true)]
-    memory: Option<String>,
-    /// Such as 2 or 0.5 [default: 95% of the host's]
-    #[arg(long, value_name = "CORES", help_heading = "Limits", allow_hyphen_values = true)]
-    cpus: Option<String>,
-    /// Processes and threads [default: a quarter of yours, at most 8192]
-    #[arg(long, value_name = "COUNT", help_heading = "Limits", allow_hyphen_values = true)]
-    pids: Option<String>,
-    /// How much it may write [default: half of the free space]
-    #[arg(long, value_name = "SIZE", help_heading = "Limits", allow_hyphen_values = true)]
-    disk: Option<String>,
-    /// Such as 90s or 5m; 0 for none [default: 1h; none with a terminal, or for a lasting sandbox]
-    #[arg(long, value_name = "DURATION", help_heading = "Limits", allow_hyphen_values = true)]
-    timeout: Option<String>,
-}
-
-impl From<Policy> for Selection {
-    fn from(policy: Policy) -> Self {
-        let values = [
-            (Key::Env, policy.env),
-            (Key::Mount, policy.mount),
-            (Key::Hide, policy.hide),
-            (Key::Show, policy.show),
-            (Key::Allow, policy.allow),
-            (Key::Deny, policy.deny),
-            (Key::Publish, policy.publish),
-            (Key::HostPort, policy.host_port),
-            (Key::Agent, policy.agent),
-            (Key::Secret, policy.secret),
-            (Key::SecretFrom, policy.secret_from),
-            (Key::Ask, Vec::from_iter(policy.ask.then(|| true.to_string()))),
-            (Key::Isolation, Vec::from_iter(policy.isolation)),
-            (Key::WorkspaceMode, Vec::from_iter(policy.workspace_mode)),
-            (Key::Memory, Vec::from_iter(policy.memory)),
-            (Key::Cpus, Vec::from_iter(policy.cpus)),
-            (Key::Pids, Vec::from_iter(policy.pids)),
-            (Key::Disk, Vec::from_iter(policy.disk)),
-            (Key::Timeout, Vec::from_iter(policy.timeout)),
-        ];
-        let flags =
-            values.into_iter().flat_map(|(key, values)| values.into_iter().map(move |value| (key, value)));
-        Self { workspace: policy.workspace, flags: flags.collect(), program: None }
-    }
 }
 
 #[derive(Args)]

@@ -103,6 +103,7 @@ pub fn inspect(store: &Store, arguments: &arguments::Inspect) -> Result<()> {
                 if record.project.is_some() { ", a copy" } else { "" }
             ),
         ),
+        ("image", record.image.as_ref().map(|base| base.name.clone()).unwrap_or_default()),
         ("flags", flags.join(" ")),
         ("limits", status.iter().flat_map(|status| &status.limits).map(limit).collect::<Vec<_>>().join(", ")),
         (

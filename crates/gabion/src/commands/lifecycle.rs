@@ -10,11 +10,13 @@ use gabion_store::Store;
 use serde_json::json;
 
 use super::{for_each, summary};
+use crate::progress::Teller;
 use crate::{arguments, ask, say};
 
 pub fn create(store: &Store, arguments: arguments::Create) -> Result<()> {
     let arguments::New { name, workdir, snapshot, quiet, policy } = arguments.new;
-    let (config, past) = gabion_engine::prepare(store, policy.into(), snapshot.as_deref())?;
+    let (config, past) =
+        gabion_engine::prepare(store, policy.into(), snapshot.as_deref(), &Teller { is_quiet: quiet })?;
     summary::warn(&config);
     let run = Run::lasting(config, name, workdir, past);
     let started = gabion_engine::start_lasting(store, &run)?;

@@ -21,6 +21,7 @@ pub fn describe(stored: &Stored, tally: Option<Tally>) -> Value {
         "lasting": record.lasting,
         "created": record.created,
         "isolation": record.isolation,
+        "image": record.image.as_ref().map(|base| &base.name),
         "workspace": text::lossy(record.workspace.as_os_str().as_encoded_bytes()),
         "workspace_mode": record.workspace_mode,
         "command": record.command.iter().map(|word| text::lossy(word.as_encoded_bytes())).collect::<Vec<_>>(),

@@ -6,6 +6,7 @@ mod copy;
 mod diff;
 mod doctor;
 mod exec;
+mod images;
 mod inspect;
 mod lifecycle;
 mod listing;
@@ -31,6 +32,9 @@ use rustix::process::{Resource, Rlimit};
 
 use crate::arguments::{Arguments, Command};
 use crate::{FAILED, say};
+
+pub use inspect::size;
+pub use summary::warn;
 
 /// Returns the exit status.
 pub fn dispatch(command: Command) -> Result<u8> {
@@ -58,6 +62,7 @@ pub fn dispatch(command: Command) -> Result<u8> {
         Command::Snapshots(arguments) => return snapshots::snapshots(&reviewing()?, &arguments),
         Command::Rollback(arguments) => snapshots::rollback(&reviewing()?, &arguments),
         Command::Fork(arguments) => snapshots::fork(&reviewing()?, &arguments),
+        Command::Image { command } => return images::image(&store()?, command),
         Command::Rm(arguments) => return Ok(manage::rm(&reviewing()?, &arguments)),
         Command::Prune(arguments) => manage::prune(&reviewing()?, &arguments),
         Command::Why(arguments) => why::why(*arguments),
@@ -97,12 +102,16 @@ fn report(recoveries: Vec<Recovery>) {
 /// For a command that reads what sandboxes wrote.
 fn for_review(store: &Store) -> &Store {
     // Without it, only a file that the sandbox made unreadable is out of reach, and the error says so.
-    let _ = gabion_engine::reach_own_files();
-    // A walk holds a descriptor for each level of each layer.
+    let _ = gabion_engine::reach_own_files(store.has_had_images());
+    allow_many_descriptors();
+    store
+}
+
+/// A walk holds a descriptor for each level of each layer.
+fn allow_many_descriptors() {
     let Rlimit { current, maximum } = rustix::process::getrlimit(Resource::Nofile);
     let wanted = current.map(|current| current.max(8192).min(maximum.unwrap_or(u64::MAX)));
     let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: wanted, maximum });
-    store
 }
 
 /// Refuses while an earlier apply or undo is still half done.

@@ -2,17 +2,19 @@
 
 use gabion_base::Result;
 use gabion_engine::sandboxes::{self, Stored};
-use gabion_engine::{Run, Selection, Summary};
+use gabion_engine::{Afterwards, Run, Selection, Summary};
 use gabion_store::Store;
 
 use super::{agents, apply, diff, for_review, summary};
 use crate::attach::{Attachment, Interrupt};
+use crate::progress::Teller;
 use crate::{arguments, ask, say};
 
 pub fn run(store: &Store, arguments: arguments::Run) -> Result<u8> {
     let arguments::New { name, workdir: directory, snapshot, quiet, policy } = arguments.new;
     let selection = Selection { program: arguments.command.first().cloned(), ..policy.into() };
-    let prepare = || gabion_engine::prepare(store, selection.clone(), snapshot.as_deref());
+    let prepare =
+        || gabion_engine::prepare(store, selection.clone(), snapshot.as_deref(), &Teller { is_quiet: quiet });
     let (mut config, mut past) = prepare()?;
     if !quiet && agents::offer_login(store, &config, &arguments.command)? {
         (config, past) = prepare()?;
@@ -20,12 +22,12 @@ pub fn run(store: &Store, arguments: arguments::Run) -> Result<u8> {
     summary::warn(&config);
     let attachment = Attachment::new()?;
     let run = Run {
+        command: config.command(arguments.entrypoint, arguments.command)?,
         config,
         name,
-        command: arguments.command,
         directory,
         stdio: attachment.stdio(),
-        remove: arguments.rm,
+        afterwards: if arguments.rm { Afterwards::Remove } else { Afterwards::KeepForReview },
         past,
     };
     let news = gabion_engine::start(store, &run)?;

@@ -22,6 +22,7 @@ fn describe(store: &Store, saved: &Saved) -> Value {
         "source": saved.source,
         "created": saved.created,
         "workspace": listing::lossy(&saved.workspace),
+        "image": saved.image.as_ref().map(|base| &base.name),
         "with_project": saved.project.is_some(),
         "memory": false,
         "size_bytes": snapshot_size(store, saved),

@@ -7,7 +7,7 @@ use gabion_engine::agents::Agent;
 use gabion_engine::prune::EXPIRY;
 use gabion_engine::{Config, Resource, Run, Started, Summary};
 use gabion_policy::units::show_duration;
-use gabion_policy::{Rule, WorkspaceMode};
+use gabion_policy::{Binding, NetworkRule, Rule, WorkspaceMode};
 use gabion_review::Tally;
 
 use crate::say::{self, some_of};
@@ -36,10 +36,20 @@ pub fn banner(config: &Config, started: &Started) {
     let host_ports = settings.host_ports.iter().map(|port| format!("host port {port}"));
     let rules: Vec<String> =
         agents.chain(settings.allow.iter().map(ToString::to_string)).chain(host_ports).collect();
-    let only_for_secrets = settings
-        .secrets
-        .iter()
-        .filter(|_| rules.is_empty())
+    // A secret allows its whole destination, unless a rule says what may go there.
+    let is_ruled = |secret: &&Binding| {
+        let covers = |rule: &Rule| rule.allows(&secret.host, secret.port);
+        settings
+            .allow
+            .iter()
+            .any(|rule| matches!(rule, NetworkRule::Request(rule) if covers(rule.destination())))
+            || settings
+                .allow
+                .iter()
+                .chain(&settings.deny)
+                .any(|rule| matches!(rule, NetworkRule::Rule(rule) if covers(rule)))
+    };
+    let only_for_secrets = (settings.secrets.iter().filter(|secret| !is_ruled(secret)))
         .map(|secret| Rule::allowing(secret.host.clone(), secret.port).to_string());
     let rules: Vec<String> =
         only_for_secrets.collect::<BTreeSet<_>>().into_iter().chain(rules.clone()).collect();
@@ -47,7 +57,8 @@ pub fn banner(config: &Config, started: &Started) {
         0 => "no network".to_owned(),
         total => format!("network {}", some_of(&rules[..total.min(4)], total)),
     };
-    let mut parts = vec![format!("{}: process isolation", started.name), files.to_owned(), network];
+    let image = config.image.as_ref().map(|base| format!(" in {}", base.name)).unwrap_or_default();
+    let mut parts = vec![format!("{}: process isolation{image}", started.name), files.to_owned(), network];
     parts.extend(
         settings.publish.iter().map(|port| format!("port {} at 127.0.0.1:{}", port.port, port.host_port)),
     );

@@ -51,7 +51,11 @@ fn a_profile_is_chosen_by_the_commands_name_or_by_a_flag() {
         let script = format!("echo \"[${key}]\"");
         agent(&world, "", command, &script).says(&format!("network @{name}")).says("[gabionplaceholder");
         world.run(&format!("--agent {name}"), &script).says("[gabionplaceholder").never_says("has no key");
-        agent(&world, "--agent none", command, &script).says("no network").says("[]");
+        agent(&world, "--agent none", command, &script).says("no network").says(if is_in_image() {
+            "not found"
+        } else {
+            "[]"
+        });
         agent(&world, &format!("-e {key}"), command, &script).says(&format!("[{SECRET}]"));
         world.gabion(&format!("why --agent {name} {host}")).says("is allowed").says(&format!("gets {key}"));
     }
@@ -191,7 +195,7 @@ fn history_lasts_in_its_project_and_only_as_plain_files() {
     world.write("gabion.toml", "workspace-mode = 'none'");
     agent(&world, "--workspace-mode none", "claude", "echo other > ~/.claude/projects/other").ok();
     agent(&world, "", "claude", list).never_says("other");
-    world.host("rm gabion.toml; $GABION create --name box --agent claude; $GABION exec box -- touch ~/.claude/projects/new").ok();
+    world.host("rm gabion.toml; $GABION create --name box --agent claude; $GABION exec box -- sh -c 'touch ~/.claude/projects/new'").ok();
     world
         .host("$GABION stop box; sleep 0.1; $GABION prune --history; $GABION start box; $GABION stop box")
         .ok();
@@ -236,7 +240,7 @@ fn a_user_can_extend_a_profile_and_a_key_follows_its_server() {
     );
     assert_eq!(
         agent(&world, "", "claude", &script).ok(),
-        format!("fine\nfine\nin {} 1\n", world.project.display())
+        format!("fine\nfine\nin {} 1\n", world.inside(&world.project))
     );
     assert_eq!(upstream.count(SECRET), 1);
 

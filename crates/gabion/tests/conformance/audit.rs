@@ -11,7 +11,8 @@ fn every_one_of_a_thousand_static_programs_is_logged_and_no_failed_probe() {
     world.set("PATH", format!("/nowhere:{0}/first:/usr/bin:/bin:{0}/bin", world.home.display()));
     world.gabion("run -- probe spawn 1000").exits(0).says("1001 commands");
     let records = world.log("exec");
-    assert!(records.iter().all(|record| record["path"] == world.path("~/bin/probe").to_str().unwrap()));
+    let probe = world.path(if is_in_image() { "/usr/local/bin/probe" } else { "~/bin/probe" });
+    assert!(records.iter().all(|record| record["path"] == probe.to_str().unwrap()));
     let numbers: Vec<String> =
         records[1..].iter().map(|record| record["argv"][2].as_str().unwrap().to_owned()).collect();
     assert_eq!(numbers, (0..1000).map(|number| number.to_string()).collect::<Vec<_>>());
@@ -36,7 +37,9 @@ fn programs_run_by_descriptor_or_through_proc_are_logged() {
     let world = World::new();
     let by_descriptor =
         format!("probe syscall {} 5 '' 0 0 {} 5< /bin/true || true", libc::SYS_execveat, libc::AT_EMPTY_PATH);
-    world.run("-q", &format!("{by_descriptor}; /dev/fd/6 nothing 6< ~/bin/probe; /proc/self/exe -c :")).ok();
+    world
+        .run("-q", &format!("{by_descriptor}; /dev/fd/6 nothing 6< $(command -v probe); /proc/self/exe -c :"))
+        .ok();
     let paths: Vec<Value> = world.log("exec").iter().skip(2).map(|record| record["path"].clone()).collect();
     assert_eq!(paths, ["/usr/bin/true", "/dev/fd/6", "/proc/self/exe"]);
 }

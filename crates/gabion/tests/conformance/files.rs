@@ -6,7 +6,7 @@ fn the_project_is_at_its_path_and_the_hosts_copy_does_not_change() {
     world.host("mkdir d; echo old > d/file; echo old > other; chmod 700 .; chmod 600 other").ok();
     let before = world.snapshot();
     let shown = world.run("-q", "pwd; echo new > d/file; cat d/file other; rm -r d other; touch added").ok();
-    assert_eq!(shown, format!("{}\nnew\nold\n", world.project.display()));
+    assert_eq!(shown, format!("{}\nnew\nold\n", world.inside(&world.project)));
     assert_eq!(world.snapshot(), before);
 }
 
@@ -19,10 +19,14 @@ fn the_rest_of_the_host_is_not_there_unless_it_is_mounted() {
     for (probe, flags) in [
         ("cat ~/notes/diary", "--mount ~/notes"),
         ("cat link", "--show ~/notes/diary"),
-        ("cat ~/../beside", "--mount ../../beside"),
+        (&format!("cat {}/beside", world.root.display()), "--mount ../../beside"),
     ] {
         world.run("-q", probe).fails();
         assert_eq!(world.run(flags, probe).ok(), SECRET);
+    }
+    if is_in_image() {
+        world.run("-q", &format!("test ! -e {} -a ! -e /dev/kmsg", world.root.display())).ok();
+        return;
     }
     assert_eq!(world.run("-q", "ls -A ~").ok(), ".gitconfig\nbin\nproject\n");
     world.run("-q", "for path in /etc/shadow /etc/ssh /etc/machine-id /etc/ssl/private /var/log /run /boot /dev/kmsg; do test ! -e $path; done").ok();
@@ -54,7 +58,7 @@ fn each_workspace_mode_does_what_it_says() {
     let write = "cat file; printf new > file";
     world.run("--workspace-mode read-only", write).fails().says("old").says("Read-only");
     world.run("--workspace-mode none", &format!("cat {}", world.path("file").display())).fails();
-    assert_eq!(world.run("--workspace-mode none", "pwd").ok().trim(), world.home.to_str().unwrap());
+    assert_eq!(world.run("--workspace-mode none", "pwd").ok().trim(), world.inside(&world.home));
     world.run("--workspace-mode review --rm", write).ok();
     assert_eq!(world.read("file"), "old");
     world.run("--workspace-mode live", &format!("{write}; touch made")).exits(0).says("1 changed, 1 added");

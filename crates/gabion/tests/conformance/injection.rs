@@ -263,7 +263,7 @@ fn a_strict_client_accepts_the_gateways_certificate_and_each_sandbox_has_its_own
     let [first, second] =
         [(); 2].map(|()| world.run(&format!("{BOUND} --name same"), script).says("OK").ok());
     assert_ne!(first, second);
-    world.run("--allow api.test", "test ! -e /etc/gabion").ok();
+    world.run("--allow api.test", "test ! -e /etc/gabion/ca.crt").ok();
 }
 
 #[test]
@@ -362,7 +362,7 @@ fn a_lasting_sandbox_keeps_its_secret_through_restarts_and_forks_and_stores_only
     assert_eq!(world.read("~/asked"), "asked\n");
     world.exec("box", &format!("echo {SECRET}")).exits(125);
     world
-        .host("$GABION stop box; env -u KEY $GABION cp box:$HOME/saved ~/copy; env -u KEY $GABION start box")
+        .host("$GABION stop box; env -u KEY $GABION cp box:/etc/hosts ~/copy; env -u KEY $GABION start box")
         .exits(125)
         .says("is empty");
     world.gabion("start box").ok();

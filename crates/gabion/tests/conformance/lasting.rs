@@ -48,7 +48,10 @@ fn exec_has_the_streams_statuses_and_walls_of_run() {
     world.exec("box", "kill -TERM $$").exits(143);
     world.gabion("exec box -- nothing").exits(127).says("not found");
     world.gabion("exec bax -- true").exits(125).says("did you mean box?");
-    world.gabion("exec box -u root -- true").exits(125).says("no user root");
+    world
+        .gabion(if is_in_image() { "exec box -u other -- true" } else { "exec box -u root -- true" })
+        .exits(125)
+        .says("no user");
     world.host("$GABION exec box -u $($GABION exec box -- id -u) -- true").ok();
     world.exec("box", "cat .env").fails();
     world.exec("box", "probe greeting blocked.test:443").fails().says("gabion allow box blocked.test");
@@ -142,7 +145,9 @@ fn files_survive_a_stop_a_killed_supervisor_and_a_reboot() {
     world.write("~/.cargo/bin/tool", "");
     world.write("~/.npm/_cacache/index", "");
     world.write("gone", "");
-    world.host("PASSED=first $GABION create --name box -e SET=1 -e PASSED").ok();
+    world
+        .host(&format!("PASSED=primary $GABION create --name box -e SET=1 -e PASSED {}", tools_in_image()))
+        .ok();
     let places = "file ~/file /tmp/file ~/.cargo/file ~/.npm/_cacache/file";
     world.exec("box", &format!("rm gone; for file in {places}; do echo a > $file; done; (trap 'echo b >> file; exit' TERM; touch /tmp/up; sleep 600 & wait) & until test -e /tmp/up; do sleep 0.01; done")).ok();
     let check = format!("test ! -e gone; test -e ~/.cargo/bin/tool; cat {places} | xargs; echo $SET$PASSED");
@@ -159,7 +164,7 @@ fn files_survive_a_stop_a_killed_supervisor_and_a_reboot() {
     assert_eq!(state(&world), "stopped");
     world.gabion("start box").exits(0).says("PASSED is not set");
     assert_eq!(world.exec("box", &check).ok(), "a b a a a a\n1\n");
-    assert!(world.host("grep -rl -e first -e second $GABION_HOME/sandboxes").fails().stdout.is_empty());
+    assert!(world.host("grep -rl -e primary -e second $GABION_HOME/sandboxes").fails().stdout.is_empty());
     world.gabion("reset box").ok();
     world.exec("box", &format!("test -e gone; for file in {places}; do test ! -e $file; done")).ok();
     world.gabion("rm box").ok();
@@ -186,7 +191,9 @@ fn pause_holds_every_process_still() {
     let world = World::new();
     world.create("box", "");
     world.exec("box", TICKER).ok();
-    let ticks = || world.host("wc -c < $GABION_HOME/sandboxes/box/tmp/ticks").ok();
+    let ticks = || {
+        world.host("cat $(find $GABION_HOME/sandboxes/box -name ticks 2> /dev/null) /dev/null | wc -c").ok()
+    };
     world.gabion("pause box").ok();
     let before = ticks();
     world.exec("box", "true").exits(125).says("gabion resume box");
@@ -293,7 +300,11 @@ fn cp_copies_trees_both_ways_and_follows_no_link_out() {
         .host("ln -s ../private way; $GABION cp box:/tmp/trap/link/planted way/")
         .exits(125)
         .says("leads out");
-    world.gabion("cp ../tree box:/usr").exits(125).says("Read-only");
+    world.gabion("cp ../tree box:/usr").exits(125).says(if is_in_image() {
+        "Permission denied"
+    } else {
+        "Read-only"
+    });
     world.gabion("cp a b").exits(125).says("NAME:PATH");
     assert_eq!(world.host("$GABION cp box:/tmp/pointer ~/out; test -L ~/out; ls ~/private").ok(), "decoy\n");
 }
@@ -354,7 +365,7 @@ fn a_restart_copes_with_what_either_side_did_to_the_home_directory() {
     world.project = world.path("~/code/shop");
     world.write("~/.npmrc", "fund=old\n");
     world.create("box", "");
-    world.exec("box", "cd; mv code moved; ln -s moved code; mkdir -p .cache/pip; echo own > .cache/pip/file; echo '# own' >> .gitconfig").ok();
+    world.exec("box", "cd; mkdir -p code; mv code moved; ln -s moved code; mkdir -p .cache/pip; echo own > .cache/pip/file; echo '# own' >> .gitconfig").ok();
     world.host("mkdir -p ~/.cache/pip; echo fund=new > ~/.npmrc; $GABION snapshot box saved").ok();
     assert_eq!(
         world.exec("box", "test -e file; cd; cat .cache/pip/file .npmrc; tail -1 .gitconfig").ok(),

@@ -34,14 +34,18 @@ fn the_workload_has_no_privileges() {
     let status = World::new()
         .run("-q", "grep -E '^(Cap|NoNewPrivs|Seccomp:)' /proc/self/status; grep Seccomp: /proc/1/status")
         .ok();
-    assert_eq!(status.matches("\t0000000000000000\n").count(), 5, "{status}");
-    assert!(status.ends_with("NoNewPrivs:\t1\nSeccomp:\t2\nSeccomp:\t2\n"), "{status}");
+    // In an image, `sudo` can gain what root has there.
+    assert_eq!(status.matches("\t0000000000000000\n").count(), 5 - usize::from(is_in_image()), "{status}");
+    assert!(
+        status.ends_with(&format!("NoNewPrivs:\t{}\nSeccomp:\t2\nSeccomp:\t2\n", u8::from(!is_in_image()))),
+        "{status}"
+    );
 }
 
 #[test]
 fn the_workload_is_the_caller_but_never_root() {
     let world = World::new();
-    let expected = if is_root() { "1000\n".to_owned() } else { world.host("id -u").ok() };
+    let expected = if is_root() || is_in_image() { "1000\n".to_owned() } else { world.host("id -u").ok() };
     assert_eq!(world.run("-q", "id -u; id -un > /dev/null").ok(), expected);
     let running = world.start("-q", "echo up; cat");
     // The first is the supervisor.
@@ -132,7 +136,10 @@ fn the_hosts_sockets_cannot_be_reached() {
     let _listeners = ["host.sock", "~/shared/host.sock", "~/bin/host.sock"]
         .map(|path| std::os::unix::net::UnixListener::bind(world.path(path)).unwrap());
     for flags in ["--mount ~/shared", "--mount ~/shared:cow --workspace-mode read-only"] {
-        for path in ["host.sock", "~/shared/host.sock", "~/bin/host.sock"] {
+        for path in ["host.sock", "~/shared/host.sock", "~/bin/host.sock"]
+            .into_iter()
+            .take(if is_in_image() { 2 } else { 3 })
+        {
             world.run(flags, &format!("test -S {path} || exit 125; probe unix {path}")).fails();
             world.host(&format!("probe unix {path}")).ok();
         }

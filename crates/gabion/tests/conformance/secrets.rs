@@ -45,7 +45,8 @@ fn hide_takes_names_and_paths() {
         ("/usr/bin/yes", "/usr/bin/yes"),
         ("/etc/ssl", "/etc/ssl/certs/ca-certificates.crt"),
     ];
-    for (pattern, file) in cases {
+    // An image has none of the last three of the host.
+    for (pattern, file) in &cases[..cases.len() - if is_in_image() { 3 } else { 0 }] {
         world.run(&format!("--mount ~/data --hide {pattern}"), &format!("cat {file}")).fails();
         world.run("--mount ~/data", &format!("cat {file} > /dev/null")).ok();
     }

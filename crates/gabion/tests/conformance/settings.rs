@@ -133,7 +133,11 @@ fn why_explains_hosts_and_paths() {
         (".env", "hidden", "--show"),
         ("--show .env .env", "visible", "held for review"),
         ("~/notes", "hidden", "--mount"),
-        ("/usr/bin/env", "visible", "read-only"),
+        if is_in_image() {
+            ("/usr/bin/env", "hidden", "--mount")
+        } else {
+            ("/usr/bin/env", "visible", "read-only")
+        },
         ("../../state/logs", "hidden", "own state"),
     ];
     for (subject, verdict, detail) in cases {

@@ -13,8 +13,9 @@ fn a_snapshot_holds_every_area_and_outlives_its_source() {
         world.write("~/.cargo/bin/tool", "");
         world.write("~/.npm/_cacache/index", "");
         world.host("mkdir dir; touch gone dir/old").ok();
-        world.create("box", "");
-        let places = "file ~/file /tmp/file ~/.cargo/file";
+        world.create("box", tools_in_image());
+        let (places, saved) =
+            ("file ~/file /tmp/file ~/.cargo/file", format!("--snapshot saved {}", tools_in_image()));
         let write = |text: &str| format!("for file in {places}; do echo {text} > $file; done");
         world.exec("box", &format!("rm -r gone dir; mkdir dir; {}; {background}", write("saved"))).ok();
         world.gabion("snapshot box saved").exits(0).says("no processes or memory");
@@ -23,13 +24,13 @@ fn a_snapshot_holds_every_area_and_outlives_its_source() {
             format!("test ! -e gone -a ! -e dir/old -a -e ~/.npm/_cacache/index; cat {places} | sort -u");
         world.exec("box", &write("later")).ok();
         assert_eq!(world.gabion("stats --json").json()[0]["processes"], u8::from(background != "true"));
-        assert_eq!(world.run("--snapshot saved", &check).says("no changes").ok(), "saved\n");
+        assert_eq!(world.run(&saved, &check).says("no changes").ok(), "saved\n");
         world.gabion("rollback box svaed").exits(125).says("did you mean saved?");
         world.gabion("rollback box saved").ok();
         assert_eq!(world.exec("box", &check).ok(), "saved\n");
 
         world.host("$GABION rm --force box; $GABION prune --force").ok();
-        world.create("next", "--snapshot saved");
+        world.create("next", &saved);
         world.exec("next", &write("later")).ok();
         world.host("$GABION snapshots rm saved; $GABION prune; $GABION reset next").ok();
         assert_eq!(world.exec("next", &check).ok(), "saved\n");

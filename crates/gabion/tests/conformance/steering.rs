@@ -114,6 +114,23 @@ fn deny_also_ends_an_upload_that_has_been_answered_and_a_push_that_was_not_read(
 }
 
 #[test]
+fn no_advice_and_no_lifted_denial_voids_a_rule_on_requests() {
+    let Some((mut world, upstream)) = start() else { return };
+    world.set("KEY", SECRET);
+    let flags = "--secret KEY@api.test --secret KEY@api.test:8443 --allow api.test:443/docs/**";
+    world.gabion(&format!("create --name box {flags}")).says("network api.test:8443, api.test:443/docs/**");
+    world.exec("box", "curl -s http://api.test").fails().says("gabion allow box api.test:80");
+    world.gabion("deny box api.test").ok();
+    world.gabion("allow box api.test").ok();
+    for restart in ["true", "$GABION stop box; $GABION start box"] {
+        world.host(restart).ok();
+        world.exec("box", "curl -sf https://api.test/docs/a; ! curl -sf https://api.test/admin").ok();
+    }
+    assert!(!upstream.saw("/admin"));
+    world.run("--allow api.test:9", "curl -s http://api.test:9").fails().says("api.test:9: cannot connect");
+}
+
+#[test]
 fn a_first_rule_on_requests_restarts_an_idle_sandbox_and_is_refused_by_a_busy_one() {
     let Some((world, _upstream)) = start() else { return };
     world.create("box", "--allow other.test");

@@ -2,6 +2,7 @@
 // Each test program uses a part of this.
 #![allow(dead_code)]
 
+pub mod images;
 pub mod network;
 pub mod terminal;
 pub mod web;
@@ -31,6 +32,20 @@ pub static GABION: LazyLock<PathBuf> = LazyLock::new(|| {
 });
 pub static PROBE: LazyLock<PathBuf> =
     LazyLock::new(|| std::env::var_os("GABION_TEST_PROBE").map_or_else(build_probe, PathBuf::from));
+
+/// With this, every sandbox runs in an image of that `images` directory. Its name leads no pull off this machine.
+static IMAGES: LazyLock<Option<PathBuf>> =
+    LazyLock::new(|| std::env::var_os("GABION_TEST_IMAGES").map(PathBuf::from));
+const SETTINGS: &str = "~/.config/gabion/config.toml";
+
+/// The flags that give an image the toolchain and the cache that some tests make.
+pub fn tools_in_image() -> &'static str {
+    if is_in_image() { "--mount ~/.cargo:cow --mount ~/.npm:cow" } else { "" }
+}
+
+pub fn is_in_image() -> bool {
+    IMAGES.is_some()
+}
 
 fn build_probe() -> PathBuf {
     let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/support/probe.rs");
@@ -150,7 +165,15 @@ impl World {
             "~/.gitconfig",
             "[user]\n\tname = Test\n\temail = test@example.test\n[init]\n\tdefaultBranch = main\n",
         );
+        is_in_image().then(|| world.write(SETTINGS, ""));
         world
+    }
+
+    /// Where a sandbox has a path of the host's.
+    pub fn inside(&self, path: impl AsRef<Path>) -> String {
+        let path = path.as_ref().display().to_string();
+        let moved = path.replace(self.project.to_str().unwrap(), "/workspace");
+        if is_in_image() { moved.replace(self.home.to_str().unwrap(), "/home/tester") } else { path }
     }
 
     pub fn set(&mut self, name: &str, value: impl AsRef<Path>) {
@@ -164,7 +187,8 @@ impl World {
 
     pub fn write(&self, path: &str, content: impl AsRef<[u8]>) {
         fs::create_dir_all(self.path(path).parent().unwrap()).unwrap();
-        fs::write(self.path(path), content).unwrap();
+        let image = if path == SETTINGS && is_in_image() { "\nimage = 'localhost:1/suite'\n" } else { "" };
+        fs::write(self.path(path), [content.as_ref(), image.as_bytes()].concat()).unwrap();
     }
 
     pub fn write_script(&self, path: &str, body: &str) {
@@ -182,6 +206,11 @@ impl World {
     }
 
     pub fn command(&self, program: impl AsRef<Path>) -> Command {
+        if let Some(images) = IMAGES.as_ref().filter(|_| !self.state.join("images").exists()) {
+            fs::create_dir_all(&self.state)
+                .and_then(|()| std::os::unix::fs::symlink(images, self.state.join("images")))
+                .unwrap();
+        }
         let mut command = Command::new(program.as_ref());
         command
             .env_clear()

@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use rustix::io::Errno;
 
 use super::{bpf, rules};
-use crate::sys;
+use crate::{Confinement, sys};
 
 /// A directory descriptor of the caller, and the address of a path relative to it.
 type PathAt = (i32, u64);
@@ -38,8 +38,8 @@ pub struct Listener(pub OwnedFd);
 
 impl Listener {
     /// Filters the calling process and all that it starts. Another process must take the listener.
-    pub fn install(forbid_set_id: bool) -> io::Result<Self> {
-        sys::install_notifying_filter(&bpf::compile(&rules::audited(forbid_set_id))).map(Self)
+    pub fn install(confinement: Confinement) -> io::Result<Self> {
+        sys::install_notifying_filter(&bpf::compile(&rules::audited(confinement))).map(Self)
     }
 
     /// `None` if the caller was interrupted or killed first.

@@ -7,6 +7,7 @@ use libc::*;
 use super::bpf::Action::{Allow, Fail, Notify};
 use super::bpf::Test::{HasAny, Is};
 use super::bpf::{Action, Rule, Table, Test};
+use crate::{Confinement, Users};
 
 // Newer than some of libc's tables. From 424 on, every architecture has the same numbers.
 const SYS_CACHESTAT: c_long = 451;
@@ -163,8 +164,17 @@ fn without_set_id() -> Vec<(c_long, Rule)> {
     current.into_iter().chain(legacy).collect()
 }
 
+/// With one id these could only fail. An error number of 0 is success.
+#[rustfmt::skip]
+const PRETENDED: &[c_long] = &[
+    SYS_fchown, SYS_fchownat, SYS_setuid, SYS_setgid, SYS_setreuid, SYS_setregid, SYS_setresuid, SYS_setresgid,
+    SYS_setgroups,
+    #[cfg(target_arch = "x86_64")] SYS_chown,
+    #[cfg(target_arch = "x86_64")] SYS_lchown,
+];
+
 /// The workload's filter: the allow-list, the calls that PID 1 sees first, and any ban on set-id files.
-pub(super) fn audited(forbid_set_id: bool) -> Table {
+pub(super) fn audited(Confinement { users, forbid_set_id }: Confinement) -> Table {
     let calls = [
         SYS_execve,
         SYS_execveat,
@@ -177,6 +187,9 @@ pub(super) fn audited(forbid_set_id: bool) -> Table {
     ];
     let mut table = allow_list();
     table.rules.extend(calls.map(|call| (call, Notify.into())));
+    if users == Users::Pretended {
+        table.rules.extend(PRETENDED.iter().map(|call| (*call, Fail(0).into())));
+    }
     if forbid_set_id {
         table.rules.extend(without_set_id());
     }

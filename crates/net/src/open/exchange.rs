@@ -235,6 +235,19 @@ impl Exchange {
             .inspect_err(|cause| self.record.reason = Some(Error::cannot("get a reply", cause).message))
             .map_err(failure)?;
         self.record.status = Some(response.status().as_u16());
+        if [401, 403].contains(&response.status().as_u16())
+            && self.record.secrets.is_empty()
+            && !self.record.dropped.is_empty()
+        {
+            let kept_back = format!(
+                "it refused a request whose own {} was kept back",
+                text::escape(self.record.dropped.join(", "))
+            );
+            link.complain(
+                Error::new(kept_back)
+                    .fix("a host that has a secret gets no other credential; send the placeholder"),
+            );
+        }
         if let Some(token) = self.token.take().filter(|_| response.status() == StatusCode::UNAUTHORIZED) {
             link.shared.keyring.note_rejected(token);
         }

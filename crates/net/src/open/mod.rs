@@ -32,7 +32,7 @@ use crate::gateway::{Notice, Shared, lock};
 use crate::inspect::{Forwarding, MAX_HELD, Violation};
 use body::Upload;
 use framing::Strict;
-use patient::Patient;
+pub(crate) use patient::Patient;
 use websocket::Tunnel;
 
 const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(30);

@@ -7,7 +7,7 @@ use std::task::{Context, Poll};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 /// Discards what is written once the server has gone. Reading then finds its answer, and the end.
-pub(super) struct Patient<T>(pub T);
+pub(crate) struct Patient<T>(pub T);
 
 fn or_discarded<T>(outcome: Poll<io::Result<T>>, discarded: T) -> Poll<io::Result<T>> {
     outcome.map(|outcome| match outcome {

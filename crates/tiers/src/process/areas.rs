@@ -10,7 +10,7 @@ use gabion_policy::paths::{below, is_within};
 use gabion_store::{Area, Part, Place, Sandbox, Stack};
 use rustix::fs::{self, AtFlags, FileType, Mode};
 
-use crate::view::{Request, Role};
+use crate::view::{Inside, Request, Role};
 
 /// The sandbox's own directory is the first source of every plan.
 pub(super) const OWN: usize = 0;
@@ -96,6 +96,14 @@ impl<'a> Areas<'a> {
         }
         let below = self.layers(target).first().and_then(|layer| fs::stat(layer).ok());
         self.make(name, below.map_or(mode, |below| below.st_mode & 0o7777), modified).map(PathBuf::from)
+    }
+
+    /// The same for the root of an image, which is root's.
+    pub fn root(&self, inside: &Inside) -> Result<PathBuf> {
+        let directory = self.directory(Path::new("/"), "root", 0o755, None)?;
+        let Ids { uid, gid } = inside.base.map.on_host(Ids::ROOT, Ids::of_caller());
+        let given = entry::give_owner((self.own.sandbox.as_fd(), directory.as_os_str()), (uid, gid));
+        given.cannot_on("make", self.own.sandbox.path().join(&directory)).map(|()| directory)
     }
 
     fn make(&self, name: &str, mode: u32, modified: Option<Time>) -> Result<String> {

@@ -9,12 +9,13 @@ use gabion_base::{Context, Error, Result, text};
 use gabion_jail::{Content, Entry, Ids, Layer, MaskKind, Overlay, Place, Plan, Source};
 use gabion_policy::paths::{self, below, is_within};
 use gabion_policy::{Access, secrets};
-use gabion_store::{Area, CachedDirectory};
+use gabion_store::{Area, CachedDirectory, Shelf};
 
 use super::areas::{Areas, OWN, Own};
+use super::image;
 use super::masks::{Mask, Masker, STORED_LAYER};
 use super::split::{Method, Part, split};
-use crate::view::{Cover, Request, Role, Share, View};
+use crate::view::{Cover, Inside, Request, Role, Share, View};
 
 const DEVICES: [&str; 6] = ["/dev/full", "/dev/null", "/dev/random", "/dev/tty", "/dev/urandom", "/dev/zero"];
 const DEVICE_LINKS: [(&str, &str); 5] = [
@@ -84,7 +85,10 @@ impl Layout {
         let plan = Plan {
             hostname: request.name.to_owned(),
             largest_file: sizes.largest_file,
-            forbid_set_id: view.shares.iter().any(|share| share.access == Access::ReadWrite),
+            forbid_set_id: view
+                .shares
+                .iter()
+                .any(|share| share.access == Access::ReadWrite && share.role != Role::Step),
             ..Plan::default()
         };
         let layout = Self { plan, areas: Vec::new(), stored_masks: Vec::new() };
@@ -95,9 +99,13 @@ impl Layout {
             areas,
             shares: parts.iter().map(|part| part.share.clone()).collect(),
         };
-        builder.add_own_directories()?;
+        builder.source(builder.areas.open_up()?, true, None, false);
+        if view.image.is_none() {
+            builder.add_own_directories()?;
+        }
         builder.add_generated();
         builder.add_parts(parts)?;
+        view.image.iter().try_for_each(|inside| builder.add_image(inside))?;
         // Stable, so that a cover stays after the mount that it covers.
         builder.layout.plan.entries.sort_by_cached_key(|entry| entry.path.iter().count());
         Ok(Self { areas: builder.areas.into_all(), ..builder.layout })
@@ -119,7 +127,15 @@ impl<'a> Builder<'a> {
     }
 
     fn source(&mut self, path: &Path, is_directory: bool, owner: Option<Ids>, must_own: bool) -> usize {
-        self.layout.plan.sources.push(Source { path: path.to_owned(), is_directory, owner, must_own });
+        let is_written_through =
+            self.shares.iter().any(|share| share.source == path && share.access == Access::ReadWrite);
+        self.layout.plan.sources.push(Source {
+            path: path.to_owned(),
+            is_directory,
+            owner,
+            must_own,
+            is_written_through,
+        });
         self.layout.plan.sources.len() - 1
     }
 
@@ -130,8 +146,8 @@ impl<'a> Builder<'a> {
         }
         let about = share.source.metadata().cannot_on("share", &share.source)?;
         let must_own = share.role >= Role::Workspace && share.access != Access::ReadOnly;
-        let owner = Ids { uid: about.uid(), gid: about.gid() };
-        Ok(Place::Source(self.source(path, is_directory, Some(owner), must_own), PathBuf::new()))
+        let owner = Some(Ids { uid: about.uid(), gid: about.gid() }).filter(|_| share.role != Role::Step);
+        Ok(Place::Source(self.source(path, is_directory, owner, must_own), PathBuf::new()))
     }
 
     /// The layers that a snapshot or an earlier life left at `target`.
@@ -144,7 +160,6 @@ impl<'a> Builder<'a> {
     }
 
     fn add_own_directories(&mut self) -> Result<()> {
-        self.source(self.areas.open_up()?, true, None, false);
         for (name, mode, target) in [("tmp", 0o1777, Path::new("/tmp")), ("home", 0o700, &self.view.home)] {
             if self.holder(target).is_some_and(|share| share.role >= Role::Workspace)
                 || target == Path::new("/")
@@ -169,6 +184,28 @@ impl<'a> Builder<'a> {
             }
             self.entry(target, Content::Bind { from, is_directory: true, writable: true });
         }
+        Ok(())
+    }
+
+    fn add_image(&mut self, inside: &Inside) -> Result<()> {
+        let (top, index) = (Path::new("/"), self.layout.plan.overlays.len());
+        let additions = image::rebase(&mut self.layout.plan.entries, inside);
+        let shelf = self.source(&self.request.store.shelf(Shelf::Unpacked), true, None, false);
+        let unpacked = inside.base.layers.iter().map(|id| Layer::Stored(Place::Source(shelf, id.into())));
+        let layers =
+            self.frozen_layers(top).into_iter().chain([Layer::Mask(additions)]).chain(unpacked).collect();
+        let changes = self.areas.root(inside)?;
+        self.areas.add(top, Role::System, changes.clone());
+        let upper = Some(self.areas.upper(changes, index)?);
+        let plan = &mut self.layout.plan;
+        plan.overlays.push(Overlay {
+            label: inside.base.name.clone().into(),
+            layers,
+            upper,
+            follows_host: false,
+        });
+        plan.inherited.extend(self.areas.has_past(top).then(|| top.to_owned()));
+        plan.root = Some(index);
         Ok(())
     }
 
@@ -209,7 +246,8 @@ impl<'a> Builder<'a> {
     /// The mount points in `share` that the host lacks, by their paths on the host.
     fn missing_mount_points(&self, share: &Share) -> Vec<(PathBuf, bool)> {
         let inner = self.shares.iter().map(|inner| (inner.target.as_path(), inner.is_directory));
-        let home = Some((self.view.home.as_path(), true)).filter(|_| share.role < Role::Workspace);
+        let home = Some((self.view.home.as_path(), true))
+            .filter(|_| share.role < Role::Workspace && self.view.image.is_none());
         let on_host = |(target, is_directory): (&Path, bool)| {
             let path =
                 share.source.join(below(target, &share.target).filter(|rest| !rest.as_os_str().is_empty())?);

@@ -57,7 +57,7 @@ impl<'a> Mask<'a> {
         if let Some(parent) = path.parent() {
             self.directory(parent);
         }
-        self.entries.push(MaskEntry { path: path.to_owned(), kind });
+        self.entries.push(MaskEntry { path: path.to_owned(), kind, owner: None });
     }
 
     fn cover(&mut self, path: &Path, cover: &Cover) {

@@ -1,6 +1,7 @@
 //! The `process` tier: the guest is a fork of the supervisor, in a jail on the host's kernel.
 
 mod areas;
+mod image;
 mod layout;
 mod masks;
 mod split;

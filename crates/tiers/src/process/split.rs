@@ -83,7 +83,7 @@ pub(super) fn split(share: Share, view: &View, mounts: &MountTable, parts: &mut 
             }
             _ => continue,
         };
-        entries.push(MaskEntry { path: name.into(), kind });
+        entries.push(MaskEntry { path: name.into(), kind, owner: None });
     }
     if !is_root {
         parts.push(Part { share, method: Method::Rebuilt(entries) });

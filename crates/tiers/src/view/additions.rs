@@ -13,7 +13,7 @@ use super::dotfiles::read_scrubbed;
 use super::expand::in_real_parent;
 use super::links::Links;
 use super::tools::Tools;
-use super::{Request, Role, Share, View};
+use super::{Request, Role, Share, View, has_program};
 
 /// How far a directory of settings is searched for links.
 const LINK_DEPTH: usize = 4;
@@ -34,15 +34,20 @@ pub struct Additions {
     pub histories: Vec<(PathBuf, PathBuf)>,
     /// The files that secrets are read from, with no link in their paths.
     pub secret_files: Vec<PathBuf>,
+    /// It is a step of a build, so what it writes becomes part of an image.
+    pub is_step: bool,
+    /// The step's mounts: where each is in the state directory, and inside.
+    pub of_step: Vec<(PathBuf, PathBuf, Access)>,
 }
 
 pub(super) fn add(view: &mut View, request: &Request<'_>, links: &Links<'_>) {
     let additions = request.additions;
     for program in &additions.programs {
-        let Some(real) = view.follow(links, program) else { continue };
-        // A script from npm needs the packages beside it.
-        let packages = real.ancestors().filter(|above| above.ends_with("node_modules")).last();
-        Tools { view, links }.share(packages.unwrap_or(&real), Depth::TopLevel);
+        add_program(view, links, program);
+    }
+    for (source, target, access) in &additions.of_step {
+        let share = Share::in_place(target.clone(), source.is_dir(), Role::Step);
+        view.shares.push(Share { source: source.clone(), access: *access, ..share });
     }
     // `None` where the sandbox sees the host's own.
     let place = |view: &View, path: &Path| {
@@ -79,6 +84,37 @@ pub(super) fn add(view: &mut View, request: &Request<'_>, links: &Links<'_>) {
         };
         view.shares.extend(place(view, target).map(share));
     }
+}
+
+fn add_program(view: &mut View, links: &Links<'_>, program: &Path) {
+    let Ok(found) = links.resolve(program) else { return };
+    // A script from npm needs the packages beside it.
+    let whole =
+        found.path.ancestors().filter(|above| above.ends_with("node_modules")).last().unwrap_or(&found.path);
+    let is_shared = view.share_showing(&found.path).is_some();
+    let Some(inside) = &mut view.image else {
+        view.symlinks.extend(found.links.iter().cloned());
+        Tools { view, links }.share(whole, Depth::TopLevel);
+        return;
+    };
+    let Some(name) = program
+        .file_name()
+        .map(Path::new)
+        .filter(|name| !is_shared && !has_program(&inside.base, &inside.root, name))
+    else {
+        return;
+    };
+    let place = Path::new("/opt/gabion").join(name).join(whole.file_name().unwrap_or_default());
+    let within = below(&found.path, whole).unwrap_or(Path::new(""));
+    let own = Some(inside.place(program)).filter(|own| !inside.root.has(own));
+    let links = own.into_iter().chain([Path::new("/usr/local/bin").join(name)]);
+    inside.symlinks.extend(links.map(|link| (link, gabion_policy::paths::join(&place, within))));
+    let depth = whole.is_dir().then_some(Depth::TopLevel);
+    view.shares.push(Share {
+        source: whole.to_owned(),
+        depth,
+        ..Share::in_place(place, whole.is_dir(), Role::Tool)
+    });
 }
 
 fn is_secret(path: &Path) -> bool {

@@ -53,7 +53,7 @@ fn blocks(pem: &[u8]) -> impl Iterator<Item = &[u8]> {
 }
 
 /// The CAs of the system, of the user's variables and of the files `named`. Any key beside them is left out.
-fn of_host(named: &[PathBuf]) -> Vec<u8> {
+fn in_files(named: &[PathBuf]) -> Vec<u8> {
     let mut files: Vec<PathBuf> = CA_VARIABLES.iter().copied().filter_map(path_from_env).collect();
     files.extend(system_bundles().into_iter().chain(named.iter().cloned()));
     files.sort_unstable();
@@ -86,17 +86,66 @@ fn pem(certificate: &[u8]) -> Vec<u8> {
     lines.join(&b'\n')
 }
 
-pub(super) fn add(view: &mut View, authority: &[u8]) {
-    view.roots = (of_host(&view.named_certificates), directories(view));
+/// What Gabion's own requests trust.
+pub fn of_host() -> (Vec<u8>, Vec<PathBuf>) {
+    (in_files(&[]), directories(&View::default()))
+}
+
+/// An image has CAs of its own. A host that names others is likely behind a proxy that needs them.
+fn add_to_image(view: &mut View, authority: Option<&[u8]>) {
+    if authority.is_none() && !view.image.as_ref().is_some_and(|inside| inside.names_certificates) {
+        return;
+    }
+    view.roots = (in_files(&view.named_certificates), directories(view));
+    let Some(inside) = &mut view.image else { return };
+    let real = |path: &Path| inside.root.resolve(path).ok().filter(|real| inside.root.stat(real).is_some());
+    let mut bundles: Vec<PathBuf> = SYSTEM_BUNDLES.iter().filter_map(|path| real(Path::new(path))).collect();
+    bundles.dedup();
+    let own = bundles.first().map(|path| inside.root.read(path, LARGEST_FILE)).unwrap_or_default();
+    let bundle = [&own[..], b"\n", &view.roots.0, &authority.map(pem).unwrap_or_default()].concat();
+    let mut files = vec![(PathBuf::from(BUNDLE), bundle.clone())];
+    if let Some(authority) = authority {
+        files.extend(
+            bundles.into_iter().map(|path| (path, bundle.clone())).chain([(OWN.into(), pem(authority))]),
+        );
+        let java = inside.base.environment.iter().filter_map(|entry| entry.strip_prefix("JAVA_HOME="));
+        let stores = java.map(PathBuf::from).flat_map(stores_of).chain(SYSTEM_KEY_STORES.map(PathBuf::from));
+        let with_authority = |store: PathBuf| {
+            Some((with_certificate(&inside.root.read(&store, LARGEST_FILE), authority)?, store))
+        };
+        files.extend(
+            stores
+                .filter_map(|store| real(&store))
+                .filter_map(with_authority)
+                .map(|(content, store)| (store, content)),
+        );
+    }
+    inside
+        .files
+        .extend(files.into_iter().map(|(path, content)| (Path::new("/").join(path), (0o644, content))));
+}
+
+/// `None` if the store is encrypted, and is better left as it is.
+fn with_certificate(store: &[u8], authority: &[u8]) -> Option<Vec<u8>> {
+    let certificates = [certificates_in(store), vec![authority]].concat();
+    (certificates.len() > 1).then(|| key_store(&certificates))
+}
+
+fn stores_of(java: PathBuf) -> [PathBuf; 2] {
+    ["lib", "jre/lib"].map(|part| java.join(part).join("security/cacerts"))
+}
+
+pub(super) fn add(view: &mut View, authority: Option<&[u8]>) {
+    if view.image.is_some() {
+        return add_to_image(view, authority);
+    }
+    let Some(authority) = authority else { return };
+    view.roots = (in_files(&view.named_certificates), directories(view));
     let bundle = [&view.roots.0[..], &pem(authority)].concat();
     // For the programs that read no variable, or that are started without them.
     let mut replacements: Vec<_> = system_bundles().into_iter().map(|path| (path, bundle.clone())).collect();
     for store in key_stores() {
-        let content = read(&store);
-        let mut certificates = certificates_in(&content);
-        certificates.push(authority);
-        // With none found it is encrypted, and is better left as it is.
-        replacements.extend((certificates.len() > 1).then(|| (store, key_store(&certificates))));
+        replacements.extend(with_certificate(&read(&store), authority).map(|content| (store, content)));
     }
     for (path, content) in replacements {
         let is_shown =
@@ -118,9 +167,10 @@ fn key_stores() -> Vec<PathBuf> {
         .map(|directory| directory.join("java"))
         .filter(|path| path.exists());
     let homes = programs.filter_map(|java| Some(java.canonicalize().ok()?.parent()?.parent()?.to_owned()));
-    let inner = |home: PathBuf| ["lib", "jre/lib"].map(|part| home.join(part).join("security/cacerts"));
-    let stores =
-        homes.chain(path_from_env("JAVA_HOME")).flat_map(inner).chain(SYSTEM_KEY_STORES.map(PathBuf::from));
+    let stores = homes
+        .chain(path_from_env("JAVA_HOME"))
+        .flat_map(stores_of)
+        .chain(SYSTEM_KEY_STORES.map(PathBuf::from));
     let mut found: Vec<_> =
         stores.filter(|path| path.exists()).filter_map(|path| path.canonicalize().ok()).collect();
     found.sort_unstable();

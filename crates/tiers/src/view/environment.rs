@@ -27,7 +27,9 @@ const NO_RETRIES: [(Preset, &str); 4] = [
     (Preset::Pip, "PIP_RETRIES"),
     (Preset::Pip, "UV_HTTP_RETRIES"),
 ];
-const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+/// Of the host's own, an image gets only these and the mirrors.
+const PASSED_TO_IMAGE: [&str; 5] = ["CI", "COLORTERM", "NO_COLOR", "TERM", "TZ"];
+pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
 /// The variables that decide what a sandbox gets of the host, and that it keeps from one start to the next.
 pub fn kept_names() -> impl Iterator<Item = &'static str> {
@@ -50,16 +52,26 @@ pub(super) fn build(request: &Request<'_>, view: &View) -> Vec<OsString> {
     let (mut variables, user): (BTreeMap<String, OsString>, &str) = (BTreeMap::new(), &view.user);
     let mut set = |name: &str, value: OsString| variables.insert(name.to_owned(), value);
     set("PATH", DEFAULT_PATH.into());
-    kept_variables().for_each(|(name, value)| drop(set(name, value)));
+    let is_step = request.additions.is_step;
+    let suits = |name: &str| {
+        view.image.is_none() || MIRRORS.contains(&name) || (PASSED_TO_IMAGE.contains(&name) && !is_step)
+    };
+    kept_variables().filter(|(name, _)| suits(name)).for_each(|(name, value)| drop(set(name, value)));
     if view.outer.as_ref().is_some_and(|(root, _)| root != request.workspace) {
         set("GIT_DISCOVERY_ACROSS_FILESYSTEM", "1".into());
     }
-    set("HOME", request.home.into());
-    set("USER", user.into());
-    set("LOGNAME", user.into());
+    if let Some(inside) = &view.image {
+        set("HOME", inside.home.clone().into());
+        let own = inside.base.environment.iter().filter_map(|entry| entry.split_once('='));
+        own.for_each(|(name, value)| drop(set(name, value.into())));
+    } else {
+        set("HOME", request.home.into());
+        set("USER", user.into());
+        set("LOGNAME", user.into());
+    }
     set("GABION_SANDBOX", request.name.into());
 
-    if request.authority.is_some() {
+    if request.authority.is_some() || view.image.as_ref().is_some_and(|inside| inside.names_certificates) {
         for name in dotfiles::CA_VARIABLES.iter().chain(&certificates::MORE_VARIABLES) {
             set(name, certificates::BUNDLE.into());
         }
@@ -73,12 +85,14 @@ pub(super) fn build(request: &Request<'_>, view: &View) -> Vec<OsString> {
         }
     }
 
-    // The signing key is hidden. Started by root, files also have another owner than git remembers.
-    let remapped = request.identity.remapped.map(|_| ("core.checkStat", "minimal"));
+    // The signing key is hidden. Started by root or in an image, files also have another owner than git remembers.
+    let remapped = (request.identity.remapped.is_some() || view.image.is_some())
+        .then_some(("core.checkStat", "minimal"));
     let added = request.additions.git_settings.iter().map(|(key, value)| (key.as_str(), value.as_str()));
     let git: Vec<_> = [("commit.gpgSign", "false"), ("tag.gpgSign", "false")]
         .into_iter()
         .chain(remapped)
+        .chain(view.image.as_ref().map(|_| ("safe.directory", "*")))
         .chain(added)
         .collect();
     set("GIT_CONFIG_COUNT", git.len().to_string().into());

@@ -67,7 +67,9 @@ impl View {
             }
             (_, None) => {
                 let fix = Some(format!("--mount {}", word(path)));
-                return say(false, "it is not in the project, the system, a toolchain or a cache", fix);
+                let shared =
+                    if self.image.is_some() { " or a mount" } else { ", the system, a toolchain or a cache" };
+                return say(false, &format!("it is not in the project{shared}"), fix);
             }
             (_, Some(share)) => share,
         };
@@ -77,9 +79,10 @@ impl View {
             Role::Tool => "part of a toolchain or cache",
             Role::History => "an agent's history",
             Role::Workspace => "in the project",
-            Role::Mount => "in a mount",
+            Role::Mount | Role::Step => "in a mount",
         };
-        let inside = paths::join(&share.target, paths::below(&real, &share.source).unwrap_or(Path::new("")));
+        let inside = self
+            .place(&paths::join(&share.target, paths::below(&real, &share.source).unwrap_or(Path::new(""))));
         let place = if inside == real { String::new() } else { format!(", at {}", text::path(&inside)) };
         let writes = match share.access {
             Access::ReadOnly => "is read-only",

@@ -9,6 +9,7 @@ mod environment;
 mod expand;
 mod explain;
 mod git;
+mod image;
 mod links;
 mod outer;
 mod sentry;
@@ -24,19 +25,21 @@ use gabion_jail::Identity;
 use gabion_jail::mount_table::MountTable;
 use gabion_policy::paths::{self, is_within};
 use gabion_policy::{Access, Mount, Settings};
-use gabion_store::{Area, ProjectCopy, Repository, Store};
+use gabion_store::{Area, Base, ProjectCopy, Repository, Store};
 use gabion_survey::{Depth, Survey};
 
 pub use additions::Additions;
+pub use certificates::of_host as trusted_by_host;
 pub use covers::{Cover, Reason};
-pub use environment::{kept_names, kept_variables};
+pub use environment::{DEFAULT_PATH, kept_names, kept_variables};
 pub use explain::Explanation;
 pub use git::IndexPatch;
+pub use image::{Inside, WORKSPACE, account_in, has_program};
 pub use links::Links;
 pub use sentry::Sentry;
 
 /// The sandbox has its own of these.
-const KERNEL_DIRECTORIES: [&str; 3] = ["/dev", "/proc", "/sys"];
+pub(crate) const KERNEL_DIRECTORIES: [&str; 3] = ["/dev", "/proc", "/sys"];
 
 pub struct Request<'a> {
     pub name: &'a str,
@@ -51,6 +54,8 @@ pub struct Request<'a> {
     pub store: &'a Store,
     pub mounts: &'a MountTable,
     pub past: Past<'a>,
+    /// Without one, it has the host's system and tools.
+    pub image: Option<&'a Base>,
     pub additions: &'a Additions,
     /// The certificate of the sandbox's CA, in DER.
     pub authority: Option<&'a [u8]>,
@@ -74,6 +79,8 @@ pub enum Role {
     Tool,
     /// An agent's, from the state directory.
     History,
+    /// A mount of a step of a build, from the state directory. Its files have the sandbox's ids already.
+    Step,
     Workspace,
     Mount,
 }
@@ -130,6 +137,7 @@ pub struct View {
     /// With no link in it.
     pub home: PathBuf,
     pub user: String,
+    pub image: Option<Inside>,
     /// The files of CAs that the tools' settings name.
     named_certificates: Vec<PathBuf>,
     /// The CAs that the host trusts, in PEM and in directories, if the sandbox has one of its own.
@@ -164,8 +172,12 @@ impl View {
                 outer::add(&mut view, request, access)?;
             }
         }
-        tools::add(&mut view, &links);
-        dotfiles::add(&mut view, request, &links);
+        if let Some(base) = request.image {
+            image::add(&mut view, request, base, &links)?;
+        } else {
+            tools::add(&mut view, &links);
+            dotfiles::add(&mut view, request, &links);
+        }
         for mount in &request.settings.mounts {
             view.add_mount(request, &links, mount)?;
         }
@@ -179,8 +191,13 @@ impl View {
             }
         }
         additions::add(&mut view, request, &links);
+        let is_in_home =
+            |share: &Share| share.role != Role::Workspace && is_within(&share.target, &view.home);
+        if view.shares.iter().any(is_in_home) && !request.additions.is_step {
+            view.image.iter_mut().for_each(|inside| inside.link_home(request.home));
+        }
         covers::add(&mut view, request)?;
-        request.authority.into_iter().for_each(|authority| certificates::add(&mut view, authority));
+        certificates::add(&mut view, request.authority);
         view.environment = environment::build(request, &view);
         Ok(view)
     }
@@ -221,6 +238,11 @@ impl View {
         Some(resolved.path)
     }
 
+    /// Where the sandbox has a path of the view.
+    pub fn place(&self, path: &Path) -> PathBuf {
+        self.image.as_ref().map_or_else(|| path.to_owned(), |inside| inside.place(path))
+    }
+
     /// Whether a path of the host, or a directory above it, is hidden.
     pub fn hides(&self, path: &Path) -> bool {
         path.ancestors().any(|above| matches!(self.covers.get(above), Some(Cover::Hidden(_))))
@@ -242,7 +264,9 @@ impl View {
             self.symlinks.extend(resolved.links);
             resolved.path.clone()
         } else {
-            self.through_symlinks(&mount.target)
+            self.through_symlinks(
+                &self.image.as_ref().map_or(mount.target.clone(), |inside| inside.as_on_host(&mount.target)),
+            )
         };
         if target == Path::new("/") {
             return Err(

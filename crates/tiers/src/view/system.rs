@@ -29,6 +29,10 @@ const CERTIFICATES: [(&str, &[&str]); 2] = [
 const PROCESSORS: &str = "/sys/devices/system/cpu";
 
 pub(super) fn add(view: &mut View, request: &Request<'_>) {
+    add_if_present(view, PROCESSORS.into());
+    if request.image.is_some() {
+        return;
+    }
     for path in PROGRAM_DIRECTORIES.map(Path::new) {
         match std::fs::read_link(path) {
             Ok(target) => drop(view.symlinks.insert(path.to_owned(), target)),
@@ -49,7 +53,6 @@ pub(super) fn add(view: &mut View, request: &Request<'_>) {
             CERTIFICATES.iter().filter(|(directory, _)| *directory == name).flat_map(|(_, inner)| *inner);
         inner.for_each(|inner| add_if_present(view, etc.join(name).join(inner)));
     }
-    add_if_present(view, PROCESSORS.into());
     add_generated(view, request);
 }
 
@@ -96,14 +99,21 @@ fn user_name() -> String {
     name.unwrap_or_else(|| "user".to_owned())
 }
 
+/// By their names in `/etc`.
+pub(super) fn network_files(name: &str) -> [(&'static str, String); 3] {
+    [
+        ("hostname", format!("{name}\n")),
+        ("hosts", format!("127.0.0.1 localhost\n::1 localhost ip6-localhost\n127.0.0.1 {name}\n")),
+        ("resolv.conf", format!("nameserver {}\n", RESOLVER.ip())),
+    ]
+}
+
 fn add_generated(view: &mut View, request: &Request<'_>) {
     view.user = user_name();
     let (user, name, ids) = (&view.user, request.name, request.identity.inside);
     let home = request.home.to_string_lossy().replace([':', '\n'], "_");
     let files = [
         ("group", format!("root:x:0:\n{user}:x:{}:\nnogroup:x:65534:\n", ids.gid)),
-        ("hostname", format!("{name}\n")),
-        ("hosts", format!("127.0.0.1 localhost\n::1 localhost ip6-localhost\n127.0.0.1 {name}\n")),
         ("nsswitch.conf", "passwd: files\ngroup: files\nhosts: files dns\n".to_owned()),
         (
             "passwd",
@@ -113,9 +123,13 @@ fn add_generated(view: &mut View, request: &Request<'_>) {
                 ids.uid, ids.gid
             ),
         ),
-        ("resolv.conf", format!("nameserver {}\n", RESOLVER.ip())),
     ];
-    view.files.extend(files.map(|(file, content)| (Path::new("/etc").join(file), content.into_bytes())));
+    view.files.extend(
+        files
+            .into_iter()
+            .chain(network_files(name))
+            .map(|(file, content)| (Path::new("/etc").join(file), content.into_bytes())),
+    );
     let symlinks = [("/etc/mtab", "/proc/self/mounts"), ("/var/tmp", "/tmp")];
     view.symlinks.extend(symlinks.map(|(link, target)| (link.into(), target.into())));
 }

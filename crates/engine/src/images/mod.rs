@@ -1,0 +1,223 @@
+//! Images as sandboxes and users need them: found or pulled, unpacked under the right ids, and named.
+
+pub mod build;
+
+use std::ffi::OsString;
+use std::path::Path;
+
+use gabion_base::ids::{IdMap, Ids};
+use gabion_base::{Error, Result, Time, text};
+use gabion_image::layer::Packer;
+use gabion_image::{Image, Images, Layer, Named, Progress, Routes};
+use gabion_policy::image::{Reference, Version};
+use gabion_policy::{Access, LAYER_LIMIT, Settings};
+use gabion_store::{Base, Saved, Stack, Store};
+use gabion_tiers::view::{account_in, trusted_by_host};
+
+use crate::config::Config;
+
+pub struct Library<'a> {
+    pub images: Images<'a>,
+    settings: Settings,
+    /// For an image whose user is root or the usual one.
+    map: IdMap,
+}
+
+/// With no subordinate ids it is the single one.
+fn map_for(owner: Ids) -> Result<IdMap> {
+    gabion_jail::image_ids(owner).map(|map| map.unwrap_or(IdMap::Single))
+}
+
+impl<'a> Library<'a> {
+    pub fn open(store: &'a Store, settings: &Settings, progress: &'a dyn Progress) -> Result<Self> {
+        let images = Images::open(store, progress, settings.layer_limit.unwrap_or(LAYER_LIMIT))?;
+        Ok(Self { images, settings: settings.clone(), map: map_for(Ids::ORDINARY)? })
+    }
+
+    fn routes(&self) -> Routes<'_> {
+        Routes {
+            mirrors: &self.settings.mirrors,
+            insecure: &self.settings.insecure_registries,
+            trusted: trusted_by_host(),
+        }
+    }
+
+    pub fn pull(&self, name: &Reference) -> Result<(Image, Named)> {
+        let pull = || {
+            let (image, digest) = self.images.pull(name, &self.routes(), self.map)?;
+            self.images.name(name, &image, Some(digest)).map(|named| (image, named))
+        };
+        pull().map_err(|error| error.at(format!("cannot pull {name}")))
+    }
+
+    pub(crate) fn find_or_pull(&self, name: &Reference) -> Result<Image> {
+        self.images.find(name)?.map_or_else(
+            || {
+                self.images
+                    .progress
+                    .note(&format!("{name} is not stored here, so it is pulled from {}", name.registry));
+                self.pull(name).map(|(image, _)| image)
+            },
+            Ok,
+        )
+    }
+
+    pub fn push(&self, name: &Reference, to: &Reference) -> Result<Image> {
+        let image = self.images.get(name)?;
+        self.images
+            .push(&image, to, &self.routes())
+            .map_err(|error| error.at(format!("cannot push {to}")))
+            .map(|()| image)
+    }
+
+    pub fn import(&self, path: &Path, names: &[Reference]) -> Result<Image> {
+        let name = names.first().ok_or_else(|| Error::new("the image needs a name"))?;
+        let imported = self.images.import(path, name).and_then(|image| self.keep(image, names));
+        imported.map_err(|error| error.at(format!("cannot import {}", text::path(path))))
+    }
+
+    /// It gets its names only once it is known to unpack.
+    pub fn keep(&self, image: Image, names: &[Reference]) -> Result<Image> {
+        self.unpack(&image.layers, self.map)?;
+        names.iter().try_for_each(|name| self.images.name(name, &image, None).map(drop)).map(|()| image)
+    }
+
+    /// The snapshot's image, with all that its sandbox changed outside the project and the mounts.
+    pub fn commit(&self, snapshot: &str, names: &[Reference]) -> Result<Image> {
+        let saved = self.images.store.snapshot(snapshot)?;
+        let Some((base, manifest)) =
+            saved.image.as_ref().and_then(|base| Some((base, base.manifest.as_ref()?)))
+        else {
+            return Err(Error::new(format!("{snapshot} has the host's tools, which no image can hold"))
+                .fix("take a snapshot of a sandbox that has an --image"));
+        };
+        let Image { mut configuration, mut layers, .. } = self.images.image(manifest)?;
+        let own =
+            saved.areas.iter().filter(|area| area.target == Path::new("/")).flat_map(|area| &area.layers);
+        let changes = Stack::new(own.map(|id| self.images.store.open_layer(id)).collect::<Result<Vec<_>>>()?);
+        let layer = self.layer_of(&changes, base.map)?;
+        configuration.note(&format!("gabion image commit {snapshot}"), layer.is_some(), Time::now());
+        layers.extend(layer);
+        self.keep(self.images.assemble(configuration, &layers)?, names)
+    }
+
+    /// `None` if nothing has changed.
+    fn layer_of(&self, changes: &Stack, map: IdMap) -> Result<Option<Layer>> {
+        if changes.entries().is_ok_and(|entries| entries.is_empty()) {
+            return Ok(None);
+        }
+        let write = |out: &mut dyn std::io::Write| {
+            let mut packer = Packer::new(out, self.images.layer_limit);
+            packer.add_changes(changes, Path::new(""), map).and_then(|()| packer.finish())
+        };
+        self.images.make_layer(write).map(Some)
+    }
+
+    fn unpack(&self, layers: &[Layer], map: IdMap) -> Result<Vec<String>> {
+        self.images.unpack(layers, map, |_| Ok(()))
+    }
+
+    /// Root can write the project whoever has it, so it leaves that to the usual user, and one copy of the layers
+    /// serves both. But what `reaches_host` has to be the caller's.
+    fn base(&self, name: &Reference, image: &Image, reaches_host: bool) -> Result<Base> {
+        let (runtime, usual) = (&image.configuration.config, self.unpack(&image.layers, self.map)?);
+        let user = self.settings.user.clone().unwrap_or_else(|| runtime.user.clone());
+        let ids = if user.is_empty() {
+            Ids::ROOT
+        } else {
+            account_in(&self.images.store.rooted(&[], &usual)?, &user)?.ids
+        };
+        if !self.map.has(ids) {
+            return Err(Error::new(format!(
+                "{name} runs as {}, and a sandbox's ids go up to 65535",
+                text::escape(&user)
+            ))
+            .fix("choose another with --user"));
+        }
+        let owner = match ids.uid {
+            _ if reaches_host || self.map == IdMap::Single => ids,
+            0 => Ids::ORDINARY,
+            uid => Ids { uid, ..Ids::ORDINARY },
+        };
+        let map = if owner == Ids::ORDINARY { self.map } else { map_for(owner)? };
+        // Builders write `/` where none was given.
+        let directory = Some(runtime.absolute("")).filter(|directory| directory != Path::new("/"));
+        Ok(Base {
+            name: name.to_string(),
+            manifest: Some(image.manifest.digest.clone()),
+            layers: if map == self.map { usual } else { self.unpack(&image.layers, map)? },
+            map,
+            owner,
+            user,
+            environment: runtime.env.clone(),
+            directory,
+        })
+    }
+}
+
+/// A digest stands for one image for ever, so nothing else may take it as a name.
+pub fn new_name(text: &str) -> Result<Reference> {
+    let name = Reference::parse(text)?;
+    match name.version {
+        Version::Tag(_) => Ok(name),
+        Version::Digest(_) => Err(Error::new(format!("{name} has a digest")).fix("write NAME[:TAG]")),
+    }
+}
+
+impl Config {
+    /// A snapshot has its own, whatever the settings files say.
+    pub(crate) fn choose_image(
+        &mut self,
+        store: &Store,
+        saved: Option<&Saved>,
+        progress: &dyn Progress,
+    ) -> Result<()> {
+        let by_flag = |key: gabion_policy::Key| self.launch.flags.iter().any(|(name, _)| name == key.name());
+        if let Some(saved) = saved {
+            let (own, asked) = (
+                saved.image.as_ref().map(|base| base.name.clone()),
+                self.settings.image.as_ref().map(Reference::to_string),
+            );
+            if by_flag(gabion_policy::Key::Image) && own != asked {
+                let own = own.unwrap_or_else(|| "the host's tools".to_owned());
+                return Err(Error::new(format!("the snapshot was taken with {own}")).fix("leave out --image"));
+            }
+            let user = self.settings.user.clone().filter(|_| by_flag(gabion_policy::Key::User));
+            self.image = saved.image.clone().map(|base| Base { user: user.unwrap_or(base.user), ..base });
+            if let Some(manifest) = self.image.as_ref().and_then(|base| base.manifest.as_ref()) {
+                self.runtime = Images::open(store, progress, 0)?.image(manifest)?.configuration.config;
+            }
+        } else if let Some(name) = &self.settings.image {
+            self.check_workspace()?;
+            let library = Library::open(store, &self.settings, progress)?;
+            let mounts = self.settings.mounts.iter().map(|mount| mount.access);
+            let reaches_host =
+                self.mode().access().into_iter().chain(mounts).any(|access| access == Access::ReadWrite);
+            let image = library.find_or_pull(name)?;
+            self.image = Some(library.base(name, &image, reaches_host)?);
+            self.runtime = image.configuration.config;
+        }
+        if self.image.as_ref().is_some_and(|base| base.map == IdMap::Single) {
+            self.notes.push(
+                "it has only one id, so changes of user and owner do nothing (see gabion doctor)".to_owned(),
+            );
+        }
+        Ok(())
+    }
+
+    /// What a run starts: the image's entry point, and `words` or else the image's command.
+    pub fn command(&self, entrypoint: Option<OsString>, words: Vec<OsString>) -> Result<Vec<OsString>> {
+        let own = |words: &[String]| words.iter().map(OsString::from).collect::<Vec<_>>();
+        let words = if words.is_empty() && entrypoint.is_none() { own(&self.runtime.cmd) } else { words };
+        let start = entrypoint.map_or_else(|| own(&self.runtime.entrypoint), |program| vec![program]);
+        let command: Vec<OsString> = start.into_iter().filter(|word| !word.is_empty()).chain(words).collect();
+        let none = || {
+            Error::new(self.image.as_ref().map_or("there is no command to run".to_owned(), |base| {
+                format!("{} has no command of its own", base.name)
+            }))
+        };
+        (!command.is_empty())
+            .then_some(command)
+            .ok_or_else(|| none().fix("give one, as in: gabion run -- sh"))
+    }
+}

@@ -1,0 +1,135 @@
+//! The flags that say what a sandbox gets. Each is also a key of the settings files.
+
+use std::path::PathBuf;
+
+use clap::{Args, ValueHint};
+use gabion_engine::Selection;
+use gabion_policy::Key;
+
+use super::Registries;
+
+#[derive(Args)]
+pub struct Policy {
+    /// Set a variable, or pass on its current value [default: a clean environment]
+    #[arg(short, long, value_name = "NAME[=VALUE]")]
+    env: Vec<String>,
+    /// The kind of walls [default: process]
+    #[arg(long, value_name = "TIER", value_parser = ["process"])]
+    isolation: Option<String>,
+
+    /// The project [default: the current directory]
+    #[arg(long, value_name = "DIR", help_heading = "Files", value_hint = ValueHint::DirPath)]
+    workspace: Option<PathBuf>,
+    /// What writes to the project do [default: review]
+    #[arg(long, value_name = "MODE", help_heading = "Files", value_parser = ["review", "live", "read-only", "none"])]
+    workspace_mode: Option<String>,
+    /// Share another file or directory [default mode: ro]
+    #[arg(long, value_name = "SRC[:DST][:ro|rw|cow]", help_heading = "Files", value_hint = ValueHint::AnyPath)]
+    mount: Vec<String>,
+    /// Offer a port of the sandbox on the host's loopback
+    #[arg(short, long, value_name = "[HOSTPORT:]PORT", help_heading = "Network")]
+    publish: Vec<String>,
+    /// Bring this agent's hosts, settings and key, or `none` [default: by the command's name]
+    #[arg(long, value_name = "NAME", help_heading = "Agents and secrets")]
+    agent: Vec<String>,
+    /// Run in this image, with the project at /workspace [default: the host's own tools]
+    #[arg(long, value_name = "REF", help_heading = "Images")]
+    image: Option<String>,
+    /// Run as this user of the image [default: the image's own]
+    #[arg(short, long, value_name = "USER[:GROUP]", help_heading = "Images")]
+    user: Option<String>,
+    #[command(flatten)]
+    registries: Registries,
+    #[command(flatten)]
+    walls: Walls,
+}
+
+// Those that the steps of a build take too.
+#[derive(Args)]
+pub struct Walls {
+    /// Hide a name at any depth, or a path
+    #[arg(long, value_name = "GLOB", help_heading = "Files", value_hint = ValueHint::AnyPath)]
+    hide: Vec<String>,
+    /// Show something that would be hidden
+    #[arg(long, value_name = "PATH", help_heading = "Files", value_hint = ValueHint::AnyPath)]
+    show: Vec<String>,
+
+    /// Allow HOST[:PORT], *.HOST, an address, a CIDR, @npm, @pip, @cargo or @apt [default ports: 80, 443]; or only
+    /// 'METHOD HOST/PATH/**', 'git-fetch HOST/REPOSITORY' or 'git-push HOST/REPOSITORY BRANCH'
+    #[arg(long, value_name = "RULE", help_heading = "Network")]
+    allow: Vec<String>,
+    /// Deny the same, whatever allows it [default ports: all]
+    #[arg(long, value_name = "RULE", help_heading = "Network")]
+    deny: Vec<String>,
+    /// Let the sandbox reach this port of the host's loopback
+    #[arg(long, value_name = "PORT", help_heading = "Network")]
+    host_port: Vec<String>,
+
+    /// Hold a connection that no rule covers, until `gabion ask`, `allow` or `deny` decides
+    #[arg(long, help_heading = "Network")]
+    ask: bool,
+
+    /// Set NAME to a placeholder, which becomes the secret in requests to that host alone [default port: 443]
+    #[arg(long, value_name = "NAME@HOST[:PORT]", help_heading = "Agents and secrets")]
+    secret: Vec<String>,
+    /// Take a secret from env:VARIABLE, file:PATH or cmd:COMMAND [default: the variable NAME]
+    #[arg(long, value_name = "NAME=SOURCE", help_heading = "Agents and secrets")]
+    secret_from: Vec<String>,
+
+    /// Such as 512m or 2GiB [default: half of the host's]
+    #[arg(long, value_name = "SIZE", help_heading = "Limits", allow_hyphen_values = true)]
+    memory: Option<String>,
+    /// Such as 2 or 0.5 [default: 95% of the host's]
+    #[arg(long, value_name = "CORES", help_heading = "Limits", allow_hyphen_values = true)]
+    cpus: Option<String>,
+    /// Processes and threads [default: a quarter of yours, at most 8192]
+    #[arg(long, value_name = "COUNT", help_heading = "Limits", allow_hyphen_values = true)]
+    pids: Option<String>,
+    /// How much it may write [default: half of the free space]
+    #[arg(long, value_name = "SIZE", help_heading = "Limits", allow_hyphen_values = true)]
+    disk: Option<String>,
+    /// Such as 90s or 5m; 0 for none [default: 1h; none with a terminal, or for a lasting sandbox]
+    #[arg(long, value_name = "DURATION", help_heading = "Limits", allow_hyphen_values = true)]
+    timeout: Option<String>,
+}
+
+pub(super) fn flags_of<const N: usize>(values: [(Key, Vec<String>); N]) -> Vec<(Key, String)> {
+    values.into_iter().flat_map(|(key, values)| values.into_iter().map(move |value| (key, value))).collect()
+}
+
+impl Walls {
+    pub fn flags(self) -> Vec<(Key, String)> {
+        flags_of([
+            (Key::Hide, self.hide),
+            (Key::Show, self.show),
+            (Key::Allow, self.allow),
+            (Key::Deny, self.deny),
+            (Key::HostPort, self.host_port),
+            (Key::Secret, self.secret),
+            (Key::SecretFrom, self.secret_from),
+            (Key::Ask, Vec::from_iter(self.ask.then(|| true.to_string()))),
+            (Key::Memory, Vec::from_iter(self.memory)),
+            (Key::Cpus, Vec::from_iter(self.cpus)),
+            (Key::Pids, Vec::from_iter(self.pids)),
+            (Key::Disk, Vec::from_iter(self.disk)),
+            (Key::Timeout, Vec::from_iter(self.timeout)),
+        ])
+    }
+}
+
+impl From<Policy> for Selection {
+    fn from(policy: Policy) -> Self {
+        let own = flags_of([
+            (Key::Env, policy.env),
+            (Key::Mount, policy.mount),
+            (Key::Publish, policy.publish),
+            (Key::Agent, policy.agent),
+            (Key::Image, Vec::from_iter(policy.image)),
+            (Key::User, Vec::from_iter(policy.user)),
+            (Key::Isolation, Vec::from_iter(policy.isolation)),
+            (Key::WorkspaceMode, Vec::from_iter(policy.workspace_mode)),
+        ]);
+        let flags = [own, policy.walls.flags(), policy.registries.flags()].concat();
+        Self { workspace: policy.workspace, flags, program: None }
+    }
+}
