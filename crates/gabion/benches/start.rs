@@ -112,6 +112,10 @@ impl Bench {
 
     fn idle_memory(&self) {
         let project = self.project("idle");
+        // A binary that has just been written is cached, and so mapped, in larger pieces than one that was read.
+        let binary = fs::File::open(env!("CARGO_BIN_EXE_gabion")).unwrap();
+        binary.sync_all().unwrap();
+        rustix::fs::fadvise(binary, 0, None, rustix::fs::Advice::DontNeed).unwrap();
         let mut run = self.gabion(&project, &["cat"]).stdin(Stdio::piped()).spawn().unwrap();
         std::thread::sleep(Duration::from_secs(3));
         println!("\nProportional memory of one idle sandbox");

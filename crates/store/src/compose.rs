@@ -94,6 +94,12 @@ impl Composer<'_> {
     }
 }
 
+/// Fills the empty directory `root` with copies of what `stack` shows.
+pub fn copy_stack(stack: &Stack, root: BorrowedFd<'_>) -> io::Result<()> {
+    let method = Method::Copy { earlier: None, made: &mut Copies::default() };
+    Composer { root, method, leaves_out: &|_| false }.directory(stack, root, Path::new(""), false)
+}
+
 /// Gives a directory the owner, mode and time of another.
 pub fn take_after(directory: BorrowedFd<'_>, like: &Stat) -> io::Result<()> {
     let itself = (directory, OsStr::new("."));

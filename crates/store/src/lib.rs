@@ -26,7 +26,7 @@ use gabion_base::{Context, Error, Result, Time, path_from_env, text, tree};
 use rustix::fs::{self, FlockOperation};
 
 pub use cache::{CachedDirectory, Scratch};
-pub use compose::{Copies, Method, take_after};
+pub use compose::{Copies, Method, copy_stack, take_after};
 pub use images::{Base, Shelf};
 pub use layers::{Lease, MOST_LAYERS};
 pub use logs::LogFile;

@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 use std::collections::HashMap;
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::fs::File;
 use std::io;
 use std::os::fd::BorrowedFd;
@@ -18,13 +18,18 @@ use rustix::io::Errno;
 use crate::Stack;
 
 const MOST_LINKS: usize = 40;
+/// The kernel's own limit.
+const LONGEST_PATH: usize = 4095;
 /// Each holds a descriptor for every layer that has it.
 const MOST_REMEMBERED: usize = 24;
+const MOST_FOUND: usize = 256;
 
 /// The layers must not change meanwhile. A real path is a relative one with no link in it.
 pub struct Rooted {
     top: Rc<Stack>,
     remembered: RefCell<HashMap<PathBuf, Rc<Stack>>>,
+    /// The latest look-ups, each of which may have asked every layer.
+    found: RefCell<HashMap<PathBuf, Option<(Stat, usize)>>>,
 }
 
 /// The real path that `path` leads to, whether or not anything is there. `link_at` reads the link at a real path.
@@ -48,6 +53,9 @@ pub fn resolve(path: &Path, link_at: impl Fn(&Path) -> Option<PathBuf>) -> io::R
         if links > MOST_LINKS {
             return Err(Errno::LOOP.into());
         }
+        if real.as_os_str().len() > LONGEST_PATH || real.iter().count() > tree::MAX_DEPTH {
+            return Err(Errno::NAMETOOLONG.into());
+        }
     }
     Ok(real)
 }
@@ -59,7 +67,7 @@ pub fn read_link((directory, name): Slot<'_>) -> Option<PathBuf> {
 
 impl Rooted {
     pub fn new(top: Stack) -> Self {
-        Self { top: Rc::new(top), remembered: RefCell::default() }
+        Self { top: Rc::new(top), remembered: RefCell::default(), found: RefCell::default() }
     }
 
     /// Empty where there is no directory.
@@ -68,7 +76,10 @@ impl Rooted {
         if let Some(known) = self.remembered.borrow().get(real) {
             return Ok(known.clone());
         }
-        let found = Rc::new(self.directory(parent)?.child(name)?);
+        let found = match self.find(parent, name, real) {
+            Some((_, level)) => Rc::new(self.directory(parent)?.child_from(name, level)?),
+            None => Rc::new(Stack::new([])),
+        };
         let remembered = &mut *self.remembered.borrow_mut();
         if remembered.len() >= MOST_REMEMBERED {
             remembered.retain(|known, _| real.starts_with(known));
@@ -77,16 +88,30 @@ impl Rooted {
         Ok(found)
     }
 
+    fn find(&self, parent: &Path, name: &OsStr, real: &Path) -> Option<(Stat, usize)> {
+        if let Some(known) = self.found.borrow().get(real) {
+            return *known;
+        }
+        let found = self
+            .directory(parent)
+            .ok()?
+            .find(name)
+            .filter(|(stat, _)| tree::kind(stat) != FileType::CharacterDevice);
+        let latest = &mut *self.found.borrow_mut();
+        if latest.len() == MOST_FOUND {
+            latest.clear();
+        }
+        *latest.entry(real.to_owned()).or_insert(found)
+    }
+
     /// Gives `work` the entry, if there is one.
     pub fn with<T>(&self, real: &Path, work: impl FnOnce(Slot<'_>, &Stat) -> T) -> Option<T> {
         let Some((parent, name)) = real.parent().zip(real.file_name()) else {
             let top: BorrowedFd<'_> = self.top.top()?;
             return Some(work((top, ".".as_ref()), &rustix::fs::fstat(top).ok()?));
         };
-        let directory = self.directory(parent).ok()?;
-        let (stat, level) =
-            directory.find(name).filter(|(stat, _)| tree::kind(stat) != FileType::CharacterDevice)?;
-        Some(work((directory.at(level).ok()?, name), &stat))
+        let (stat, level) = self.find(parent, name, real)?;
+        Some(work((self.directory(parent).ok()?.at(level).ok()?, name), &stat))
     }
 
     pub fn stat(&self, real: &Path) -> Option<Stat> {

@@ -67,8 +67,13 @@ impl Stack {
     }
 
     pub fn child(&self, name: &OsStr) -> Result<Self> {
+        self.child_from(name, 0)
+    }
+
+    /// For a name that no layer above `first` has.
+    pub(crate) fn child_from(&self, name: &OsStr, first: usize) -> Result<Self> {
         let mut levels = Vec::new();
-        for (level, parent) in &self.levels {
+        for (level, parent) in self.levels.iter().filter(|(level, _)| *level >= first) {
             let directory = match tree::open_dir(parent, name) {
                 Err(Errno::NOENT) => continue,
                 Err(Errno::NOTDIR | Errno::LOOP) => return Ok(Self { levels, opaque: true }),

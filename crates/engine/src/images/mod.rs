@@ -117,10 +117,14 @@ impl<'a> Library<'a> {
         self.images.unpack(layers, map, |_| Ok(()))
     }
 
+    fn for_running(&self, image: &Image, map: IdMap) -> Result<Vec<String>> {
+        self.images.thinned(&image.layers, self.unpack(&image.layers, map)?)
+    }
+
     /// Root can write the project whoever has it, so it leaves that to the usual user, and one copy of the layers
     /// serves both. But what `reaches_host` has to be the caller's.
     fn base(&self, name: &Reference, image: &Image, reaches_host: bool) -> Result<Base> {
-        let (runtime, usual) = (&image.configuration.config, self.unpack(&image.layers, self.map)?);
+        let (runtime, usual) = (&image.configuration.config, self.for_running(image, self.map)?);
         let user = self.settings.user.clone().unwrap_or_else(|| runtime.user.clone());
         let ids = if user.is_empty() {
             Ids::ROOT
@@ -145,7 +149,7 @@ impl<'a> Library<'a> {
         Ok(Base {
             name: name.to_string(),
             manifest: Some(image.manifest.digest.clone()),
-            layers: if map == self.map { usual } else { self.unpack(&image.layers, map)? },
+            layers: if map == self.map { usual } else { self.for_running(image, map)? },
             map,
             owner,
             user,

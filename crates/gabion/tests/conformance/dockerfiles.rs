@@ -234,7 +234,16 @@ fn a_step_reaches_only_what_the_build_allows() {
         .says("--allow blocked.test");
     build(&world, &allow, &format!("FROM base\n{}", run.replace("RUN", "RUN --network=none"))).exits(125);
     build(&world, "--timeout 1s", "FROM base\nRUN probe wait").exits(125).says("exited 124");
+    build(&world, &format!("--deny {address}"), &format!("FROM {address}/tool"))
+        .exits(125)
+        .says("the deny rule");
     assert_eq!(server.count("GET"), 0);
+    build(
+        &world,
+        &allow,
+        &format!("FROM base\nWORKDIR /gone\nRUN --network=none rmdir /gone\n{add}\nRUN test $(pwd) = /gone"),
+    )
+    .ok();
     build(
         &world,
         &allow,

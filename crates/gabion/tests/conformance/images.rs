@@ -56,6 +56,22 @@ fn whoever_the_user_is_the_project_is_theirs_and_waits_for_review() {
 }
 
 #[test]
+fn no_mount_and_no_home_of_the_images_opens_the_project() {
+    let world = World::with_image();
+    world.write("~/code/shop/.env", SECRET);
+    let flags = "--image base --workspace ../code/shop --mount ~/code";
+    world.run(&format!("{flags}:rw"), "true").exits(125).says("a place of its own");
+    world.run(&format!("{flags}:/code:rw"), "test -d /code/shop; cat /code/shop/.env").fails().says("denied");
+    let users = Tar::default().file("etc/passwd", "root:x:0:0::/workspace:/bin/sh\n").bytes();
+    world.import_layers("homely", json!({}), &[users]).ok();
+    world.run("--image homely --workspace-mode live", "test -e ~/.gitconfig").ok();
+    world.run("--image base -u bob --mount .:/home:rw", "true").ok();
+    assert_eq!(world.host("ls -A").ok(), "");
+    world.import_layers("deep", json!({ "WorkingDir": "/a".repeat(20_000) }), &[]).ok();
+    world.run("--image deep", "true").exits(125).says("too long");
+}
+
+#[test]
 fn an_empty_image_runs_a_static_program_and_takes_copies() {
     let world = World::new();
     world.write("~/empty.tar", Tar::default().bytes());

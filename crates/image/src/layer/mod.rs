@@ -21,6 +21,9 @@ pub use stream::decompressed;
 use crate::blobs::Metered;
 use crate::{Draft, Images, Layer};
 
+/// Packed.
+const SMALL: u64 = 256 * 1024;
+
 pub(crate) fn too_large(limit: u64) -> Error {
     Error::new(format!("a layer expands to over {}", show_size(limit)))
         .fix("if you trust it, raise --layer-limit")
@@ -77,6 +80,35 @@ impl Images<'_> {
             unpacked?;
         }
         Ok(names.into_iter().rev().collect())
+    }
+
+    /// Each layer of an overlay adds to every start and look-up, so a row of small ones is copied into one. `names` are
+    /// those of [`Self::unpack`].
+    pub fn thinned(&self, layers: &[Layer], names: Vec<String>) -> Result<Vec<String>> {
+        let shelf = self.store.shelf(Shelf::Unpacked);
+        let sized: Vec<_> =
+            names.into_iter().zip(layers.iter().rev().map(|layer| layer.packed.size <= SMALL)).collect();
+        let join = |row: &[(String, bool)]| {
+            let name = if row.len() == 1 { row[0].0.clone() } else { format!("{}-{}", row[0].0, row.len()) };
+            let turn =
+                (row.len() > 1 && !shelf.join(&name).exists()).then(|| self.lock(&name)).transpose()?;
+            if turn.is_some() && !shelf.join(&name).exists() {
+                let draft = self.draft()?;
+                let copy = || {
+                    let open = row.iter().map(|(name, _)| tree::open_root(&shelf.join(name)));
+                    let (stack, root) = (
+                        Stack::new(open.collect::<rustix::io::Result<Vec<_>>>()?),
+                        tree::open_root(&draft.0)?,
+                    );
+                    gabion_store::copy_stack(&stack, root.as_fd())?;
+                    rustix::fs::syncfs(root)?;
+                    std::fs::rename(&draft.0, shelf.join(&name))
+                };
+                copy().cannot_on("write in", &shelf)?;
+            }
+            Ok(name)
+        };
+        sized.chunk_by(|upper, lower| upper.1 && lower.1).map(join).collect()
     }
 
     fn unpack_layer(&self, layer: &Layer, root: &OwnedFd, lower: &Rooted, map: IdMap) -> Result<()> {

@@ -38,7 +38,8 @@ pub(super) fn rebase(entries: &mut Vec<Entry>, inside: &Inside) -> Vec<MaskEntry
             mounted.iter().find_map(|(asked, real)| Some(paths::join(real, below(path, asked)?)))
         {
             *path = inner;
-            return true;
+            // A generated file must not be written into a share.
+            return !matches!(content, Content::File(_) | Content::Symlink(_));
         }
         let real = layer.real(path, matches!(content, Content::Bind { is_directory: true, .. }));
         match content {

@@ -88,7 +88,7 @@ impl Layout {
             forbid_set_id: view
                 .shares
                 .iter()
-                .any(|share| share.access == Access::ReadWrite && share.role != Role::Step),
+                .any(|share| share.access == Access::ReadWrite && share.role != Role::Prepared),
             ..Plan::default()
         };
         let layout = Self { plan, areas: Vec::new(), stored_masks: Vec::new() };
@@ -146,7 +146,7 @@ impl<'a> Builder<'a> {
         }
         let about = share.source.metadata().cannot_on("share", &share.source)?;
         let must_own = share.role >= Role::Workspace && share.access != Access::ReadOnly;
-        let owner = Some(Ids { uid: about.uid(), gid: about.gid() }).filter(|_| share.role != Role::Step);
+        let owner = Some(Ids { uid: about.uid(), gid: about.gid() }).filter(|_| share.role != Role::Prepared);
         Ok(Place::Source(self.source(path, is_directory, owner, must_own), PathBuf::new()))
     }
 

@@ -46,7 +46,7 @@ pub(super) fn add(view: &mut View, request: &Request<'_>, links: &Links<'_>) {
         add_program(view, links, program);
     }
     for (source, target, access) in &additions.of_step {
-        let share = Share::in_place(target.clone(), source.is_dir(), Role::Step);
+        let share = Share::in_place(target.clone(), source.is_dir(), Role::Prepared);
         view.shares.push(Share { source: source.clone(), access: *access, ..share });
     }
     // `None` where the sandbox sees the host's own.

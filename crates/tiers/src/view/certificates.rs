@@ -1,17 +1,20 @@
 //! Makes the programs inside trust the sandbox's CA, beside all that the host trusts.
 
 use std::collections::BTreeSet;
+use std::fs::Permissions;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use gabion_base::path_from_env;
 use gabion_policy::Access;
+use gabion_store::Store;
 use memchr::memmem;
 use sha1::{Digest, Sha1};
 
 use super::dotfiles::CA_VARIABLES;
-use super::{Cover, Role, View};
+use super::{Cover, Inside, Request, Role, Share, View};
 
 /// All of the CAs, for programs that take one file.
 pub(super) const BUNDLE: &str = "/etc/gabion/bundle.crt";
@@ -52,13 +55,18 @@ fn blocks(pem: &[u8]) -> impl Iterator<Item = &[u8]> {
         .filter_map(|start| pem.get(start..start + memmem::find(&pem[start..], END.as_bytes())? + END.len()))
 }
 
-/// The CAs of the system, of the user's variables and of the files `named`. Any key beside them is left out.
-fn in_files(named: &[PathBuf]) -> Vec<u8> {
+/// Those of the system and of the user's variables, and the ones `named`.
+fn files_of_host(named: &[PathBuf]) -> Vec<PathBuf> {
     let mut files: Vec<PathBuf> = CA_VARIABLES.iter().copied().filter_map(path_from_env).collect();
     files.extend(system_bundles().into_iter().chain(named.iter().cloned()));
     files.sort_unstable();
     files.dedup();
-    let contents: Vec<_> = files.iter().map(|file| read(file)).collect();
+    files
+}
+
+/// The CAs in those. Any key beside them is left out.
+fn in_files(named: &[PathBuf]) -> Vec<u8> {
+    let contents: Vec<_> = files_of_host(named).iter().map(|file| read(file)).collect();
     let distinct: BTreeSet<&[u8]> = contents.iter().flat_map(|content| blocks(content)).collect();
     distinct.into_iter().flat_map(|block| [block, b"\n"]).collect::<Vec<_>>().concat()
 }
@@ -91,35 +99,52 @@ pub fn of_host() -> (Vec<u8>, Vec<PathBuf>) {
     (in_files(&[]), directories(&View::default()))
 }
 
-/// An image has CAs of its own. A host that names others is likely behind a proxy that needs them.
-fn add_to_image(view: &mut View, authority: Option<&[u8]>) {
-    if authority.is_none() && !view.image.as_ref().is_some_and(|inside| inside.names_certificates) {
-        return;
-    }
-    view.roots = (in_files(&view.named_certificates), directories(view));
-    let Some(inside) = &mut view.image else { return };
-    let real = |path: &Path| inside.root.resolve(path).ok().filter(|real| inside.root.stat(real).is_some());
-    let mut bundles: Vec<PathBuf> = SYSTEM_BUNDLES.iter().filter_map(|path| real(Path::new(path))).collect();
+fn bundles_in(inside: &Inside) -> Vec<PathBuf> {
+    let mut bundles: Vec<PathBuf> =
+        SYSTEM_BUNDLES.iter().filter_map(|path| existing(inside, Path::new(path))).collect();
     bundles.dedup();
-    let own = bundles.first().map(|path| inside.root.read(path, LARGEST_FILE)).unwrap_or_default();
-    let bundle = [&own[..], b"\n", &view.roots.0, &authority.map(pem).unwrap_or_default()].concat();
-    let mut files = vec![(PathBuf::from(BUNDLE), bundle.clone())];
-    if let Some(authority) = authority {
-        files.extend(
-            bundles.into_iter().map(|path| (path, bundle.clone())).chain([(OWN.into(), pem(authority))]),
-        );
-        let java = inside.base.environment.iter().filter_map(|entry| entry.strip_prefix("JAVA_HOME="));
-        let stores = java.map(PathBuf::from).flat_map(stores_of).chain(SYSTEM_KEY_STORES.map(PathBuf::from));
-        let with_authority = |store: PathBuf| {
-            Some((with_certificate(&inside.root.read(&store, LARGEST_FILE), authority)?, store))
-        };
-        files.extend(
-            stores
-                .filter_map(|store| real(&store))
-                .filter_map(with_authority)
-                .map(|(content, store)| (store, content)),
-        );
+    bundles
+}
+
+fn existing(inside: &Inside, path: &Path) -> Option<PathBuf> {
+    inside.root.resolve(path).ok().filter(|real| inside.root.stat(real).is_some())
+}
+
+/// The image's own CAs, and then the host's.
+fn joined(inside: &Inside, of_host: &[u8]) -> Vec<u8> {
+    let own = bundles_in(inside).first().map(|path| inside.root.read(path, LARGEST_FILE)).unwrap_or_default();
+    [&own[..], b"\n", of_host].concat()
+}
+
+/// A host that names CAs is likely behind a proxy that needs them. Joining them takes a fifth of a start, so it is cached.
+fn share_with_image(view: &mut View, store: &Store) {
+    let Some(inside) = view.image.as_ref().filter(|inside| inside.names_certificates) else { return };
+    let stamp = |path: PathBuf| {
+        path.metadata().map(|about| (path, about.ino(), about.ctime(), about.ctime_nsec())).ok()
+    };
+    let stamps: Vec<_> = files_of_host(&view.named_certificates).into_iter().map(stamp).collect();
+    let source =
+        store.cache_file("bundle", format!("{:?} {stamps:?}", inside.base.layers.first()).as_bytes());
+    let write = || {
+        let file =
+            gabion_store::write_atomically(&source, &joined(inside, &in_files(&view.named_certificates)))?;
+        file.set_permissions(Permissions::from_mode(0o644))
+    };
+    if source.metadata().is_ok_and(|about| about.mode() & 0o4 != 0) || write().is_ok() {
+        view.shares.push(Share { source, ..Share::in_place(BUNDLE.into(), false, Role::Prepared) });
     }
+}
+
+fn add_to_image(inside: &mut Inside, of_host: &[u8], authority: &[u8]) {
+    let bundle = [joined(inside, of_host), pem(authority)].concat();
+    let bundles = bundles_in(inside).into_iter().chain([BUNDLE.into()]).map(|path| (path, bundle.clone()));
+    let java = inside.base.environment.iter().filter_map(|entry| entry.strip_prefix("JAVA_HOME="));
+    let stores = java.map(PathBuf::from).flat_map(stores_of).chain(SYSTEM_KEY_STORES.map(PathBuf::from));
+    let with_authority = |store: PathBuf| {
+        with_certificate(&inside.root.read(&store, LARGEST_FILE), authority).map(|content| (store, content))
+    };
+    let stores = stores.filter_map(|store| existing(inside, &store)).filter_map(with_authority);
+    let files: Vec<_> = bundles.chain(stores).chain([(OWN.into(), pem(authority))]).collect();
     inside
         .files
         .extend(files.into_iter().map(|(path, content)| (Path::new("/").join(path), (0o644, content))));
@@ -135,12 +160,12 @@ fn stores_of(java: PathBuf) -> [PathBuf; 2] {
     ["lib", "jre/lib"].map(|part| java.join(part).join("security/cacerts"))
 }
 
-pub(super) fn add(view: &mut View, authority: Option<&[u8]>) {
-    if view.image.is_some() {
-        return add_to_image(view, authority);
-    }
-    let Some(authority) = authority else { return };
+pub(super) fn add(view: &mut View, request: &Request<'_>) {
+    let Some(authority) = request.authority else { return share_with_image(view, request.store) };
     view.roots = (in_files(&view.named_certificates), directories(view));
+    if let Some(inside) = &mut view.image {
+        return add_to_image(inside, &view.roots.0, authority);
+    }
     let bundle = [&view.roots.0[..], &pem(authority)].concat();
     // For the programs that read no variable, or that are started without them.
     let mut replacements: Vec<_> = system_bundles().into_iter().map(|path| (path, bundle.clone())).collect();

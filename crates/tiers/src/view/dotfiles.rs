@@ -62,6 +62,19 @@ const MAX_INCLUDE_DEPTH: usize = 4;
 pub(super) const MAX_SETTINGS_SIZE: u64 = 1 << 20;
 
 pub(super) fn add(view: &mut View, request: &Request<'_>, links: &Links<'_>) {
+    add_files(view, request, links);
+    for bundle in view
+        .named_certificates
+        .clone()
+        .into_iter()
+        .chain(CA_VARIABLES.iter().copied().filter_map(path_from_env))
+    {
+        add_certificates(view, links, &bundle);
+    }
+}
+
+/// It only notes the CAs that they name.
+pub(super) fn add_files(view: &mut View, request: &Request<'_>, links: &Links<'_>) {
     let cargo = path_from_env("CARGO_HOME").unwrap_or_else(|| view.home.join(".cargo"));
     let files: Vec<PathBuf> = (IN_HOME.iter().map(|file| in_home(&view.home, file)))
         .chain(OF_SYSTEM.iter().map(PathBuf::from))
@@ -70,9 +83,6 @@ pub(super) fn add(view: &mut View, request: &Request<'_>, links: &Links<'_>) {
         .collect();
     for file in files {
         add_settings(view, request, links, &file, 0);
-    }
-    for bundle in CA_VARIABLES.iter().copied().filter_map(path_from_env) {
-        add_certificates(view, links, &bundle);
     }
 }
 
@@ -102,7 +112,6 @@ fn add_settings(view: &mut View, request: &Request<'_>, links: &Links<'_>, file:
             Anchors { base: &directory, home: request.home }.resolve(value.trim().trim_matches(['"', '\'']))
         };
         if CA_KEYS.contains(&key.as_str()) {
-            add_certificates(view, links, &path());
             view.named_certificates.push(path());
         } else if is_git && INCLUDE_KEYS.contains(&key.as_str()) && depth < MAX_INCLUDE_DEPTH {
             add_settings(view, request, links, &path(), depth + 1);

@@ -79,7 +79,7 @@ impl View {
             Role::Tool => "part of a toolchain or cache",
             Role::History => "an agent's history",
             Role::Workspace => "in the project",
-            Role::Mount | Role::Step => "in a mount",
+            Role::Mount | Role::Prepared => "in a mount",
         };
         let inside = self
             .place(&paths::join(&share.target, paths::below(&real, &share.source).unwrap_or(Path::new(""))));

@@ -7,9 +7,10 @@ use std::path::{Path, PathBuf};
 
 use gabion_base::accounts::{Account, LARGEST_LIST};
 use gabion_base::ids::IdMap;
-use gabion_base::{Error, Result};
+use gabion_base::{Context, Error, Result, text};
 use gabion_policy::paths::{self, below, is_within};
 use gabion_store::{Base, Rooted};
+use gabion_survey::holds_only_certificates;
 
 use super::links::Links;
 use super::{Request, Role, View, dotfiles, system};
@@ -113,8 +114,13 @@ pub(super) fn add(view: &mut View, request: &Request<'_>, base: &Base, links: &L
         None => account_in(&root, &base.user),
     }?;
     let home = account.home.as_deref().map(paths::normalize).filter(|home| is_step || home != Path::new("/"));
-    let home = home.unwrap_or_else(|| if is_step { "/" } else { SPARE_HOME }.into());
     let is_shared = view.shares.iter().any(|share| share.role == Role::Workspace);
+    // The settings that go in there must not end up in the project.
+    let home = home.filter(|home| !is_shared || !is_within(home, Path::new(WORKSPACE)));
+    let home = home.unwrap_or_else(|| if is_step { "/" } else { SPARE_HOME }.into());
+    for path in [&home].into_iter().chain(&base.directory) {
+        root.resolve(path).cannot("follow the image's home or working directory")?;
+    }
     if is_shared && request.workspace == Path::new("/") {
         return Err(Error::new("the whole host cannot be the workspace of an image").fix("choose a project"));
     }
@@ -151,19 +157,39 @@ pub(super) fn add(view: &mut View, request: &Request<'_>, base: &Base, links: &L
         None => inside.places.extend(is_shared.then(|| (request.workspace.into(), WORKSPACE.into()))),
     }
     inside.places.extend([&view.home, request.home].map(|home| (home.to_owned(), inside.home.clone())));
-    if !is_step {
-        inside.directories.extend([inside.home.clone(), inside.directory.clone()]);
-    }
+    inside
+        .directories
+        .extend([inside.directory.clone()].into_iter().chain((!is_step).then(|| inside.home.clone())));
     inside.add_system(request);
     add_settings(view, &mut inside, request, links);
     view.image = Some(inside);
     Ok(())
 }
 
+/// What is hidden or pinned in a share has to move together with it.
+pub(super) fn check_shares(view: &View) -> Result<()> {
+    let Some(inside) = &view.image else { return Ok(()) };
+    for share in view.shares.iter().filter(|share| share.role == Role::Mount) {
+        let stays = |(from, to): &&(PathBuf, PathBuf)| {
+            below(from, &share.target).is_none_or(|rest| {
+                paths::join(&inside.place(&share.target), rest) == *to || *from == share.target
+            })
+        };
+        if let Some((from, to)) = inside.places.iter().find(|place| !stays(place)) {
+            let [target, from, to] = [&share.target, from, to].map(|path| text::path(path));
+            return Err(Error::new(format!(
+                "cannot mount at {target}: it would hold {from}, which in an image is at {to}"
+            ))
+            .fix("give it a place of its own, as in --mount SRC:/mnt/src"));
+        }
+    }
+    Ok(())
+}
+
 /// The user's name for git, and their mirrors and CAs, wherever the image has no such file.
 fn add_settings(view: &mut View, inside: &mut Inside, request: &Request<'_>, links: &Links<'_>) {
     let mut own = View { home: view.home.clone(), ..View::default() };
-    dotfiles::add(&mut own, request, links);
+    dotfiles::add_files(&mut own, request, links);
     let is_step = request.additions.is_step;
     let has_home = !is_step || inside.root.has(&inside.home);
     let is_wanted = |path: &PathBuf| {
@@ -172,11 +198,10 @@ fn add_settings(view: &mut View, inside: &mut Inside, request: &Request<'_>, lin
         let is_taken = || inside.root.has(&inside.place(path)) || inside.files.contains_key(path);
         has_place && !is_taken() && !(is_step && dotfiles::is_gits(path))
     };
+    let lacking = own.named_certificates.iter().filter(|path| !inside.root.has(&inside.place(path)));
     let bundles =
-        own.shares.iter().map(|share| &share.source).filter(|path| own.named_certificates.contains(path));
-    let bundles = bundles
-        .filter(|path| !inside.root.has(&inside.place(path)))
-        .filter_map(|path| Some((path.clone(), std::fs::read(path).ok()?)));
+        lacking.filter(|path| links.resolve(path).is_ok_and(|real| holds_only_certificates(&real.path)));
+    let bundles = bundles.filter_map(|path| Some((path.clone(), std::fs::read(path).ok()?)));
     let files: Vec<_> = own.files.into_iter().filter(|(path, _)| is_wanted(path)).chain(bundles).collect();
     let is_below_home = |(link, _): &(PathBuf, PathBuf)| below(link, &view.home).is_some() && is_wanted(link);
     view.symlinks = own.symlinks.into_iter().filter(is_below_home).collect();

@@ -79,8 +79,8 @@ pub enum Role {
     Tool,
     /// An agent's, from the state directory.
     History,
-    /// A mount of a step of a build, from the state directory. Its files have the sandbox's ids already.
-    Step,
+    /// From the state directory, such as a mount of a step of a build. Its files have the right owners already.
+    Prepared,
     Workspace,
     Mount,
 }
@@ -196,8 +196,9 @@ impl View {
         if view.shares.iter().any(is_in_home) && !request.additions.is_step {
             view.image.iter_mut().for_each(|inside| inside.link_home(request.home));
         }
+        image::check_shares(&view)?;
         covers::add(&mut view, request)?;
-        certificates::add(&mut view, request.authority);
+        certificates::add(&mut view, request);
         view.environment = environment::build(request, &view);
         Ok(view)
     }

@@ -13,8 +13,9 @@ use gabion_base::{Context, Error, Result, Time, digest, text};
 use gabion_image::dockerfile::{Dockerfile, Instruction, Keyword, Source, Variables};
 use gabion_image::layer::chain;
 use gabion_image::{ARCHITECTURE, Configuration, Image, Layer, Progress};
-use gabion_policy::WorkspaceMode;
+use gabion_net::client::Url;
 use gabion_policy::image::Reference;
+use gabion_policy::{NetworkPolicy, Refusal, WorkspaceMode};
 use gabion_store::{Rooted, Store};
 use gabion_tiers::view::DEFAULT_PATH;
 
@@ -244,11 +245,8 @@ impl Builder<'_> {
         let (configuration, layers) = match (name != "scratch").then(|| Reference::parse(name)).transpose()? {
             None => (Configuration::empty(), Vec::new()),
             Some(name) => {
-                let image = if self.build.pulls {
-                    self.library.pull(&name)?.0
-                } else {
-                    self.library.find_or_pull(&name)?
-                };
+                let stored = self.library.images.find(&name)?.filter(|_| !self.build.pulls);
+                let image = stored.map_or_else(|| self.pull(&name), Ok)?;
                 (image.configuration, image.layers)
             }
         };
@@ -260,6 +258,20 @@ impl Builder<'_> {
             arguments: Vec::new(),
             has_command: false,
         })
+    }
+
+    /// It needs no `--allow`, since nearly every Dockerfile has to, but a denial holds.
+    fn pull(&self, name: &Reference) -> Result<Image> {
+        let (mut policy, server) =
+            (NetworkPolicy::default(), Url::parse(&format!("https://{}", name.registry.server()))?);
+        self.run.config.settings.deny.iter().for_each(|rule| policy.add(rule.clone(), false));
+        if let Err(refusal @ Refusal::Denied(_)) = policy.decide(&server.host.on_this_machine(), server.port)
+        {
+            return Err(Error::new(format!("cannot pull {name}: {refusal}"))
+                .fix("pull it first, with: gabion image pull"));
+        }
+        self.watcher.note(&format!("pulling {name} from {}", name.registry));
+        self.library.pull(name).map(|(image, _)| image)
     }
 
     fn announce(&self, instruction: &Instruction, is_cached: bool) {

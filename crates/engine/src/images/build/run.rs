@@ -82,7 +82,9 @@ impl Builder<'_> {
                 .transpose()?;
             builder.run.config.additions.of_step.extend(program);
             builder.run.command = command.iter().map(OsString::from).collect();
-            builder.execute()
+            let layer = builder.execute();
+            builder.run.config.is_offline = false;
+            layer
         })
     }
 
