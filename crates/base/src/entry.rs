@@ -100,6 +100,11 @@ pub fn note_wide_reach() {
     HAS_WIDE_REACH.store(true, Ordering::Relaxed);
 }
 
+/// Whether it can read all that the users of an image have written.
+pub fn has_wide_reach() -> bool {
+    HAS_WIDE_REACH.load(Ordering::Relaxed) || rustix::process::geteuid().is_root()
+}
+
 /// What root writes for another user stays that user's, and a copy of a subordinate id's file stays that id's.
 pub fn give_owner((directory, name): Slot<'_>, (uid, gid): (u32, u32)) -> io::Result<()> {
     let give = |uid: Option<u32>, gid: Option<u32>| {
@@ -108,7 +113,7 @@ pub fn give_owner((directory, name): Slot<'_>, (uid, gid): (u32, u32)) -> io::Re
     };
     if rustix::process::geteuid().is_root() {
         give(Some(uid), Some(gid))?;
-    } else if HAS_WIDE_REACH.load(Ordering::Relaxed) && give(Some(uid), Some(gid)).is_err() {
+    } else if has_wide_reach() && give(Some(uid), Some(gid)).is_err() {
         // One of them is another account's. The file must at least not stay a subordinate id's.
         let own = Ids::of_caller();
         let now = fs::statat(directory, name, AtFlags::SYMLINK_NOFOLLOW | AtFlags::EMPTY_PATH)?;

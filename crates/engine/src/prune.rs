@@ -4,7 +4,8 @@ use std::collections::HashSet;
 use std::path::Path;
 use std::time::Duration;
 
-use gabion_base::{Context, Error, Result, Time};
+use gabion_base::ids::IdMap;
+use gabion_base::{Context, Error, Result, Time, entry};
 use gabion_image::Sweep;
 use gabion_review::Turn;
 use gabion_store::{Record, Saved, Store};
@@ -143,7 +144,12 @@ fn sweep(store: &Store, force: bool, sandbox_age: Duration, cache_age: Duration)
             continue;
         }
         let is_spent = |stored: Stored| {
-            !stored.record.lasting && stored.unapplied().is_ok_and(|tally| !tally.has_work())
+            let is_readable = stored
+                .record
+                .image
+                .as_ref()
+                .is_none_or(|base| base.map == IdMap::Single || entry::has_wide_reach());
+            !stored.record.lasting && is_readable && stored.unapplied().is_ok_and(|tally| !tally.has_work())
         };
         let stored = || store.sandbox(&sandbox.name).and_then(|again| Stored::of(store, again));
         let is_removed = (force || stored().is_ok_and(|stored| stored.is_none_or(is_spent)))

@@ -96,6 +96,7 @@ fn root_has_several_users_and_none_is_the_hosts_root() {
     let script = "mkdir -p /a/locked; touch /a/locked/file /workspace/given; chown -R 123:456 /a /workspace/given; chmod 0 /a/locked
         tar -C / -cf /tmp/a.tar a; mkdir /b; tar -C /b -xf /tmp/a.tar; stat -c %u:%g /b/a/locked/file; su bob -c 'id -u; echo > /dev/stdout'";
     assert_eq!(world.exec("box", script).ok(), "123:456\n2000\n\n");
+    assert_eq!(world.exec("box", "sudo -E A=1 sh -c 'echo $A'; sudo -u bob id -un").ok(), "1\nbob\n");
     let as_user = |user: &str, script: &str| {
         output(world.command(&*GABION).args(["exec", "box", "-u", user, "--", "sh", "-ec", script]))
     };

@@ -53,8 +53,8 @@ fn a_run_pulls_this_platforms_image_once_with_its_layers_in_parallel() {
     );
     world.gabion(&format!("image pull {name}:sibling")).ok();
     assert_eq!(
-        (registry.count(&layers[0]), registry.count("manifests/latest"), world.shelf("unpacked").len()),
-        (1, 1, 4)
+        (registry.count(&layers[0]), registry.count("manifests/latest"), world.shelf("blobs").len()),
+        (1, 1, 8)
     );
     for tag in ["index", "foreign"] {
         world
