@@ -63,6 +63,7 @@ pub fn spawn(id: u32, job: &Job, ends: Ends, inheritance: Inheritance) -> Result
                 Ok(()) => exec(
                     argv,
                     &user::variables(account.as_ref()).chain(job.environment.clone()).collect::<Vec<_>>(),
+                    account.is_some(),
                 ),
                 Err(error) => (125, error),
             }
@@ -160,7 +161,7 @@ fn lead_session(terminal: &OwnedFd, progress: &mut Channel) -> io::Result<()> {
 }
 
 /// Returns only on failure, with the status that a shell would give.
-fn exec(argv: &[OsString], environment: &[OsString]) -> (u8, Error) {
+fn exec(argv: &[OsString], environment: &[OsString], is_in_image: bool) -> (u8, Error) {
     let Some((program, arguments)) = argv.split_first() else {
         return (125, Error::new("there is no command to run"));
     };
@@ -181,7 +182,8 @@ fn exec(argv: &[OsString], environment: &[OsString]) -> (u8, Error) {
             match name.find([' ', '=']).map(|at| &name[at..=at]) {
                 Some(" ") => "give the words apart, or use: sh -c '...'",
                 Some(_) => "set a variable with -e NAME=VALUE, before the command",
-                None => "if the host has it, `gabion why PATH` says how to show it to the sandbox; an image has its own",
+                None if is_in_image => "install it in the image, or give its whole path",
+                None => "if the host has it, `gabion why PATH` says how to show it to the sandbox",
             },
         )
     };

@@ -75,7 +75,20 @@ impl Images<'_> {
                 .flatten()
                 .find(|named| [&named.digest, &named.manifest].contains(&wanted))
         });
-        named.map(|named| self.image(&named.manifest)).transpose()
+        named.or_else(|| self.with_id(name).pop()).map(|named| self.image(&named.manifest)).transpose()
+    }
+
+    /// If `name` is the start of an image's id, as `ls` shows it, all names of that image.
+    fn with_id(&self, name: &Reference) -> Vec<Named> {
+        let written = name.to_string();
+        let id = written
+            .strip_suffix(":latest")
+            .filter(|id| id.len() >= 12 && id.bytes().all(|byte| byte.is_ascii_hexdigit()));
+        let Some(start) = id.map(|id| format!("sha256:{id}")) else { return Vec::new() };
+        let has_it = |named: &Named| {
+            self.image(&named.manifest).is_ok_and(|image| image.configured_by.digest.starts_with(&start))
+        };
+        self.names().into_iter().flatten().filter(has_it).collect()
     }
 
     pub fn get(&self, name: &Reference) -> Result<Image> {
@@ -106,7 +119,10 @@ impl Images<'_> {
 
     pub fn forget(&self, name: &Reference) -> Result<()> {
         match std::fs::remove_file(self.name_path(name)) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Err(self.no_image(name)),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => match &self.with_id(name)[..] {
+                [] => Err(self.no_image(name)),
+                all => all.iter().try_for_each(|named| self.forget(&Reference::parse(&named.name)?)),
+            },
             removed => removed.cannot_on("remove", self.name_path(name)),
         }
     }

@@ -113,11 +113,11 @@ impl Root {
 
     /// Makes an overlay the root, with what has been placed so far.
     fn adopt(&mut self, overlay: &Path) -> io::Result<()> {
+        self.make_parent(&Path::new(ROOT).join("sys/devices"))?;
         for (name, _) in tree::entries(tree::open_root(Path::new(ROOT))?)? {
             let (from, to) = (Path::new(ROOT).join(&name), overlay.join(&name));
             tree::open(CWD, &to, OFlags::PATH | OFlags::DIRECTORY)?;
             mount::mount_bind_recursive(from, &to)?;
-            sys::set_mount_attributes(CWD, &to, if name == "proc" { INERT } else { READ_ONLY }, false, None)?;
         }
         self.plain.clear();
         mount::mount_move(overlay, ROOT)?;
@@ -346,10 +346,14 @@ fn attach(tree: &OwnedFd, dir: BorrowedFd<'_>, path: &Path) -> rustix::io::Resul
     mount::move_mount(tree, "", dir, path, by_descriptor)
 }
 
-fn enter(is_writable: bool) -> io::Result<()> {
-    if !is_writable {
-        sys::set_mount_attributes(CWD, Path::new(ROOT), READ_ONLY, false, None)?;
-    }
+fn enter(is_image: bool) -> io::Result<()> {
+    // An image's are parts of the stage.
+    let sealed = if is_image {
+        vec![Path::new(ROOT).join("dev"), Path::new(ROOT).join("sys")]
+    } else {
+        vec![ROOT.into()]
+    };
+    sealed.iter().try_for_each(|path| sys::set_mount_attributes(CWD, path, READ_ONLY, false, None))?;
     rustix::process::chdir(ROOT)?;
     // This stacks the host's root on top of the new one, from where it can be unmounted.
     rustix::process::pivot_root(".", ".")?;

@@ -43,6 +43,8 @@ pub struct Base {
     /// `NAME=VALUE`
     pub environment: Vec<String>,
     pub directory: Option<PathBuf>,
+    /// They are only made, where the image lacks them.
+    pub volumes: Vec<PathBuf>,
 }
 
 impl Store {

@@ -12,7 +12,7 @@ use gabion_image::{Image, Images, Layer, Named, Progress, Routes};
 use gabion_policy::image::{Reference, Version};
 use gabion_policy::{Access, LAYER_LIMIT, Settings};
 use gabion_store::{Base, Saved, Stack, Store};
-use gabion_tiers::view::{account_in, trusted_by_host};
+use gabion_tiers::view::{WORKSPACE, account_in, trusted_by_host};
 
 use crate::config::Config;
 
@@ -84,7 +84,13 @@ impl<'a> Library<'a> {
 
     /// The snapshot's image, with all that its sandbox changed outside the project and the mounts.
     pub fn commit(&self, snapshot: &str, names: &[Reference]) -> Result<Image> {
-        let saved = self.images.store.snapshot(snapshot)?;
+        let advise = |error: Error| match self.images.store.sandbox(snapshot) {
+            Ok(_) => {
+                error.fix(format!("that is a sandbox; save it first: gabion snapshot {snapshot} {snapshot}"))
+            }
+            Err(_) => error,
+        };
+        let saved = self.images.store.snapshot(snapshot).map_err(advise)?;
         let Some((base, manifest)) =
             saved.image.as_ref().and_then(|base| Some((base, base.manifest.as_ref()?)))
         else {
@@ -97,6 +103,7 @@ impl<'a> Library<'a> {
         let changes = Stack::new(own.map(|id| self.images.store.open_layer(id)).collect::<Result<Vec<_>>>()?);
         let layer = self.layer_of(&changes, base.map)?;
         configuration.note(&format!("gabion image commit {snapshot}"), layer.is_some(), Time::now());
+        configuration.config.user = base.user.clone();
         layers.extend(layer);
         self.keep(self.images.assemble(configuration, &layers)?, names)
     }
@@ -155,6 +162,7 @@ impl<'a> Library<'a> {
             user,
             environment: runtime.env.clone(),
             directory,
+            volumes: runtime.volumes(),
         })
     }
 }
@@ -200,6 +208,14 @@ impl Config {
             let image = library.find_or_pull(name)?;
             self.image = Some(library.base(name, &image, reaches_host)?);
             self.runtime = image.configuration.config;
+        }
+        let directory = self.image.as_ref().and_then(|base| base.directory.as_ref());
+        if directory.is_some_and(|directory| directory.starts_with(WORKSPACE))
+            && self.mode().access().is_some()
+        {
+            self.notes.push(format!(
+                "the project covers the image's own {WORKSPACE}; --workspace-mode none shows that"
+            ));
         }
         if self.image.as_ref().is_some_and(|base| base.map == IdMap::Single) {
             self.notes.push(

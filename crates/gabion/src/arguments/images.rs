@@ -8,6 +8,8 @@ use gabion_policy::Key;
 
 use super::{Format, flags_of};
 
+const PLATFORM: &str = if cfg!(target_arch = "aarch64") { "linux/arm64" } else { "linux/amd64" };
+
 #[derive(Subcommand)]
 pub enum ImageCommand {
     /// Fetch an image from its registry
@@ -79,6 +81,9 @@ pub struct Common {
     /// Print no progress
     #[arg(short, long)]
     pub quiet: bool,
+    /// Only this machine's is supported
+    #[arg(long, value_parser = [PLATFORM])]
+    platform: Option<String>,
     #[command(flatten)]
     pub format: Format,
     #[command(flatten)]

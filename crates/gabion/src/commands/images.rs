@@ -51,8 +51,11 @@ pub fn image(store: &Store, command: ImageCommand) -> Result<u8> {
         }
         ImageCommand::Ls(format) => list(store, format.json),
         ImageCommand::Rm { names } => {
-            let code =
-                for_each(&names, |name| Images::open(store, &QUIET, 0)?.forget(&Reference::parse(name)?));
+            let code = for_each(&names, |name| {
+                Images::open(store, &QUIET, 0)?
+                    .forget(&Reference::parse(name)?)
+                    .map(|()| say::line(format!("removed {name}")))
+            });
             prune::collect_images(for_review(store), prune::AFTER_REMOVAL);
             return Ok(code);
         }
@@ -134,9 +137,9 @@ fn list(store: &Store, is_json: bool) -> Result<()> {
     }
     let row = |(named, image): &(Named, Image)| {
         let (id, age) =
-            (image.configured_by.short().to_owned(), show_duration(Time::now().since(named.stored)));
+            (image.configured_by.short().to_owned(), show_duration(Time::now().since(named.stored)) + " ago");
         [text::escape(named.short_name()), id, age, image.layers.len().to_string(), size(image.size())]
     };
-    let heading = ["NAME", "ID", "AGE", "LAYERS", "PACKED"].map(str::to_owned);
+    let heading = ["NAME", "ID", "STORED", "LAYERS", "PACKED"].map(str::to_owned);
     say::table(&std::iter::once(heading).chain(all.iter().map(row)).collect::<Vec<_>>())
 }

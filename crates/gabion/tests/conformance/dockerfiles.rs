@@ -176,6 +176,11 @@ fn mounts_are_there_for_their_step_and_not_in_the_image() {
         "again\nagain\nreboundstaged\n"
     );
     assert_eq!(world.stored_with(SECRET), "");
+    world.set("SSL_CERT_FILE", "/etc/ssl/certs/ca-certificates.crt");
+    let nested = "--mount=type=cache,target=/a --mount=type=cache,target=/a/b/c --mount=target=/a/file,source=src/file";
+    build(&world, "", &format!("FROM base\nRUN {nested} touch /a/b/c/d && chmod -R g+w /etc && test -s /a/file -a -s $SSL_CERT_FILE")).ok();
+    build(&world, "", "FROM base\nENV SSL_CERT_FILE=/own PIP_RETRIES=9\nVOLUME /data").ok();
+    assert_eq!(in_built(&world, "ls /data; echo $SSL_CERT_FILE $PIP_RETRIES"), "/own 9\n");
     build(&world, "", "FROM base\nRUN --mount=type=secret,id=key,required true")
         .exits(125)
         .says("--secret KEY@HOST");

@@ -242,7 +242,7 @@ fn snapshots_forks_and_prune_cover_images() {
     world.gabion("rollback plain snap").exits(125).says("--snapshot snap");
     world.gabion("image commit tools -t tools").exits(125).says("the host's tools");
     world.gabion("image rm savde").exits(125).says("did you mean saved:latest?");
-    world.host("$GABION rm --force box twin plain; $GABION snapshots rm snap; $GABION image rm saved").ok();
+    world.host("$GABION rm --force box twin plain; $GABION snapshots rm snap; $GABION image rm $($GABION image ls | awk '/saved/ { print $2 }')").ok();
     wait_until("no layer is left", || {
         world.gabion("prune --force").code == 0
             && [world.shelf("unpacked"), world.shelf("blobs")].concat().is_empty()

@@ -11,6 +11,7 @@ use super::{Instruction, Keyword, Variables};
 use crate::{Configuration, Runtime};
 
 const MOST_PORTS: usize = 4096;
+const MOST_VOLUMES: usize = 64;
 
 impl Runtime {
     pub fn in_shell(&self, script: String) -> Vec<String> {
@@ -25,6 +26,11 @@ impl Runtime {
     /// From its working directory.
     pub fn absolute(&self, path: &str) -> PathBuf {
         normalize(&Path::new("/").join(&self.working_dir).join(path))
+    }
+
+    pub fn volumes(&self) -> Vec<PathBuf> {
+        let listed = self.other.get("Volumes").and_then(Value::as_object).into_iter().flat_map(Map::keys);
+        listed.take(MOST_VOLUMES).map(|path| normalize(&Path::new("/").join(path))).collect()
     }
 
     pub fn set_variable(&mut self, name: &str, value: &str) {

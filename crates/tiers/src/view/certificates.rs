@@ -18,6 +18,8 @@ use super::{Cover, Inside, Request, Role, Share, View};
 
 /// All of the CAs, for programs that take one file.
 pub(super) const BUNDLE: &str = "/etc/gabion/bundle.crt";
+/// The same in an image that has no CA of Gabion's. It is read-only, so it is where nobody changes whole trees.
+pub(super) const SHARED_BUNDLE: &str = "/dev/gabion/bundle.crt";
 const OWN: &str = "/etc/gabion/ca.crt";
 /// They point at the bundle, as do the [`CA_VARIABLES`].
 pub(super) const MORE_VARIABLES: [&str; 5] = [
@@ -131,7 +133,7 @@ fn share_with_image(view: &mut View, store: &Store) {
         file.set_permissions(Permissions::from_mode(0o644))
     };
     if source.metadata().is_ok_and(|about| about.mode() & 0o4 != 0) || write().is_ok() {
-        view.shares.push(Share { source, ..Share::in_place(BUNDLE.into(), false, Role::Prepared) });
+        view.shares.push(Share { source, ..Share::in_place(SHARED_BUNDLE.into(), false, Role::Prepared) });
     }
 }
 

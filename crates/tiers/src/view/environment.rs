@@ -71,15 +71,23 @@ pub(super) fn build(request: &Request<'_>, view: &View) -> Vec<OsString> {
     }
     set("GABION_SANDBOX", request.name.into());
 
-    if request.authority.is_some() || view.image.as_ref().is_some_and(|inside| inside.names_certificates) {
-        for name in dotfiles::CA_VARIABLES.iter().chain(&certificates::MORE_VARIABLES) {
+    let of_image = |name: &str| {
+        let mut own = view.image.iter().flat_map(|inside| &inside.base.environment);
+        own.find_map(|entry| entry.strip_prefix(name)?.strip_prefix('='))
+    };
+    for name in dotfiles::CA_VARIABLES.iter().chain(&certificates::MORE_VARIABLES) {
+        if request.authority.is_some() {
             set(name, certificates::BUNDLE.into());
+        } else if view.image.as_ref().is_some_and(|inside| inside.names_certificates)
+            && of_image(name).is_none()
+        {
+            set(name, certificates::SHARED_BUNDLE.into());
         }
     }
     request.additions.variables.iter().for_each(|(name, value)| drop(set(name, value.into())));
 
     let allow = &request.settings.allow;
-    for (preset, name) in NO_RETRIES {
+    for (preset, name) in NO_RETRIES.into_iter().filter(|(_, name)| of_image(name).is_none()) {
         if allow.iter().all(|rule| matches!(rule, NetworkRule::Preset(other) if *other != preset)) {
             set(name, "0".into());
         }
@@ -95,8 +103,10 @@ pub(super) fn build(request: &Request<'_>, view: &View) -> Vec<OsString> {
         .chain(view.image.as_ref().map(|_| ("safe.directory", "*")))
         .chain(added)
         .collect();
-    set("GIT_CONFIG_COUNT", git.len().to_string().into());
-    for (index, (key, value)) in git.into_iter().enumerate() {
+    let first =
+        usize::from(of_image("GIT_CONFIG_COUNT").and_then(|count| count.parse::<u8>().ok()).unwrap_or(0));
+    set("GIT_CONFIG_COUNT", (first + git.len()).to_string().into());
+    for (index, (key, value)) in (first..).zip(git) {
         set(&format!("GIT_CONFIG_KEY_{index}"), key.into());
         set(&format!("GIT_CONFIG_VALUE_{index}"), value.into());
     }

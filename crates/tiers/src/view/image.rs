@@ -129,7 +129,13 @@ pub(super) fn add(view: &mut View, request: &Request<'_>, base: &Base, links: &L
             .directory
             .clone()
             .unwrap_or_else(|| if is_shared { WORKSPACE.into() } else { home.clone() }),
-        directories: vec!["/tmp".into()],
+        directories: base
+            .volumes
+            .iter()
+            .filter(|path| root.resolve(path).is_ok())
+            .cloned()
+            .chain(["/tmp".into()])
+            .collect(),
         base: base.clone(),
         root,
         account,

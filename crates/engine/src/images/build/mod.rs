@@ -84,8 +84,12 @@ fn read_text(path: &Path) -> Result<String> {
 }
 
 pub fn build(store: &Store, build: &Build, watcher: &impl Watcher) -> Result<Image> {
-    let mut config = Config::load(store, &build.selection)?;
     let top = build.selection.workspace.clone().unwrap_or_default();
+    if !top.is_dir() {
+        return Err(Error::new(format!("the context {} is not a directory", text::path(&top)))
+            .fix("give a directory; a Dockerfile goes after --file, and `--file -` is standard input"));
+    }
+    let mut config = Config::load(store, &build.selection)?;
     let usual = || USUAL_FILES.iter().map(|name| top.join(name)).find(|path| path.exists());
     let path = build.file.clone().or_else(usual).ok_or_else(|| {
         Error::new(format!("{} has no Dockerfile", text::path(&config.workspace))).fix("name one with --file")
@@ -95,8 +99,13 @@ pub fn build(store: &Store, build: &Build, watcher: &impl Watcher) -> Result<Ima
     let target = match &build.target {
         Some(name) => file.stage(name, usize::MAX).ok_or_else(|| {
             let names: Vec<&str> = file.stages.iter().filter_map(|stage| stage.name.as_deref()).collect();
-            Error::new(text::escape(format!("{file_name} has no stage called {name}")))
-                .fix(text::escape(format!("it has: {}", names.join(", "))))
+            Error::new(text::escape(format!("{file_name} has no stage called {name}"))).fix(
+                if names.is_empty() {
+                    "name one, as in: FROM debian AS test".to_owned()
+                } else {
+                    text::escape(format!("it has: {}", names.join(", ")))
+                },
+            )
         })?,
         None => file.stages.len() - 1,
     };

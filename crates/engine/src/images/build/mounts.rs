@@ -12,6 +12,7 @@ use gabion_base::{Context, Error, Result, digest, entry, text, tree};
 use gabion_image::Draft;
 use gabion_image::dockerfile::{Origin, Source, parse_mode};
 use gabion_policy::Access;
+use gabion_policy::paths::below;
 use gabion_store::{Rooted, Shelf, Stack};
 
 use super::copy::fingerprint;
@@ -66,6 +67,21 @@ pub(super) enum Mount {
 pub(super) struct Held {
     drafts: Vec<Draft>,
     locks: BTreeMap<String, File>,
+}
+
+/// A cache has what earlier steps wrote, so no link in it is followed.
+fn make_inner_points(mounts: &[(PathBuf, PathBuf, Access)]) -> std::io::Result<()> {
+    for (outer, place, _) in mounts.iter().filter(|(.., access)| *access == Access::ReadWrite) {
+        for (source, rest) in
+            mounts.iter().filter_map(|(source, target, _)| Some((source, below(target, place)?)))
+        {
+            let (root, inner) =
+                (tree::open_root(outer)?, if source.is_dir() { rest.join("below") } else { rest.to_owned() });
+            let (parent, name) = tree::make_parent(root.as_fd(), &inner, 0o755)?;
+            (!source.is_dir()).then(|| entry::create((parent.as_fd(), name)));
+        }
+    }
+    Ok(())
 }
 
 fn nowhere() -> Rooted {
@@ -218,7 +234,7 @@ impl Builder<'_> {
             self.run.config.additions.of_step.extend(shared);
             held.drafts.push(draft);
         }
-        Ok(held)
+        make_inner_points(&self.run.config.additions.of_step).cannot("make a mount point").map(|()| held)
     }
 
     pub(super) fn file_mount(

@@ -18,7 +18,7 @@ use crate::sandboxes::{self, Stored};
 use crate::supervisor::{Afterwards, start};
 
 /// Where a here-document with a `#!` line is run from.
-const SCRIPT: &str = "/etc/gabion/script";
+const SCRIPT: &str = "/dev/gabion/script";
 
 impl Builder<'_> {
     pub(super) fn run(
@@ -73,6 +73,7 @@ impl Builder<'_> {
                 user: runtime.user.clone(),
                 environment,
                 directory: Some(runtime.absolute("")),
+                volumes: runtime.volumes(),
             });
             (config.additions.of_step, config.additions.variables, config.is_offline) =
                 (Vec::new(), Vec::new(), is_offline);
