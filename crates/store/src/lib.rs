@@ -173,6 +173,18 @@ pub fn write_durably(path: &Path, content: &[u8]) -> io::Result<()> {
     path.parent().map_or(Ok(()), |parent| File::open(parent)?.sync_all())
 }
 
+/// For a file that sandboxes mount. The first writer's stays, since one that was replaced cannot be mounted.
+pub fn write_once_for_all(path: &Path, content: &[u8]) -> io::Result<()> {
+    let draft = path.with_file_name(format!(".draft-{}", unique()));
+    let mut file = create_private(&draft)?;
+    let written = file.write_all(content).and_then(|()| {
+        fs::fchmod(&file, fs::Mode::from_raw_mode(0o644))?;
+        std::fs::hard_link(&draft, path)
+    });
+    let _ = std::fs::remove_file(&draft);
+    written.or_else(|error| if error.kind() == io::ErrorKind::AlreadyExists { Ok(()) } else { Err(error) })
+}
+
 /// Gives a file that never changes a second name.
 pub fn share_file(from: &Path, to: &Path) -> io::Result<()> {
     std::fs::hard_link(from, to).or_else(|_| std::fs::copy(from, to).map(drop))

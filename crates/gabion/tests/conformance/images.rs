@@ -248,3 +248,14 @@ fn snapshots_forks_and_prune_cover_images() {
             && [world.shelf("unpacked"), world.shelf("blobs")].concat().is_empty()
     });
 }
+
+#[test]
+fn many_starts_at_once_all_get_the_hosts_certificates() {
+    let world = World::with_image();
+    let start =
+        "SSL_CERT_FILE=~/ca.pem $GABION run -q --image base -- sh -c 'grep -q OfTheHost $SSL_CERT_FILE'";
+    world.write("~/ca.pem", "-----BEGIN CERTIFICATE-----\nOfTheHost\n-----END CERTIFICATE-----\n");
+    // A changed file is joined with the image's anew, by each start that finds that not done yet.
+    let round = format!("touch ~/ca.pem; for i in $(seq 12); do ({start} || touch ~/failed) & done; wait");
+    world.host(&format!("for round in 1 2 3; do {round}; done; test ! -e ~/failed")).ok();
+}

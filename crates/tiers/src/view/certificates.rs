@@ -1,8 +1,7 @@
 //! Makes the programs inside trust the sandbox's CA, beside all that the host trusts.
 
 use std::collections::BTreeSet;
-use std::fs::Permissions;
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use base64::Engine;
@@ -127,12 +126,8 @@ fn share_with_image(view: &mut View, store: &Store) {
     let stamps: Vec<_> = files_of_host(&view.named_certificates).into_iter().map(stamp).collect();
     let source =
         store.cache_file("bundle", format!("{:?} {stamps:?}", inside.base.layers.first()).as_bytes());
-    let write = || {
-        let file =
-            gabion_store::write_atomically(&source, &joined(inside, &in_files(&view.named_certificates)))?;
-        file.set_permissions(Permissions::from_mode(0o644))
-    };
-    if source.metadata().is_ok_and(|about| about.mode() & 0o4 != 0) || write().is_ok() {
+    let content = || joined(inside, &in_files(&view.named_certificates));
+    if source.exists() || gabion_store::write_once_for_all(&source, &content()).is_ok() {
         view.shares.push(Share { source, ..Share::in_place(SHARED_BUNDLE.into(), false, Role::Prepared) });
     }
 }
