@@ -175,13 +175,12 @@ pub fn write_durably(path: &Path, content: &[u8]) -> io::Result<()> {
 
 /// For a file that sandboxes mount. The first writer's stays, since one that was replaced cannot be mounted.
 pub fn write_once_for_all(path: &Path, content: &[u8]) -> io::Result<()> {
-    let draft = path.with_file_name(format!(".draft-{}", unique()));
-    let mut file = create_private(&draft)?;
-    let written = file.write_all(content).and_then(|()| {
-        fs::fchmod(&file, fs::Mode::from_raw_mode(0o644))?;
-        std::fs::hard_link(&draft, path)
-    });
-    let _ = std::fs::remove_file(&draft);
+    let fill = |file: &mut File| {
+        file.write_all(content)?;
+        Ok(fs::fchmod(file, fs::Mode::from_raw_mode(0o644))?)
+    };
+    let link = |draft: &Path| std::fs::hard_link(draft, path).map(|()| drop(std::fs::remove_file(draft)));
+    let written = through_draft(path, fill, link).map(drop);
     written.or_else(|error| if error.kind() == io::ErrorKind::AlreadyExists { Ok(()) } else { Err(error) })
 }
 
@@ -191,9 +190,17 @@ pub fn share_file(from: &Path, to: &Path) -> io::Result<()> {
 }
 
 fn replace(path: &Path, fill: impl FnOnce(&mut File) -> io::Result<()>) -> io::Result<File> {
+    through_draft(path, fill, |draft| std::fs::rename(draft, path))
+}
+
+fn through_draft(
+    path: &Path,
+    fill: impl FnOnce(&mut File) -> io::Result<()>,
+    place: impl FnOnce(&Path) -> io::Result<()>,
+) -> io::Result<File> {
     let draft = path.with_file_name(format!(".draft-{}", unique()));
     let mut file = create_private(&draft)?;
-    let written = fill(&mut file).and_then(|()| std::fs::rename(&draft, path));
+    let written = fill(&mut file).and_then(|()| place(&draft));
     written.map(|()| file).inspect_err(|_| drop(std::fs::remove_file(&draft)))
 }
 
