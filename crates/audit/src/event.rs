@@ -88,6 +88,13 @@ pub enum Event {
         /// The allow rules and secrets that each preset and agent came to.
         #[serde(default)]
         presets: std::collections::BTreeMap<String, Vec<String>>,
+        /// What a client of the API has left of `allow`, and the headers that it adds, each as `NAME@HOST`.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        allow_out: Vec<String>,
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        deny_out: Vec<String>,
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        headers: Vec<String>,
         /// Each limit's value, and what enforces it.
         limits: std::collections::BTreeMap<String, String>,
     },

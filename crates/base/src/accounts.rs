@@ -31,6 +31,10 @@ fn number(text: &str) -> Option<u32> {
     text.parse().ok().filter(|id| *id != u32::MAX)
 }
 
+pub fn name_of(list: &[u8], id: u32) -> Option<String> {
+    entries(list).find(|(_, known)| *known == id).map(|(fields, _)| fields[0].to_owned())
+}
+
 impl Account {
     /// The empty text is root.
     pub fn find(wanted: &str, users: &[u8], groups: &[u8]) -> Result<Self> {

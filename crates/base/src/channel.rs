@@ -4,7 +4,7 @@
 use std::collections::VecDeque;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
@@ -36,6 +36,24 @@ pub struct Channel {
     /// How much of the first outgoing frame has been sent.
     sent: usize,
     queued: usize,
+}
+
+pub fn frame<T: Serialize>(message: &T) -> io::Result<Vec<u8>> {
+    let mut frame = postcard::to_extend(message, vec![0; HEADER]).map_err(io::Error::other)?;
+    let length = u32::try_from(frame.len() - HEADER).map_err(io::Error::other)?;
+    frame[..HEADER].copy_from_slice(&length.to_le_bytes());
+    Ok(frame)
+}
+
+/// The first message in `bytes`, if all of it is there, and the length of its frame.
+pub fn unframe<T: DeserializeOwned>(bytes: &[u8], max_frame: usize) -> io::Result<Option<(T, usize)>> {
+    let Some((header, rest)) = bytes.split_first_chunk::<HEADER>() else { return Ok(None) };
+    let length = u32::from_le_bytes(*header) as usize;
+    if length > max_frame {
+        return Err(io::Error::other(format!("a frame of {length} bytes is over {max_frame}")));
+    }
+    let Some(body) = rest.get(..length) else { return Ok(None) };
+    Ok(Some((postcard::from_bytes(body).map_err(io::Error::other)?, HEADER + length)))
 }
 
 impl Channel {
@@ -92,9 +110,7 @@ impl Channel {
 
     /// Sends nothing yet.
     pub fn queue<T: Serialize>(&mut self, message: &T, descriptors: Vec<OwnedFd>) -> io::Result<()> {
-        let mut frame = postcard::to_extend(message, vec![0; HEADER]).map_err(io::Error::other)?;
-        let length = u32::try_from(frame.len() - HEADER).map_err(io::Error::other)?;
-        frame[..HEADER].copy_from_slice(&length.to_le_bytes());
+        let frame = frame(message)?;
         self.queued += frame.len();
         self.outgoing.push_back((frame, descriptors));
         Ok(())
@@ -148,19 +164,22 @@ impl Channel {
         self.read(RecvFlags::DONTWAIT)
     }
 
+    /// The same, with `WouldBlock` if nothing had.
+    pub fn try_fill(&mut self) -> io::Result<bool> {
+        let unparsed = self.end - self.start;
+        match self.fill()? {
+            true if self.end == unparsed => Err(io::ErrorKind::WouldBlock.into()),
+            is_open => Ok(is_open),
+        }
+    }
+
     /// The next message, if all of it has been read.
     pub fn take<T: DeserializeOwned>(&mut self) -> io::Result<Option<T>> {
-        let Some((header, rest)) = self.incoming[self.start..self.end].split_first_chunk::<HEADER>() else {
-            return Ok(None);
-        };
-        let length = u32::from_le_bytes(*header) as usize;
-        if length > self.max_frame {
-            return Err(io::Error::other(format!("a frame of {length} bytes is over {}", self.max_frame)));
-        }
-        let Some(body) = rest.get(..length) else { return Ok(None) };
-        let message = postcard::from_bytes(body).map_err(io::Error::other)?;
-        self.start += HEADER + length;
-        Ok(Some(message))
+        let taken = unframe(&self.incoming[self.start..self.end], self.max_frame)?;
+        Ok(taken.map(|(message, length)| {
+            self.start += length;
+            message
+        }))
     }
 
     /// The next descriptor that came with a message.
@@ -206,6 +225,12 @@ impl Channel {
 impl AsFd for Channel {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.socket.as_fd()
+    }
+}
+
+impl AsRawFd for Channel {
+    fn as_raw_fd(&self) -> RawFd {
+        self.socket.as_raw_fd()
     }
 }
 

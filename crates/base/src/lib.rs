@@ -3,6 +3,7 @@
 pub mod accounts;
 pub mod blocks;
 pub mod channel;
+pub mod confined;
 pub mod entry;
 mod error;
 pub mod ids;

@@ -13,7 +13,7 @@ use gabion_jail::{Identity, sys};
 use gabion_net::Secret;
 use gabion_policy::paths::{Anchors, is_within, normalize};
 use gabion_policy::{Key, Settings, Source, WorkspaceMode, agent, file};
-use gabion_store::{Base, Launch, Place, Record, Store};
+use gabion_store::{Base, Launch, Place, Record, Service, Store};
 use gabion_tiers::view::{Additions, Past, Request, kept_names, kept_variables};
 
 use crate::agents::{self, Agent};
@@ -29,6 +29,7 @@ pub struct Selection {
     pub flags: Vec<(Key, String)>,
     /// The first word of the command, which may choose an agent.
     pub program: Option<OsString>,
+    pub service: Option<Service>,
 }
 
 #[derive(Default)]
@@ -105,6 +106,7 @@ impl Config {
                 .collect(),
             directory: std::env::current_dir().cannot("find the current directory")?,
             environment: kept_variables().map(|(name, value)| assignment(name, &value)).collect(),
+            service: selection.service.clone(),
             ..Launch::default()
         };
         let mut config = Self::of_launch(store, launch, workspace)?;
@@ -196,14 +198,15 @@ impl Config {
     fn of_launch(store: &Store, launch: Launch, workspace: PathBuf) -> Result<Self> {
         let (home, mut flags) = (home(), Settings::default());
         for (name, value) in &launch.flags {
-            let key = Key::ALL.iter().find(|(known, _)| known == name).map(|(_, key)| *key);
-            let key =
-                key.ok_or_else(|| Error::new(format!("this version has no --{name}")).fix("upgrade Gabion"))?;
             let anchors = Anchors { base: &launch.directory, home: &home };
-            flags.set(key, value, anchors).map_err(|error| error.at(format!("--{name}")))?;
+            flags.set(Key::named(name)?, value, anchors).map_err(|error| error.at(format!("--{name}")))?;
         }
         let user = user_settings(&workspace, &home)?;
-        let (project, untrusted) = match ProjectFile::find_over(store, &workspace, &user)? {
+        let (user, file) = match launch.service {
+            Some(_) => (crate::served::narrowing_part(user), None),
+            None => ProjectFile::find_over(store, &workspace, &user).map(|file| (user, file))?,
+        };
+        let (project, untrusted) = match file {
             None => (Settings::default(), None),
             Some(file) if file.widenings.is_empty() || store.trusts(&file.path, &file.content) => {
                 (file.whole, None)
@@ -214,7 +217,7 @@ impl Config {
         let files = user.overlaid_with(project);
         let (timeout_of_files, timeout_of_flag) = (files.timeout, flags.timeout);
         let settings = files.overlaid_with(flags);
-        Ok(Self {
+        let mut config = Self {
             settings,
             workspace,
             home,
@@ -225,7 +228,9 @@ impl Config {
             timeout_of_files,
             timeout_of_flag,
             ..Self::default()
-        })
+        };
+        config.add_service(store);
+        Ok(config)
     }
 
     /// For a command that has no `--timeout` of its own.

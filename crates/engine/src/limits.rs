@@ -170,3 +170,11 @@ pub(crate) fn defaults(state: &Path) -> Settings {
         ..Settings::default()
     }
 }
+
+/// For this process: a walk holds a descriptor for each level of each layer.
+pub fn allow_many_descriptors() {
+    use rustix::process::{Resource, Rlimit};
+    let Rlimit { current, maximum } = rustix::process::getrlimit(Resource::Nofile);
+    let wanted = current.map(|current| current.max(8192).min(maximum.unwrap_or(u64::MAX)));
+    let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: wanted, maximum });
+}

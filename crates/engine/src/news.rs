@@ -5,20 +5,20 @@ use std::ffi::OsString;
 use std::time::Duration;
 
 use gabion_base::{Error, Time, raw};
-use gabion_guest::protocol::{Report, Stdio, Work};
+use gabion_guest::protocol::{Control, Report, Stdio, Work};
 use gabion_jail::cgroup::Backend;
 use gabion_review::Tally;
-use gabion_store::Place;
+use gabion_store::{Place, Service};
 use serde::{Deserialize, Serialize};
 
 use crate::limits::{Limit, Resource};
 
 /// A supervisor outlives an upgrade of the binary, so a client's first frame is this number.
-pub(crate) const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 
 /// A client's second frame.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) enum Ask {
+pub enum Ask {
     /// With `may_be_stale`, an idle sandbox that a restart would bring up to date says so instead.
     Run {
         task: Task,
@@ -36,10 +36,17 @@ pub(crate) enum Ask {
     StopIfIdle,
     /// `Stale` answers that the sandbox would need a CA.
     ChangeRules(RuleChange),
+    /// So it does here.
+    Amend(Box<Service>),
+    Commands,
+    /// For a command that the client is not attached to.
+    Steer(u32, Control),
+    /// Unconnected sockets of the sandbox's network, with which the client will reach this port.
+    Sockets(u16),
 }
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct RuleChange {
+pub struct RuleChange {
     pub allows: bool,
     /// Each as it was written, with what it comes to.
     pub rules: Vec<(String, Vec<String>)>,
@@ -80,6 +87,8 @@ pub struct Task {
     /// `USER[:GROUP]`. With the host's tools it must be the sandbox's one user.
     pub user: Option<String>,
     pub is_detached: bool,
+    /// The client's own words on it. A file call that has them outlasts its client, as a program does.
+    pub label: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -97,6 +106,11 @@ pub enum News {
     Done,
     /// For the user, if it will not land in a program's screen.
     Note(String),
+    /// The command's process, for a task that has a label.
+    Spawned(u32),
+    Commands(Vec<CommandStatus>),
+    /// Comes with this many: one for IPv4, and then one for IPv6.
+    Sockets(usize),
 }
 
 /// Paths are relative to the project, and escaped.
@@ -171,6 +185,8 @@ pub struct Status {
     pub asks: bool,
     /// The hosts and ports of the connections that wait for a rule.
     pub waiting: Vec<(String, u16)>,
+    /// The first destination that a rule of the operator's could have allowed.
+    pub first_blocked: Option<Blocked>,
     pub(crate) carried: Carried,
 }
 
@@ -184,6 +200,7 @@ pub struct CommandStatus {
     pub has_terminal: bool,
     pub is_attached: bool,
     pub code: Option<u8>,
+    pub label: Option<String>,
 }
 
 #[derive(Clone, Copy, Default, Serialize, Deserialize)]

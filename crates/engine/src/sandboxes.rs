@@ -43,6 +43,11 @@ impl Stored {
         Self::of(store, store.sandbox(name)?)?.ok_or_else(not_started)
     }
 
+    /// `None` if it is missing, has not started or is damaged.
+    pub fn find(store: &Store, name: &str) -> Option<Self> {
+        Self::of(store, store.sandbox_if_there(name)?).ok()?
+    }
+
     pub(crate) fn of(store: &Store, sandbox: Sandbox) -> Result<Option<Self>> {
         let Some(mut record) = sandbox.record()? else { return Ok(None) };
         store.finish_freezing(&sandbox, &mut record)?;

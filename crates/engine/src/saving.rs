@@ -56,12 +56,10 @@ impl Stored {
         let mut config = self.unlocked_config(carried.as_ref())?;
         config.launch.is_fork = true;
         config.settings.publish.clear();
+        config.disown();
         let directory = self.record.launch.as_ref().and_then(|launch| Some(launch.workdir.clone()?.0));
         let lease = store.lease_layers()?;
-        let (saved, resumed) = self.save(&lease)?;
-        resumed?;
-        self.busy = None;
-        rustix::fs::syncfs(&self.sandbox).cannot_on("sync", self.sandbox.path())?;
+        let saved = self.save_for_forks(&lease)?;
         let mut run = Run::lasting(config, None, directory, Past::Saved(Box::new(saved)));
         for name in names {
             run.name = name;
@@ -70,6 +68,13 @@ impl Stored {
             on_start(&run, &started.name);
         }
         Ok(())
+    }
+
+    pub(crate) fn save_for_forks(&mut self, lease: &Lease) -> Result<Saved> {
+        let (saved, resumed) = self.save(lease)?;
+        resumed?;
+        self.busy = None;
+        rustix::fs::syncfs(&self.sandbox).cannot_on("sync", self.sandbox.path()).map(|()| saved)
     }
 
     /// Throws its files away for those of a snapshot, or with none for those that it was created with. It is

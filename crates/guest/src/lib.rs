@@ -2,6 +2,7 @@
 //! and `fallocate` calls before the kernel does. The host treats all that it says as untrusted.
 
 mod caller;
+pub mod calls;
 mod connect;
 mod exec;
 mod files;

@@ -9,7 +9,7 @@ use gabion_jail::Enforced;
 use serde::{Deserialize, Serialize};
 
 pub const END_OF_FILE_KEY: u8 = 4;
-pub const VERSION: u32 = 3;
+pub const VERSION: u32 = 4;
 /// The job that a sandbox was started for, if any. The sandbox ends with it.
 pub const FIRST_JOB: u32 = 0;
 /// How much of one stream the guest sends before the reader must have written some of it out.
@@ -58,6 +58,7 @@ pub enum Work {
     Send(#[serde(with = "raw")] PathBuf),
     /// Reads one from its input. In a directory it gets the name, unless that is empty.
     Receive(#[serde(with = "raw")] PathBuf, #[serde(with = "raw")] OsString),
+    Call(crate::calls::Call),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -66,6 +67,7 @@ pub struct Job {
     /// `NAME=VALUE`. Of two for a name, the later counts.
     #[serde(with = "raw::list")]
     pub environment: Vec<OsString>,
+    /// It may start with `~`, for the home of `user`.
     #[serde(with = "raw")]
     pub directory: PathBuf,
     pub stdio: Stdio,
@@ -77,7 +79,7 @@ pub struct Job {
 pub type HostPort = (Option<IpAddr>, u16);
 
 /// From whoever is attached to the command.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Control {
     /// The next chunk of standard input. Empty at its end.
     Input(#[serde(with = "serde_bytes")] Vec<u8>),

@@ -46,6 +46,17 @@ pub fn handle(
     }
 }
 
+/// With this process's own rights.
+pub fn here(from: Slot<'_>, to: Slot<'_>) -> Result<()> {
+    let rename = || fs::renameat(from.0, from.1, to.0, to.1);
+    match rename() {
+        Err(Errno::XDEV) if mount_of(from.0) == mount_of(to.0) => {
+            repair(from, to, RenameFlags::empty(), rename)
+        }
+        result => result,
+    }
+}
+
 fn text_of(bytes: Vec<u8>) -> String {
     String::from_utf8_lossy(&bytes).into_owned()
 }

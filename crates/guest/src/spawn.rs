@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::protocol::{FIRST_JOB, Job, Status, Work};
 use crate::streams::Ends;
-use crate::{files, processes, user};
+use crate::{calls, files, processes, user};
 
 /// What every job starts with.
 #[derive(Clone, Copy)]
@@ -72,6 +72,12 @@ pub fn spawn(id: u32, job: &Job, ends: Ends, inheritance: Inheritance) -> Result
         (Ok(account), Work::Receive(path, name)) => copy(progress, inheritance, account, || {
             files::receive(path, Some(name.as_os_str()).filter(|name| !name.is_empty()))
         }),
+        (Ok(account), Work::Call(call)) => {
+            let root = Account::find("", &[], &[]).ok();
+            copy(progress, inheritance, root, || {
+                calls::answer(call, account.as_ref()).cannot("answer a file call")
+            })
+        }
     };
     let _ = progress.send(&Progress::Failed { code, error });
     sys::exit(code.into())
@@ -122,8 +128,11 @@ fn prepare(
         .and_then(|()| rustix::stdio::dup2_stdout(stdout))
         .and_then(|()| rustix::stdio::dup2_stderr(stderr))
         .cannot("connect the command's streams")?;
-    process::chdir(&job.directory)
-        .cannot_on("enter", &job.directory)
+    let home = account.as_ref().and_then(|account| account.home.as_deref()).filter(|home| home.is_dir());
+    let in_home = job.directory.strip_prefix("~").map(|rest| home.unwrap_or("/".as_ref()).join(rest));
+    let directory = in_home.as_ref().unwrap_or(&job.directory);
+    process::chdir(directory)
+        .cannot_on("enter", directory)
         .map_err(|error| error.fix("give -w a directory that the sandbox has"))?;
     SigSet::empty().thread_set_mask().cannot("unblock signals").map(|()| account)
 }

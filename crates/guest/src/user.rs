@@ -12,7 +12,7 @@ use rustix::fs::{Mode, OFlags, ResolveFlags};
 use crate::streams::Ends;
 
 /// The workload decides what is there, so it may be a pipe, or a link into the guest's own `/proc`.
-fn read(path: &str) -> Vec<u8> {
+pub fn read(path: &str) -> Vec<u8> {
     let (flags, mut list) = (OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC, Vec::new());
     let within = ResolveFlags::NO_MAGICLINKS | ResolveFlags::NO_XDEV;
     let opened = rustix::fs::openat2(rustix::fs::CWD, path, flags, Mode::empty(), within);

@@ -156,11 +156,13 @@ impl Gateway {
         notify: impl Fn(Notice) + Send + Sync + 'static,
     ) -> Self {
         let permits = || Arc::new(Semaphore::new(MAX_CONNECTIONS as usize));
+        let keyring = Keyring::new(keys.secrets);
+        keyring.note_headers(&policy.headers);
         let shared = Shared {
             policy: watch::Sender::new(Arc::new(policy)),
             authority: keys.authority,
             roots: keys.roots,
-            keyring: Keyring::new(keys.secrets),
+            keyring,
             opened: Semaphore::new(MAX_OPENED),
             pushes: Semaphore::new(MAX_PUSHES),
             streams: Arc::new(Semaphore::new(MAX_STREAMS)),
@@ -184,6 +186,7 @@ impl Gateway {
 
     /// By the time it returns, nothing more passes on a connection that the new policy forbids.
     pub fn set_policy(&self, policy: NetworkPolicy) {
+        self.shared.keyring.note_headers(&policy.headers);
         self.shared.policy.send_replace(Arc::new(policy));
         // The runtime has one thread, and each connection looks at the policy before it does anything else.
         let (done, has_turned) = std::sync::mpsc::channel();

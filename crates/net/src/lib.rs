@@ -21,4 +21,4 @@ pub use gateway::{Addresses, Blocked, Gateway, Keys, Notice};
 pub use open::ESCAPED;
 pub use publish::Published;
 pub use secret::{Login, Secret};
-pub use tls::{Authority, Roots};
+pub use tls::{Authority, Roots, certificate_parameters, provider};

@@ -3,12 +3,15 @@
 use std::sync::{Arc, Mutex};
 
 use gabion_base::{Context, Result};
+use gabion_policy::HeaderRule;
 
 use crate::gateway::lock;
 use crate::open::Echoes;
 
 /// Of the tokens that a login has had, this many are still looked for in replies.
 const REMEMBERED_TOKENS: usize = 4;
+/// The same for the secrets of rules on headers that have been replaced.
+const REMEMBERED_VALUES: usize = 16;
 
 #[derive(Clone)]
 pub struct Secret {
@@ -28,6 +31,8 @@ pub trait Login: Send + Sync {
 struct Known {
     /// The latest last.
     tokens: Vec<String>,
+    /// Those of rules on headers, the latest last.
+    in_headers: Vec<String>,
     rejected: Option<String>,
     echoes: Option<Arc<Echoes>>,
 }
@@ -59,14 +64,26 @@ impl Keyring {
         Ok(token)
     }
 
+    pub fn note_headers(&self, rules: &[HeaderRule]) {
+        let mut values: Vec<String> =
+            rules.iter().flat_map(|rule| &rule.secrets).map(|(_, value)| value.clone()).collect();
+        values.sort_unstable();
+        values.dedup();
+        let Known { in_headers, echoes, .. } = &mut *lock(&self.known);
+        in_headers.retain(|known| !values.contains(known));
+        in_headers.drain(..in_headers.len().saturating_sub(REMEMBERED_VALUES));
+        in_headers.extend(values);
+        *echoes = None;
+    }
+
     /// The server has answered 401 to a login's token.
     pub fn note_rejected(&self, token: String) {
         lock(&self.known).rejected = Some(token);
     }
 
     pub fn echoes(&self) -> Arc<Echoes> {
-        let Known { tokens, echoes, .. } = &mut *lock(&self.known);
-        let values = self.secrets.iter().map(|secret| &secret.value).chain(&*tokens);
+        let Known { tokens, in_headers, echoes, .. } = &mut *lock(&self.known);
+        let values = self.secrets.iter().map(|secret| &secret.value).chain(&*tokens).chain(&*in_headers);
         echoes.get_or_insert_with(|| Arc::new(Echoes::of(values.map(String::as_str)))).clone()
     }
 }

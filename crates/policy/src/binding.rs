@@ -152,6 +152,7 @@ impl NetworkPolicy {
     pub fn guards_credentials(&self, to: &Destination) -> bool {
         let is_web = WEB_PORTS.contains(&to.port) && !to.host.is_loopback();
         self.secrets_for(to).next().is_some()
+            || self.headers_for(to).any(|rule| !rule.secrets.is_empty())
             || (is_web && self.secrets.iter().any(|binding| binding.host == to.host))
     }
 }

@@ -7,6 +7,7 @@ pub mod file;
 pub mod hide;
 mod host;
 pub mod image;
+mod narrowing;
 mod network;
 pub mod paths;
 mod request;
@@ -19,6 +20,7 @@ mod values;
 
 pub use binding::{Binding, SecretSource, Source, placeholder};
 pub use host::{Host, HostName};
+pub use narrowing::{HeaderRule, Narrowing};
 pub use network::{Decision, NetworkPolicy, Refusal};
 pub use request::{Destination, RefUpdate, Request, RequestPath, RequestRefusal, RequestRule, WEBSOCKET};
 pub use rule::{NetworkRule, Preset, Rule, split_port};

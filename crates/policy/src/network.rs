@@ -9,6 +9,7 @@ use crate::settings::add;
 use crate::address::{Class, classify, translated};
 use crate::binding::Binding;
 use crate::host::Host;
+use crate::narrowing::{HeaderRule, Narrowing};
 use crate::request::RequestRule;
 use crate::rule::{NetworkRule, Rule, Target};
 
@@ -24,6 +25,8 @@ pub struct NetworkPolicy {
     pub secrets: Vec<Binding>,
     /// A connection that no rule covers waits for one.
     pub asks: bool,
+    pub narrowing: Narrowing,
+    pub headers: Vec<HeaderRule>,
 }
 
 pub type Decision<T> = Result<T, Refusal>;
@@ -32,6 +35,8 @@ pub type Decision<T> = Result<T, Refusal>;
 pub enum Refusal {
     NoRule,
     Denied(Rule),
+    /// By the client of the API.
+    Narrowed,
     /// A wildcard led to this private address.
     Private(IpAddr),
     /// The address is loopback, link-local, a metadata service or the host's own.
@@ -65,11 +70,14 @@ impl NetworkPolicy {
 
     /// Whether the gateway may have to open some connection's TLS.
     pub fn needs_authority(&self) -> bool {
-        !(self.secrets.is_empty() && self.allow_requests.is_empty() && self.deny_requests.is_empty())
+        !(self.secrets.is_empty()
+            && self.allow_requests.is_empty()
+            && self.deny_requests.is_empty()
+            && self.headers.is_empty())
     }
 
     /// Where connections may go so that their requests can be judged.
-    fn for_requests(&self) -> impl Iterator<Item = &Rule> {
+    pub(crate) fn for_requests(&self) -> impl Iterator<Item = &Rule> {
         self.allow_requests
             .iter()
             .map(|rule| &rule.destination)
@@ -90,6 +98,7 @@ impl NetworkPolicy {
 
     /// Decides before any look-up, and returns the rule that allows the destination.
     pub fn decide(&self, host: &Host, port: u16) -> Decision<&Rule> {
+        self.check_narrowing(host, port, None)?;
         self.check_denials(host, port)?;
         let allowing = || self.allow.iter().chain(self.for_requests()).filter(|rule| rule.allows(host, port));
         let exact = allowing().find(|rule| matches!(rule.target, Target::Name(_)));
@@ -100,6 +109,7 @@ impl NetworkPolicy {
     pub fn decide_address(&self, host: &Host, port: u16, address: IpAddr, own: bool) -> Decision<()> {
         let rule = self.decide(host, port)?;
         let address = address.to_canonical();
+        self.check_narrowing(host, port, Some(address))?;
         self.check_denials(&address.into(), port)?;
         // A rule on requests gives its address only by that address, or another name would get round it.
         let by_address = self.for_requests().filter(|_| *host == address.into());
@@ -127,6 +137,7 @@ impl NetworkPolicy {
     /// For one of [`Self::all_host_ports`], which is tried at both of the host's loopback addresses.
     pub fn decide_host_port(&self, port: u16) -> Decision<()> {
         let loopback: [IpAddr; 2] = [Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()];
+        self.check_narrowing(&loopback[0].into(), port, None)?;
         loopback.into_iter().try_for_each(|address| self.check_denials(&address.into(), port))
     }
 
@@ -159,6 +170,10 @@ impl NetworkPolicy {
             .any(|port| self.decide(host, port).is_ok())
     }
 
+    fn check_narrowing(&self, host: &Host, port: u16, address: Option<IpAddr>) -> Decision<()> {
+        self.narrowing.admits(host, port, address).then_some(()).ok_or(Refusal::Narrowed)
+    }
+
     fn check_denials(&self, host: &Host, port: u16) -> Decision<()> {
         let behind_gateway = match host {
             Host::Address(IpAddr::V6(address)) => {
@@ -183,7 +198,7 @@ impl Refusal {
             Self::NoRule | Self::Private(_) => Some(allow(host.clone())),
             Self::Sensitive(address) if address.is_loopback() => Some(format!("--host-port {port}")),
             Self::Sensitive(address) => Some(allow((*address).into())),
-            Self::Denied(_) => None,
+            Self::Denied(_) | Self::Narrowed => None,
         }
     }
 }
@@ -193,6 +208,7 @@ impl fmt::Display for Refusal {
         match self {
             Self::NoRule => write!(out, "no rule allows it"),
             Self::Denied(rule) => write!(out, "the deny rule {rule} covers it"),
+            Self::Narrowed => write!(out, "the sandbox's network settings in the API deny it"),
             Self::Private(address) => write!(out, "a wildcard cannot lead to the private address {address}"),
             Self::Sensitive(address) => {
                 write!(out, "{address} is this machine or its link, and no rule gives it")

@@ -77,6 +77,11 @@ impl Key {
         Self::ALL[self as usize].0
     }
 
+    pub fn named(name: &str) -> Result<Self> {
+        let found = Self::ALL.iter().find(|(known, _)| *known == name).map(|(_, key)| *key);
+        found.ok_or_else(|| Error::new(format!("this version has no --{name}")).fix("upgrade Gabion"))
+    }
+
     pub fn is_list(self) -> bool {
         self as usize <= Self::Env as usize
     }

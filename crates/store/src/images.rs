@@ -45,6 +45,9 @@ pub struct Base {
     pub directory: Option<PathBuf>,
     /// They are only made, where the image lacks them.
     pub volumes: Vec<PathBuf>,
+    /// Its `/usr` lies over the host's.
+    #[serde(default)]
+    pub has_host_tools: bool,
 }
 
 impl Store {

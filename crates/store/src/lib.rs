@@ -11,6 +11,7 @@ mod names;
 mod record;
 pub mod rooted;
 mod sandbox;
+mod service;
 mod snapshots;
 mod stack;
 mod trust;
@@ -36,6 +37,7 @@ pub use record::{
 };
 pub use rooted::Rooted;
 pub use sandbox::{Busy, Sandbox};
+pub use service::{AtDeadline, Header, Piece, Service};
 pub use stack::{ORIGIN, Stack};
 
 const FORMAT: &str = "2\n";

@@ -8,7 +8,7 @@ use gabion_base::{Time, raw};
 use gabion_policy::{Isolation, WorkspaceMode, paths};
 use serde::{Deserialize, Serialize};
 
-use crate::Base;
+use crate::{Base, Service};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Record {
@@ -142,6 +142,8 @@ pub struct Launch {
     /// The only credential that may go to an agent's own server, by agent.
     #[serde(default)]
     pub credentials: BTreeMap<String, Option<String>>,
+    #[serde(default)]
+    pub service: Option<Service>,
 }
 
 /// A directory that the sandbox can write to without reaching the host.

@@ -87,7 +87,18 @@ impl Store {
         }
     }
 
-    fn sandbox_names(&self) -> Vec<String> {
+    /// Without the search for a name that was meant.
+    pub fn sandbox_if_there(&self, name: &str) -> Option<Sandbox> {
+        names::check_name(name)
+            .ok()
+            .and_then(|()| self.sandbox_at(&self.root.join("sandboxes").join(name), name))
+    }
+
+    pub fn has_sandbox(&self, name: &str) -> bool {
+        names::check_name(name).is_ok() && self.root.join("sandboxes").join(name).try_exists().unwrap_or(true)
+    }
+
+    pub fn sandbox_names(&self) -> Vec<String> {
         crate::names_in(&self.root.join("sandboxes"))
     }
 

@@ -1,6 +1,7 @@
 //! Images as sandboxes and users need them: found or pulled, unpacked under the right ids, and named.
 
 pub mod build;
+pub mod furnish;
 
 use std::ffi::OsString;
 use std::path::Path;
@@ -11,7 +12,7 @@ use gabion_image::layer::Packer;
 use gabion_image::{Image, Images, Layer, Named, Progress, Routes};
 use gabion_policy::image::{Reference, Version};
 use gabion_policy::{Access, LAYER_LIMIT, Settings};
-use gabion_store::{Base, Saved, Stack, Store};
+use gabion_store::{Base, Saved, Service, Stack, Store};
 use gabion_tiers::view::{WORKSPACE, account_in, trusted_by_host};
 
 use crate::config::Config;
@@ -20,7 +21,7 @@ pub struct Library<'a> {
     pub images: Images<'a>,
     settings: Settings,
     /// For an image whose user is root or the usual one.
-    map: IdMap,
+    pub map: IdMap,
 }
 
 /// With no subordinate ids it is the single one.
@@ -50,7 +51,7 @@ impl<'a> Library<'a> {
         pull().map_err(|error| error.at(format!("cannot pull {name}")))
     }
 
-    pub(crate) fn find_or_pull(&self, name: &Reference) -> Result<Image> {
+    pub fn find_or_pull(&self, name: &Reference) -> Result<Image> {
         self.images.find(name)?.map_or_else(
             || {
                 self.images
@@ -91,8 +92,10 @@ impl<'a> Library<'a> {
             Err(_) => error,
         };
         let saved = self.images.store.snapshot(snapshot).map_err(advise)?;
-        let Some((base, manifest)) =
-            saved.image.as_ref().and_then(|base| Some((base, base.manifest.as_ref()?)))
+        let Some((base, manifest)) = saved
+            .image
+            .as_ref()
+            .and_then(|base| Some((base, base.manifest.as_ref().filter(|_| !base.has_host_tools)?)))
         else {
             return Err(Error::new(format!("{snapshot} has the host's tools, which no image can hold"))
                 .fix("take a snapshot of a sandbox that has an --image"));
@@ -130,7 +133,13 @@ impl<'a> Library<'a> {
 
     /// Root can write the project whoever has it, so it leaves that to the usual user, and one copy of the layers
     /// serves both. But what `reaches_host` has to be the caller's.
-    fn base(&self, name: &Reference, image: &Image, reaches_host: bool) -> Result<Base> {
+    fn base(
+        &self,
+        name: &Reference,
+        image: &Image,
+        reaches_host: bool,
+        service: Option<&Service>,
+    ) -> Result<Base> {
         let (runtime, usual) = (&image.configuration.config, self.for_running(image, self.map)?);
         let user = self.settings.user.clone().unwrap_or_else(|| runtime.user.clone());
         let ids = if user.is_empty() {
@@ -147,7 +156,8 @@ impl<'a> Library<'a> {
         }
         let owner = match ids.uid {
             _ if reaches_host || self.map == IdMap::Single => ids,
-            0 => Ids::ORDINARY,
+            // Volumes are shared between images, so all have one map.
+            uid if uid == 0 || service.is_some() => Ids::ORDINARY,
             uid => Ids { uid, ..Ids::ORDINARY },
         };
         let map = if owner == Ids::ORDINARY { self.map } else { map_for(owner)? };
@@ -163,6 +173,7 @@ impl<'a> Library<'a> {
             environment: runtime.env.clone(),
             directory,
             volumes: runtime.volumes(),
+            has_host_tools: service.is_some_and(|service| service.has_host_tools),
         })
     }
 }
@@ -205,8 +216,10 @@ impl Config {
             let mounts = self.settings.mounts.iter().map(|mount| mount.access);
             let reaches_host =
                 self.mode().access().into_iter().chain(mounts).any(|access| access == Access::ReadWrite);
-            let image = library.find_or_pull(name)?;
-            self.image = Some(library.base(name, &image, reaches_host)?);
+            let service = self.launch.service.as_ref();
+            let image =
+                if service.is_some() { library.images.get(name) } else { library.find_or_pull(name) }?;
+            self.image = Some(library.base(name, &image, reaches_host, service)?);
             self.runtime = image.configuration.config;
         }
         let directory = self.image.as_ref().and_then(|base| base.directory.as_ref());

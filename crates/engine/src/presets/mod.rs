@@ -75,6 +75,11 @@ pub(crate) fn network_policy(store: &Store, config: &Config) -> Result<(NetworkP
     for rule in settings.deny.iter().chain(config.agents.iter().flat_map(|agent| &agent.deny)) {
         expand(store, Some(config), rule)?.into_iter().for_each(|rule| policy.add(rule, false));
     }
+    config
+        .launch
+        .service
+        .iter()
+        .try_for_each(|service| crate::served::narrow(&mut policy, store, service))?;
     Ok((policy, expansions))
 }
 

@@ -12,7 +12,7 @@ use super::network::texts;
 use super::observed::Interruption;
 use super::serve::Running;
 use crate::config::{Config, carried_variables};
-use crate::news::{Ask, Carried, News, Started, Status, VERSION};
+use crate::news::{Ask, Carried, CommandStatus, News, Started, Status, VERSION};
 
 const MOST_CLIENTS: usize = 512;
 
@@ -32,6 +32,8 @@ pub(super) enum Role {
     Pausing {
         holds: bool,
     },
+    /// It waits for the command to take what it has been sent so far.
+    Feeding(u32, Control),
     Holding,
     Stopping,
     /// It has had its last news, and goes when that has been sent.
@@ -122,7 +124,12 @@ impl Running<'_> {
                     None => break,
                 },
                 _ => match (channel.take::<Control>()?, &*role) {
-                    (Some(control), &Role::Attached(job)) => self.tell_guest(&ToGuest::Control(job, control)),
+                    (Some(control), &Role::Attached(job)) => {
+                        if matches!(&control, Control::Input(bytes) if bytes.is_empty()) {
+                            self.sessions.entry(job).and_modify(|session| session.is_input_closed = true);
+                        }
+                        self.tell_guest(&ToGuest::Control(job, control));
+                    }
                     (Some(_), _) => {}
                     (None, _) => break,
                 },
@@ -144,6 +151,7 @@ impl Running<'_> {
                 );
             }
             Ask::Status => self.dismiss(client, &News::Status(Box::new(self.status()))),
+            Ask::Commands => self.dismiss(client, &News::Commands(self.commands())),
             Ask::Stop { grace } => self.begin_stopping(client, grace),
             // Its channel ends with this process, and the client then finds the sandbox stopped or back up.
             _ if self.stop_by.is_some() => self.set_role(client, Role::Stopping),
@@ -151,6 +159,12 @@ impl Running<'_> {
                 let news = self.change_rules(change)?;
                 self.dismiss(client, &news);
             }
+            Ask::Amend(service) => {
+                let news = self.amend(*service)?;
+                self.dismiss(client, &news);
+            }
+            Ask::Steer(job, control) => self.steer(client, job, control)?,
+            Ask::Sockets(port) => self.ask_for_sockets(client, port),
             Ask::Attach(job) => {
                 if self
                     .sessions
@@ -177,6 +191,10 @@ impl Running<'_> {
         Ok(())
     }
 
+    fn commands(&self) -> Vec<CommandStatus> {
+        self.sessions.iter().filter_map(|(id, session)| session.describe(*id)).collect()
+    }
+
     fn status(&self) -> Status {
         let Config { settings, secrets, .. } = &self.run.config;
         let secrets = secrets
@@ -186,7 +204,8 @@ impl Running<'_> {
         Status {
             started: self.began_at,
             paused: self.record.paused,
-            commands: self.sessions.iter().filter_map(|(id, session)| session.describe(*id)).collect(),
+            commands: self.commands().into_iter().filter(|command| !command.argv.is_empty()).collect(),
+            first_blocked: self.explain(&self.observed.first_blocked).0.pop(),
             limits: self.started.limits.clone(),
             usage: self.watch.usage(),
             allow: self.rules.allow.clone(),

@@ -7,7 +7,7 @@ use gabion_base::{Context, Error, Result, Time, tree};
 use gabion_guest::protocol::FIRST_JOB;
 use gabion_policy::WorkspaceMode;
 use gabion_review::{Changes, Subject};
-use gabion_store::{Area, Ending, Part};
+use gabion_store::{Area, AtDeadline, Ending, Part};
 
 use super::clients::Role;
 use super::files::file_event;
@@ -54,6 +54,8 @@ impl Running<'_> {
             Subject { store: self.store, sandbox: &self.sandbox, record: &self.record },
             &self.histories,
         );
+        let has_expired = matches!(self.observed.interruption, Some(Interruption::Limit(Resource::Timeout)))
+            && self.at_deadline() == AtDeadline::Remove;
         let mut summary = Summary { duration, ..self.outcome() };
         match self.record_changes(&mut summary) {
             Ok(()) => summary.kept = self.record.is_reviewed() && !summary.changes.is_empty(),
@@ -61,6 +63,7 @@ impl Running<'_> {
         }
         // A lasting sandbox that never came up goes again, unless it has a past.
         summary.kept = match self.run.afterwards {
+            Afterwards::KeepForReview if has_expired => false,
             Afterwards::KeepForReview => summary.kept || self.run.is_lasting(),
             Afterwards::Remove => false,
             Afterwards::KeepOnSuccess => summary.code == 0 && summary.error.is_none(),

@@ -16,7 +16,7 @@ use gabion_jail::mount_table::MountTable;
 use gabion_jail::{Identity, Jail, network, sys};
 use gabion_net::{Addresses, Authority, Gateway, Keys, Published, Roots};
 use gabion_policy::paths::{Anchors, below};
-use gabion_policy::{Access, NetworkPolicy, WorkspaceMode};
+use gabion_policy::{Access, NetworkPolicy, Settings, WorkspaceMode};
 use gabion_store::{Sandbox, Store};
 use gabion_tiers::process::{self, Layout, Own, Sizes};
 use gabion_tiers::view::{self, Cover, Reason, Request, Sentry, View};
@@ -45,10 +45,13 @@ pub(super) fn launch<'a>(store: &'a Store, run: &'a Run, client: &Channel) -> Re
     sys::restore_default_action(nix::libc::SIGCHLD);
     let identity = run.config.identity()?;
     gabion_jail::reach_own_files(false)?;
-    let has_secrets =
-        run.config.has_carried || !run.config.secrets.is_empty() || !run.config.agents.is_empty();
+    let (config, service) = (&run.config, run.config.launch.service.as_ref());
+    let has_secrets = config.has_carried
+        || !(config.secrets.is_empty()
+            && config.agents.is_empty()
+            && service.is_none_or(|service| service.headers.is_empty()));
     let jail = process::spawn(identity, has_secrets)?;
-    if has_secrets {
+    if has_secrets || service.is_some() {
         // A core file would hold them. One byte makes the kernel skip a handler too.
         let _ = rustix::process::setrlimit(
             Resource::Core,
@@ -139,7 +142,11 @@ impl<'a> Launcher<'a> {
         let to_join;
         (*cgroup, to_join) =
             Cgroup::create(&format!("gabion-{}-{}", self.id, record.generation), wanted, jail.pid(), &mounts);
-        let enforcement = limits.enforcement(settings, cgroup)?;
+        let (is_soft, unasked) = (
+            config.launch.service.as_ref().is_some_and(|service| service.has_soft_limits),
+            Settings::default(),
+        );
+        let enforcement = limits.enforcement(if is_soft { &unasked } else { settings }, cgroup)?;
         if !cgroup.enforces(Controller::Cpu) {
             let _ = rustix::process::setpriority_process(Some(jail.pid()), LOW_PRIORITY);
         }
@@ -242,6 +249,7 @@ impl<'a> Launcher<'a> {
             files: FileLog::default(),
             is_closing: false,
             has_said_behind: false,
+            has_tried_pausing: false,
         })
     }
 

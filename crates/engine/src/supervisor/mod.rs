@@ -10,6 +10,7 @@ mod network;
 mod observed;
 mod record;
 mod serve;
+mod service;
 mod sessions;
 mod stillness;
 mod tasks;
@@ -31,7 +32,7 @@ use crate::news::{News, Started};
 pub(crate) use inbox::{Inbox, Message, Postman};
 pub(crate) use record::ProjectFacts;
 
-pub(crate) const MAX_FRAME: usize = 4 << 20;
+pub const MAX_FRAME: usize = 4 << 20;
 
 /// A sandbox to start.
 pub struct Run {

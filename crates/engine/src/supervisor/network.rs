@@ -39,7 +39,12 @@ impl Running<'_> {
         match notice {
             Notice::Record(event) => self.log.record(event),
             Notice::Reached(host) => self.observed.note_reached(host),
-            Notice::Blocked(blocked) => concerned.for_each(|session| session.refusals.note(&blocked)),
+            Notice::Blocked(blocked) => {
+                concerned.for_each(|session| session.refusals.note(&blocked));
+                if blocked.remedy.is_some() && self.observed.first_blocked.blocked.is_empty() {
+                    self.observed.first_blocked.note(&blocked);
+                }
+            }
             Notice::Trouble(trouble) => concerned.for_each(|session| session.refusals.note_trouble(&trouble)),
             Notice::Verdict { id, refusal } => self.tell_guest(&ToGuest::Verdict { id, refusal }),
             Notice::NeedSockets { id } => self.tell_guest(&ToGuest::OpenSockets { id }),
@@ -115,7 +120,11 @@ pub(super) fn policy_event(
     let describe = |limit: &crate::Limit| {
         (limit.resource.name().to_owned(), format!("{} ({})", limit.value, limit.enforcement.describe()))
     };
+    let [allow_out, deny_out] = policy.narrowing.written();
     Event::Policy {
+        allow_out,
+        deny_out,
+        headers: policy.headers.iter().map(|rule| format!("{}@{}", rule.name, rule.destination)).collect(),
         allow: [texts(&policy.allow), texts(&policy.allow_requests)].concat(),
         deny: policy.denials(),
         host_ports: config.settings.host_ports.clone(),

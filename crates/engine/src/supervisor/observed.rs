@@ -33,6 +33,7 @@ pub(super) struct Observed {
     pub reached: BTreeSet<Host>,
     /// What the kernel had counted for memory and for processes, when a command last failed.
     pub counted_hits: [u64; 2],
+    pub first_blocked: Refusals,
     pub limits_hit: Vec<(Resource, String)>,
 }
 

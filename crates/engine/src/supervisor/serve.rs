@@ -27,6 +27,7 @@ use super::clients::{Client, Role};
 use super::files::FileLog;
 use super::network::Rules;
 use super::observed::{Interruption, Observed};
+use super::service::FOR_CLIENT;
 use super::sessions::Session;
 use super::stillness::Stillness;
 use super::{Message, Postman, Run};
@@ -84,6 +85,7 @@ pub(super) struct Running<'a> {
     /// News waits until other commands can have the sandbox.
     pub is_closing: bool,
     pub has_said_behind: bool,
+    pub has_tried_pausing: bool,
 }
 
 impl Running<'_> {
@@ -107,7 +109,10 @@ impl Running<'_> {
 
     /// How long until something is due.
     fn patience(&self) -> Option<Duration> {
-        let deadlines = [self.limits.timeout, self.watch.first_check().filter(|_| self.observed.is_ready)];
+        let deadlines = [
+            self.limits.timeout.filter(|_| self.stillness.time_left().is_none()),
+            self.watch.first_check().filter(|_| self.observed.is_ready),
+        ];
         let left =
             deadlines.into_iter().flatten().map(|deadline| deadline.saturating_sub(self.began.elapsed()));
         let others = [
@@ -183,11 +188,12 @@ impl Running<'_> {
             let _ = self.listen();
         }
         if self.limits.timeout.is_some_and(|limit| self.began.elapsed() >= limit) && !self.is_over() {
-            self.hit(Resource::Timeout, true);
+            self.meet_deadline();
         }
         if self.stillness.time_left() == Some(Duration::ZERO) {
             self.hear_paused(false);
         }
+        self.watch.set_busy(self.sessions.values().any(Session::is_alive));
         self.enforce_timeouts();
         self.look_at_files_when_due();
         self.scan_when_due();
@@ -271,7 +277,12 @@ impl Running<'_> {
             FromGuest::Failed { job, code, error } => {
                 self.session(job).for_each(|session| session.failure = Some((code, error.clone())));
             }
-            FromGuest::Started { job, pid } => self.session(job).for_each(|session| session.pid = pid),
+            FromGuest::Started { job, pid } => {
+                let Some(session) = self.session(job).next() else { return Ok(()) };
+                session.pid = pid;
+                let client = session.client.filter(|_| session.label.is_some());
+                client.into_iter().for_each(|client| self.tell(client, &News::Spawned(pid)));
+            }
             FromGuest::Exec(exec) => {
                 self.observed.note_exec(&exec);
                 self.log.record(exec_event(&exec));
@@ -283,6 +294,10 @@ impl Running<'_> {
             }
             FromGuest::Connected { id, succeeded } => {
                 self.gateway.deliver(id, descriptors(succeeded.into())?)
+            }
+            FromGuest::Sockets { id, count } if id & FOR_CLIENT != 0 => {
+                let sockets = descriptors(count)?;
+                self.hand_out_sockets(id, sockets);
             }
             FromGuest::Sockets { id, count } => self.gateway.deliver(id, descriptors(count)?),
             FromGuest::Allocate { id, bytes } => {

@@ -7,6 +7,7 @@ use gabion_audit::Event;
 use gabion_base::{Error, Time, text};
 use gabion_guest::protocol::{Control, FIRST_JOB, Job, OUTPUT_WINDOW, Report, Status, Stream, ToGuest, Work};
 use gabion_jail::cgroup::Controller;
+use gabion_policy::WorkspaceMode;
 use gabion_policy::units::show_duration;
 
 use super::clients::Role;
@@ -27,7 +28,11 @@ const STREAMS: [Stream; 3] = [Stream::Stdout, Stream::Stderr, Stream::Terminal];
 pub(super) struct Session {
     /// Empty for a copy, whose streams are not for the log.
     argv: Vec<String>,
+    pub label: Option<String>,
     has_terminal: bool,
+    /// How much input it has been steered since it last took all of it.
+    pub unread: usize,
+    pub is_input_closed: bool,
     pub pid: u32,
     started: Time,
     began: Instant,
@@ -57,6 +62,9 @@ impl Session {
         Self {
             argv: words.iter().take(MOST_WORDS).map(shorten).collect(),
             has_terminal: job.stdio.terminal.is_some(),
+            label: None,
+            unread: 0,
+            is_input_closed: false,
             pid: 0,
             started: Time::now(),
             began: Instant::now(),
@@ -78,6 +86,15 @@ impl Session {
 
     pub fn is_running(&self) -> bool {
         self.status.is_none()
+    }
+
+    fn outlasts_client(&self) -> bool {
+        !self.argv.is_empty() || self.label.is_some()
+    }
+
+    /// Whether some process that it started may be left.
+    pub fn is_alive(&self) -> bool {
+        self.is_running() || !self.is_spent
     }
 
     /// Whether what happens in the sandbox now belongs in its summary.
@@ -109,13 +126,14 @@ impl Session {
     }
 
     pub fn describe(&self, id: u32) -> Option<CommandStatus> {
-        (!self.argv.is_empty() && (self.is_running() || self.unclaimed.is_some())).then(|| CommandStatus {
+        (self.outlasts_client() && (self.is_running() || self.unclaimed.is_some())).then(|| CommandStatus {
             id,
             pid: self.pid,
             argv: self.argv.clone(),
             started: self.started,
             has_terminal: self.has_terminal,
             is_attached: self.client.is_some(),
+            label: self.label.clone(),
             code: self.unclaimed.as_ref().map(|summary| summary.code),
         })
     }
@@ -134,6 +152,9 @@ impl Session {
 
 impl Running<'_> {
     pub fn hear_report(&mut self, job: u32, report: Report) {
+        if matches!(report, Report::InputTaken | Report::KeysTaken) {
+            self.feed_again(job);
+        }
         let Some(session) = self.sessions.get_mut(&job) else { return };
         if let Report::Output(stream, data) = &report
             && !session.argv.is_empty()
@@ -157,7 +178,7 @@ impl Running<'_> {
     pub fn detach(&mut self, job: u32) {
         let Some(session) = self.sessions.get_mut(&job) else { return };
         session.client = None;
-        if session.argv.is_empty() {
+        if !session.outlasts_client() {
             self.tell_guest(&ToGuest::Control(job, Control::Input(Vec::new())));
             self.tell_guest(&ToGuest::Control(job, Control::Close(Stream::Stdout)));
         }
@@ -235,7 +256,10 @@ impl Running<'_> {
             None => session.unclaimed = Some(summary).filter(|_| !session.argv.is_empty()),
         }
         self.sessions.insert(job, session);
-        self.files.expect_changes();
+        self.feed_again(job);
+        if self.record.workspace_mode != WorkspaceMode::None || !self.histories.is_empty() {
+            self.files.expect_changes();
+        }
     }
 
     /// The kernel counts each time that it holds a limit, and the log has only the first.

@@ -39,6 +39,10 @@ impl Running<'_> {
         if self.stillness == Stillness::Still {
             return self.hear_paused(true);
         }
+        self.begin_pausing();
+    }
+
+    pub fn begin_pausing(&mut self) {
         self.stillness = Stillness::Asked(Instant::now());
         self.tell_guest(&ToGuest::Pause);
     }

@@ -1,9 +1,11 @@
 //! Starts a command or a copy in a sandbox that is up.
 
 use std::os::fd::AsFd;
+use std::path::Path;
 
 use gabion_audit::Event;
 use gabion_base::{Context, Error, Result, text, tree};
+use gabion_guest::calls::{Action, Call};
 use gabion_guest::protocol::{Job, ToGuest, Work};
 use gabion_policy::paths::{Anchors, below};
 use gabion_review::Subject;
@@ -68,7 +70,8 @@ impl Running<'_> {
         let exposed = self.sentry.exposed(self.store, &config.settings);
         let subject = Subject { store: self.store, sandbox: &self.sandbox, record: &self.record };
         let may_restart = may_be_stale && self.is_idle();
-        let is_news = !self.has_said_behind && matches!(task.work, Work::Program(_));
+        let is_news =
+            !self.has_said_behind && config.launch.service.is_none() && matches!(task.work, Work::Program(_));
         let is_behind = (may_restart || is_news)
             && gabion_review::settlement(subject, false).is_ok_and(|settlement| settlement.is_behind);
         if may_restart && (!exposed.is_empty() || is_behind) {
@@ -91,10 +94,15 @@ impl Running<'_> {
             .environment
             .iter()
             .filter(|entry| other.is_none() || !entry.as_encoded_bytes().starts_with(b"HOME="));
+        let asked = task.directory.map(|place| place.0).unwrap_or_default();
         let job = Job {
+            directory: if other.is_some() && asked.starts_with("~") {
+                asked
+            } else {
+                directory.resolve(asked)
+            },
             environment: inherited.cloned().chain(task.environment).collect(),
             user: other.or(self.template.user.clone()),
-            directory: directory.resolve(task.directory.map(|place| place.0).unwrap_or_default()),
             work: task.work,
             stdio: task.stdio,
         };
@@ -102,7 +110,10 @@ impl Running<'_> {
         let (id, timeout) = (self.jobs_seen, task.timeout.or(default).filter(|limit| !limit.is_zero()));
         let exposed = first_few(exposed.iter().map(|path| below(path, &config.workspace).unwrap_or(path)));
         self.log_copy(&job);
-        self.sessions.insert(id, Session::new(&job, timeout, (!task.is_detached).then_some(client)));
+        let mut session = Session::new(&job, timeout, (!task.is_detached).then_some(client));
+        session.label = task.label;
+        self.sessions.insert(id, session);
+        self.watch.set_busy(true);
         self.tell_guest(&ToGuest::Run(id, job));
         self.tell(
             client,
@@ -115,10 +126,19 @@ impl Running<'_> {
     fn log_copy(&mut self, job: &Job) {
         let (event, path) = match &job.work {
             Work::Program(_) => return,
-            Work::Send(path) => ("copied-out", path),
-            Work::Receive(path, _) => ("copied-in", path),
+            Work::Send(path) => ("copied-out", path.as_path()),
+            Work::Receive(path, _) => ("copied-in", path.as_path()),
+            Work::Call(Call { path, action }) => match action {
+                Action::Read => ("copied-out", path.as_ref()),
+                Action::Write(_) => ("copied-in", path.as_ref()),
+                Action::MakeDirectory => ("made-directory", path.as_ref()),
+                Action::MoveTo(_) => ("moved", path.as_ref()),
+                Action::Remove => ("deleted", path.as_ref()),
+                Action::Stat | Action::List { .. } | Action::Watch { .. } => return,
+            },
         };
-        let path = text::lossy(job.directory.join(path).as_os_str().as_encoded_bytes());
+        let start = if matches!(job.work, Work::Call(_)) { Path::new("") } else { &job.directory };
+        let path = text::lossy(start.join(path).as_os_str().as_encoded_bytes());
         self.log.record(Event::lifecycle(event, &self.sandbox.name, Some(path)));
     }
 }

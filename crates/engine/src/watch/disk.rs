@@ -29,7 +29,7 @@ const ROOM_TO_TIDY: u64 = 16 * MIB;
 const UNLIMITED: u64 = 1 << 56;
 
 /// The disk that these directories take up. A file that several have counts once.
-pub(crate) fn measure(directories: &[PathBuf]) -> u64 {
+pub fn measure(directories: &[PathBuf]) -> u64 {
     let mut tally = Tally { limit: UNLIMITED, ..Tally::default() };
     for directory in directories.iter().filter_map(|path| tree::open_root(path).ok()) {
         tally.directory(directory.as_fd(), Time(i64::MIN), 0, true);

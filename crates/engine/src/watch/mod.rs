@@ -8,7 +8,7 @@ use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use gabion_base::{Context, Result, Time};
 use gabion_jail::cgroup::{Cgroup, Controller};
@@ -18,7 +18,7 @@ use crate::limits::{Limits, Resource};
 use crate::news::Usage;
 use crate::supervisor::{Message, Postman};
 use disk::DiskMeter;
-pub(crate) use disk::measure;
+pub use disk::measure;
 use processes::Processes;
 
 const SOONEST: Duration = Duration::from_millis(10);
@@ -44,8 +44,9 @@ pub(crate) struct Watch {
     gauges: Arc<Mutex<Gauges>>,
     /// The same as the gauges have, to be read while those are busy with a walk.
     processes: Processes,
-    /// Dropping this ends the thread.
-    thread: Option<mpsc::Sender<()>>,
+    /// Tells the thread whether anything may be running. Dropping this ends it.
+    thread: Option<mpsc::Sender<bool>>,
+    is_busy: bool,
 }
 
 fn lock(gauges: &Mutex<Gauges>) -> MutexGuard<'_, Gauges> {
@@ -66,7 +67,12 @@ impl Watch {
         let (reports_throttling, measures_at_end) = (asked.cpus.is_some(), asked.disk.is_some());
         let gauges =
             Gauges { limits, cgroup, reports_throttling, measures_at_end, disk, processes: Processes(None) };
-        Ok(Self { gauges: Arc::new(Mutex::new(gauges)), processes: Processes(None), thread: None })
+        Ok(Self {
+            gauges: Arc::new(Mutex::new(gauges)),
+            processes: Processes(None),
+            thread: None,
+            is_busy: true,
+        })
     }
 
     /// Takes the sandbox's own `/proc`.
@@ -86,15 +92,35 @@ impl Watch {
             return Ok(false);
         }
         let (gauges, inbox, (keep, stopped)) = (self.gauges.clone(), inbox.clone(), mpsc::channel());
+        let mut is_busy = self.is_busy;
         let watch = move || {
-            let mut pause = Duration::ZERO;
-            while stopped.recv_timeout(pause) == Err(RecvTimeoutError::Timeout) {
-                pause = lock(&gauges).check(|resource, fatal| inbox.post(Message::Limit { resource, fatal }));
+            // There is one more check after the last process has gone.
+            let (mut due, mut is_asleep) = (Instant::now(), false);
+            loop {
+                let pause =
+                    if is_asleep { Duration::MAX } else { due.saturating_duration_since(Instant::now()) };
+                match stopped.recv_timeout(pause) {
+                    Ok(news) => (is_busy, is_asleep) = (news, false),
+                    Err(RecvTimeoutError::Disconnected) => return,
+                    Err(RecvTimeoutError::Timeout) => {
+                        let gauges = &mut *lock(&gauges);
+                        due = Instant::now()
+                            + gauges.check(|resource, fatal| inbox.post(Message::Limit { resource, fatal }));
+                        is_asleep = !is_busy;
+                    }
+                }
             }
         };
         std::thread::Builder::new().name("limits".into()).spawn(watch).cannot("start watching the limits")?;
         self.thread = Some(keep);
         Ok(true)
+    }
+
+    /// A sandbox in which nothing runs needs no watching.
+    pub fn set_busy(&mut self, is_busy: bool) {
+        if std::mem::replace(&mut self.is_busy, is_busy) != is_busy {
+            self.thread.as_ref().map(|thread| thread.send(is_busy));
+        }
     }
 
     /// For a sandbox that has files already. One that `may_be_over` its limit gets the room to delete some.

@@ -5,6 +5,7 @@ mod images;
 mod lasting;
 mod policy;
 mod review;
+mod serve;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -16,6 +17,7 @@ pub use images::*;
 pub use lasting::*;
 pub use policy::*;
 pub use review::*;
+pub use serve::*;
 
 /// Runs commands that nobody has read, where they can do no harm, and says what they did
 #[derive(Parser)]
@@ -191,6 +193,26 @@ To leave again, press Ctrl-P and then Ctrl-Q, or Ctrl-\\ if the command has no t
     /// Forget that login
     #[command(after_help = "Examples:\n  gabion logout claude")]
     Logout { agent: String },
+    /// Serve E2B's API, for its SDKs and its CLI
+    #[command(after_help = "Examples:
+  gabion serve & eval \"$(gabion env)\"
+  gabion serve --allow @pip --allow api.example.com --memory 2g --cpus 2
+  gabion serve --image python:3.13 --pull-from docker.io")]
+    Serve(Box<Serve>),
+    /// Wait for the server, and print the variables that point E2B's SDKs at it
+    #[command(after_help = "Examples:\n  eval \"$(gabion env)\"\n  gabion env --key ci --mode domain --json")]
+    Env(Env),
+    /// Make, list and revoke the server's API keys
+    #[command(after_help = "Examples:\n  gabion keys create ci --max-sandboxes 20\n  gabion keys ls")]
+    Keys {
+        #[command(subcommand)]
+        command: KeysCommand,
+    },
+    /// Download and build what a feature needs
+    #[command(
+        after_help = "Examples:\n  gabion prepare code-interpreter\n  gabion prepare code-interpreter --image python:3.13"
+    )]
+    Prepare(Prepare),
     /// Write a gabion.toml for this project
     #[command(after_help = "Examples:\n  gabion init\n  gabion init --from brisk-otter")]
     Init(Init),

@@ -130,6 +130,6 @@ impl From<Policy> for Selection {
             (Key::WorkspaceMode, Vec::from_iter(policy.workspace_mode)),
         ]);
         let flags = [own, policy.walls.flags(), policy.registries.flags()].concat();
-        Self { workspace: policy.workspace, flags, program: None }
+        Self { workspace: policy.workspace, flags, ..Self::default() }
     }
 }

@@ -203,7 +203,13 @@ impl Relay {
                         ));
                     }
                     News::Note(note) if self.terminal.is_none() => crate::say::line(note),
-                    News::Note(_) | News::Stale | News::Status(_) | News::Done => {}
+                    News::Note(_)
+                    | News::Stale
+                    | News::Status(_)
+                    | News::Done
+                    | News::Spawned(_)
+                    | News::Commands(_)
+                    | News::Sockets(_) => {}
                     News::Finished(summary) => {
                         self.input
                             .iter()

@@ -124,6 +124,7 @@ impl Job {
     fn start(stored: &mut Stored, work: Work) -> Result<Self> {
         let (stdio, timeout) = (Stdio::default(), Some(Duration::ZERO));
         let task = Task {
+            label: None,
             work,
             environment: Vec::new(),
             directory: None,

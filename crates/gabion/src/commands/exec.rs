@@ -43,6 +43,7 @@ pub fn exec(store: &Store, arguments: arguments::Exec) -> Result<u8> {
     let agent = arguments.command.first().and_then(|program| gabion_engine::agents::for_command(program));
     let (work, directory) = (Work::Program(arguments.command), options.workdir.map(Place));
     let task = Task {
+        label: None,
         work,
         environment,
         directory,

@@ -78,7 +78,7 @@ fn with_library(
 }
 
 fn for_files(store: &Store) -> &Store {
-    super::allow_many_descriptors();
+    gabion_engine::allow_many_descriptors();
     store
 }
 
@@ -90,9 +90,12 @@ fn build_image(store: &Store, arguments: arguments::Build, names: Vec<Reference>
     };
     let arguments = build_arg.iter().filter_map(|text| assign(text).transpose()).collect::<Result<_>>()?;
     let flags = [walls.flags(), common.registries.flags()].concat();
-    let (selection, teller) =
-        (Selection { workspace: Some(context), flags, program: None }, Teller { is_quiet: common.quiet });
-    let asked = Build { selection, file, names, arguments, target, uses_cache: !no_cache, pulls: pull };
+    let (selection, teller) = (
+        Selection { workspace: Some(context), flags, ..Selection::default() },
+        Teller { is_quiet: common.quiet },
+    );
+    let asked =
+        Build { selection, file, text: None, names, arguments, target, uses_cache: !no_cache, pulls: pull };
     let image = build(for_files(store), &asked, &teller)?;
     conclude(&teller, "built", &asked.names[0], &image, common.format.json)
 }

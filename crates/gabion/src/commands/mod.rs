@@ -15,6 +15,7 @@ mod manage;
 mod project;
 mod rules;
 mod run;
+mod serve;
 mod snapshots;
 mod summary;
 mod undo;
@@ -28,7 +29,6 @@ use gabion_base::{Context, Result};
 use gabion_review::{Recovery, Turn};
 use gabion_store::Store;
 use nix::sys::signal::{SigSet, Signal};
-use rustix::process::{Resource, Rlimit};
 
 use crate::arguments::{Arguments, Command};
 use crate::{FAILED, say};
@@ -72,6 +72,10 @@ pub fn dispatch(command: Command) -> Result<u8> {
         Command::Agents(format) => agents::list(&store()?, &format),
         Command::Login(arguments) => agents::login(&store()?, &arguments),
         Command::Logout { agent } => agents::logout(&store()?, &agent),
+        Command::Serve(arguments) => serve::serve(store()?, *arguments),
+        Command::Env(arguments) => serve::env(&arguments),
+        Command::Keys { command } => serve::keys(&store()?, command),
+        Command::Prepare(arguments) => serve::prepare(&store()?, arguments),
         Command::Init(arguments) => arguments.from.as_deref().map_or_else(project::init, project::propose),
         Command::Trust(arguments) => project::trust(&arguments),
         Command::Doctor(format) => return doctor::doctor(&format),
@@ -103,15 +107,8 @@ fn report(recoveries: Vec<Recovery>) {
 fn for_review(store: &Store) -> &Store {
     // Without it, only a file that the sandbox made unreadable is out of reach, and the error says so.
     let _ = gabion_engine::reach_own_files(store.has_had_images());
-    allow_many_descriptors();
+    gabion_engine::allow_many_descriptors();
     store
-}
-
-/// A walk holds a descriptor for each level of each layer.
-fn allow_many_descriptors() {
-    let Rlimit { current, maximum } = rustix::process::getrlimit(Resource::Nofile);
-    let wanted = current.map(|current| current.max(8192).min(maximum.unwrap_or(u64::MAX)));
-    let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: wanted, maximum });
 }
 
 /// Refuses while an earlier apply or undo is still half done.

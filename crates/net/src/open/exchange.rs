@@ -10,8 +10,8 @@ use gabion_policy::{NetworkPolicy, Request, WEBSOCKET};
 use http_body_util::BodyExt;
 use hyper::body::{Body, Bytes, Incoming};
 use hyper::header::{
-    ACCEPT_ENCODING, CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, HeaderValue, SEC_WEBSOCKET_EXTENSIONS,
-    TE, TRANSFER_ENCODING,
+    ACCEPT_ENCODING, CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, HeaderName, HeaderValue,
+    SEC_WEBSOCKET_EXTENSIONS, TE, TRANSFER_ENCODING,
 };
 use hyper::http::request::Parts;
 use hyper::upgrade::OnUpgrade;
@@ -149,11 +149,18 @@ impl Exchange {
         if push.is_none() && request.may_be_push() && policy.has_push_rules(to) {
             return Err(refusal(StatusCode::FORBIDDEN, UNREAD_PUSH));
         }
+        if !guards && policy.guards_credentials(to) {
+            return Err(refusal(
+                StatusCode::SERVICE_UNAVAILABLE,
+                "its rules changed meanwhile; send it again",
+            ));
+        }
         self.decide(&policy, &request).map_err(|refusal| Refusal {
             report: push.and_then(|push| push.rejection(&refusal.reason)),
             ..refusal
         })?;
         let query = if guards { self.swap(&policy, head).await? } else { request.query.clone() };
+        self.add_headers(&policy, head)?;
         head::aim(&link, head, query.as_deref()).map_err(|_| ambiguous("its target is malformed"))?;
         self.record.allowed = true;
         Ok(request)
@@ -165,6 +172,23 @@ impl Exchange {
             let remedy = self.record.rule.as_ref().map(|rule| format!("--allow {}", text::word(rule)));
             Refusal { remedy, ..refusal(StatusCode::FORBIDDEN, denial.to_string()) }
         })
+    }
+
+    fn is_safe_for_secrets(&self) -> bool {
+        self.route.is_encrypted || self.link.to.address.is_some_and(|address| address.is_loopback())
+    }
+
+    fn add_headers(&mut self, policy: &NetworkPolicy, head: &mut Parts) -> Result<(), Refusal> {
+        let is_safe = self.is_safe_for_secrets();
+        for rule in policy.headers_for(&self.link.to).filter(|_| is_safe) {
+            let header = HeaderName::try_from(&rule.name).ok().zip(HeaderValue::try_from(&rule.value).ok());
+            let (name, mut value) =
+                header.ok_or_else(|| ambiguous("a rule's value cannot stand in a header"))?;
+            value.set_sensitive(true);
+            head.headers.insert(name, value);
+            self.record.secrets.extend(rule.secrets.iter().map(|(name, _)| name.clone()));
+        }
+        Ok(())
     }
 
     /// Returns the query.
@@ -179,7 +203,7 @@ impl Exchange {
         let swaps = Swaps::take(&mut head.headers, head.uri.query(), &bound)
             .map_err(|reason| refusal(StatusCode::FORBIDDEN, reason))?;
         self.record.dropped = swaps.dropped.iter().take(MOST_LOGGED).map(|name| shortened(name)).collect();
-        let is_safe = self.route.is_encrypted || to.address.is_some_and(|address| address.is_loopback());
+        let is_safe = self.is_safe_for_secrets();
         let mut values = vec![String::new(); bound.len()];
         for (index, secret) in bound.iter().enumerate().filter(|(index, _)| swaps.uses(*index)) {
             if !is_safe && !bindings(secret).iter().any(|binding| binding.is_plain) {

@@ -26,7 +26,7 @@ pub struct Authority {
     servers: Mutex<HashMap<Host, ServerConfig>>,
 }
 
-fn parameters(
+pub fn parameters(
     names: Vec<String>,
     title: &str,
     days: u32,

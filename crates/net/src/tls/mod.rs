@@ -5,7 +5,7 @@ mod roots;
 
 use std::sync::Arc;
 
-pub use authority::Authority;
+pub use authority::{Authority, parameters as certificate_parameters};
 pub use roots::Roots;
 use rustls::crypto::CryptoProvider;
 use tokio::io::BufReader;
@@ -17,6 +17,6 @@ pub(crate) fn buffered(stream: TcpStream) -> BufReader<TcpStream> {
 }
 
 #[expect(deprecated, reason = "the other provider adds minutes of C to the build, and work to every start")]
-fn provider() -> Arc<CryptoProvider> {
+pub fn provider() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
 }

@@ -192,7 +192,7 @@ impl NetworkPolicy {
 
     /// Whether the gateway has to read the requests on a connection, and so to open its TLS.
     pub fn reads_requests(&self, to: &Destination) -> bool {
-        self.has_request_rules(to) || self.guards_credentials(to)
+        self.has_request_rules(to) || self.guards_credentials(to) || self.headers_for(to).next().is_some()
     }
 
     /// For a connection that has been allowed.

@@ -1,5 +1,6 @@
 //! The directories that hold a sandbox's writes: new ones, or those of its last life.
 
+use std::cell::OnceCell;
 use std::ffi::OsString;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
@@ -28,11 +29,17 @@ pub(super) struct Areas<'a> {
     own: Own<'a>,
     request: &'a Request<'a>,
     made: Vec<Area>,
+    root: OnceCell<PathBuf>,
+}
+
+fn give_to_root(slot: entry::Slot<'_>, inside: &Inside) -> std::io::Result<()> {
+    let Ids { uid, gid } = inside.base.map.on_host(Ids::ROOT, Ids::of_caller());
+    entry::give_owner(slot, (uid, gid))
 }
 
 impl<'a> Areas<'a> {
     pub fn new(own: Own<'a>, request: &'a Request<'a>) -> Self {
-        Self { own, request, made: Vec::new() }
+        Self { own, request, made: Vec::new(), root: OnceCell::new() }
     }
 
     /// Lets the workload reach into the sandbox's directory, and returns that.
@@ -100,10 +107,27 @@ impl<'a> Areas<'a> {
 
     /// The same for the root of an image, which is root's.
     pub fn root(&self, inside: &Inside) -> Result<PathBuf> {
+        if let Some(known) = self.root.get() {
+            return Ok(known.clone());
+        }
         let directory = self.directory(Path::new("/"), "root", 0o755, None)?;
-        let Ids { uid, gid } = inside.base.map.on_host(Ids::ROOT, Ids::of_caller());
-        let given = entry::give_owner((self.own.sandbox.as_fd(), directory.as_os_str()), (uid, gid));
-        given.cannot_on("make", self.own.sandbox.path().join(&directory)).map(|()| directory)
+        let given = give_to_root((self.own.sandbox.as_fd(), directory.as_os_str()), inside);
+        given.cannot_on("make", self.own.sandbox.path().join(&directory))?;
+        Ok(self.root.get_or_init(|| directory).clone())
+    }
+
+    /// A directory in that one, for another overlay's writes.
+    pub fn in_root(&self, inside: &Inside, name: &str) -> Result<PathBuf> {
+        let root = self.root(inside)?;
+        let make = || -> std::io::Result<()> {
+            let parent = tree::open_dir(self.own.sandbox, &root)?;
+            if fs::mkdirat(&parent, name, Mode::RWXU).is_ok() {
+                fs::chmodat(&parent, name, Mode::from_raw_mode(0o755), AtFlags::empty())?;
+                give_to_root((parent.as_fd(), name.as_ref()), inside)?;
+            }
+            Ok(tree::open_dir(parent, name).map(drop)?)
+        };
+        make().cannot_on("make", self.own.sandbox.path().join(&root).join(name)).map(|()| root.join(name))
     }
 
     fn make(&self, name: &str, mode: u32, modified: Option<Time>) -> Result<String> {

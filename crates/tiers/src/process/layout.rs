@@ -18,6 +18,7 @@ use super::split::{Method, Part, split};
 use crate::view::{Cover, Inside, Request, Role, Share, View};
 
 const DEVICES: [&str; 6] = ["/dev/full", "/dev/null", "/dev/random", "/dev/tty", "/dev/urandom", "/dev/zero"];
+const USR: &str = "/usr";
 const DEVICE_LINKS: [(&str, &str); 5] = [
     ("/dev/fd", "/proc/self/fd"),
     ("/dev/ptmx", "pts/ptmx"),
@@ -385,21 +386,42 @@ impl<'a> Builder<'a> {
             }
             upper = Some(self.areas.upper(changes, index)?);
         }
+        let inside = self.view.image.as_ref().filter(|inside| inside.base.has_host_tools);
+        let mut own = self.frozen_layers(&leader.target);
+        if let Some(inside) = inside.filter(|_| leader.role == Role::System && base == Path::new(USR)) {
+            own = self.layers_over_usr(inside);
+            upper = Some(self.areas.upper(self.areas.in_root(inside, &USR[1..])?, index)?);
+        }
+        let is_written = upper.is_some() && leader.role == Role::System;
         // The masks are below what the sandbox wrote earlier, as they were then.
-        let layers = self
-            .frozen_layers(&leader.target)
-            .into_iter()
-            .chain([Layer::Mask(top.entries)])
-            .chain(lower)
-            .collect();
+        let layers = own.into_iter().chain([Layer::Mask(top.entries)]).chain(lower).collect();
         let follows_host = leader.role >= Role::Workspace;
         self.layout.plan.overlays.push(Overlay { label: base.to_owned(), layers, upper, follows_host });
         for share in shares {
-            let (from, writable) =
-                (Place::Overlay(index, relative(&share.source)), share.access == Access::CopyOnWrite);
+            let (from, writable) = (
+                Place::Overlay(index, relative(&share.source)),
+                is_written || share.access == Access::CopyOnWrite,
+            );
             self.entry(&share.target, Content::Bind { from, is_directory: share.is_directory, writable });
         }
         Ok(())
+    }
+
+    /// What the root's layers have in `usr`. Its writes go to the root's too, so that it needs no area of its own.
+    fn layers_over_usr(&mut self, inside: &Inside) -> Vec<Layer> {
+        let shelf = self.request.store.shelf(Shelf::Unpacked);
+        let layers = self
+            .areas
+            .layers(Path::new("/"))
+            .into_iter()
+            .chain(inside.base.layers.iter().map(|id| shelf.join(id)));
+        // A link there would be followed on the host.
+        let parts = layers
+            .map(|layer| layer.join(&USR[1..]))
+            .filter(|part| part.symlink_metadata().is_ok_and(|about| about.is_dir()));
+        parts
+            .map(|part| Layer::Stored(Place::Source(self.source(&part, true, None, false), PathBuf::new())))
+            .collect()
     }
 
     /// The stored masks and the host's directory. The lighter covers go into `top`.

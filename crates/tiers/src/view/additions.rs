@@ -36,7 +36,9 @@ pub struct Additions {
     pub secret_files: Vec<PathBuf>,
     /// It is a step of a build, so what it writes becomes part of an image.
     pub is_step: bool,
-    /// The step's mounts: where each is in the state directory, and inside.
+    /// It is for a client of the API, who is not the user.
+    pub is_served: bool,
+    /// The step's mounts, or the volumes: where each is in the state directory, and inside.
     pub of_step: Vec<(PathBuf, PathBuf, Access)>,
 }
 

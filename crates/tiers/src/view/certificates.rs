@@ -88,7 +88,7 @@ fn directories(view: &View) -> Vec<PathBuf> {
         .collect()
 }
 
-fn pem(certificate: &[u8]) -> Vec<u8> {
+pub fn pem(certificate: &[u8]) -> Vec<u8> {
     let encoded = STANDARD.encode(certificate);
     let mut lines: Vec<&[u8]> = vec![BEGIN.as_bytes()];
     lines.extend(encoded.as_bytes().chunks(64).chain([END.as_bytes(), b""]));

@@ -52,9 +52,9 @@ pub(super) fn build(request: &Request<'_>, view: &View) -> Vec<OsString> {
     let (mut variables, user): (BTreeMap<String, OsString>, &str) = (BTreeMap::new(), &view.user);
     let mut set = |name: &str, value: OsString| variables.insert(name.to_owned(), value);
     set("PATH", DEFAULT_PATH.into());
-    let is_step = request.additions.is_step;
+    let is_users = !request.additions.is_step && !request.additions.is_served;
     let suits = |name: &str| {
-        view.image.is_none() || MIRRORS.contains(&name) || (PASSED_TO_IMAGE.contains(&name) && !is_step)
+        view.image.is_none() || MIRRORS.contains(&name) || (PASSED_TO_IMAGE.contains(&name) && is_users)
     };
     kept_variables().filter(|(name, _)| suits(name)).for_each(|(name, value)| drop(set(name, value)));
     if view.outer.as_ref().is_some_and(|(root, _)| root != request.workspace) {

@@ -13,7 +13,7 @@ use gabion_store::{Base, Rooted};
 use gabion_survey::holds_only_certificates;
 
 use super::links::Links;
-use super::{Request, Role, View, dotfiles, system};
+use super::{Cover, Reason, Request, Role, View, dotfiles, system};
 
 pub const WORKSPACE: &str = "/workspace";
 /// For a user that the image gives none.
@@ -168,6 +168,14 @@ pub(super) fn add(view: &mut View, request: &Request<'_>, base: &Base, links: &L
         .extend([inside.directory.clone()].into_iter().chain((!is_step).then(|| inside.home.clone())));
     inside.add_system(request);
     add_settings(view, &mut inside, request, links);
+    // The image has its own of the host's settings.
+    for path in ["/usr/etc", "/usr/local/etc"]
+        .map(Path::new)
+        .into_iter()
+        .filter(|path| base.has_host_tools && path.exists())
+    {
+        view.covers.insert(path.to_owned(), Cover::Hidden(Reason::Private));
+    }
     view.image = Some(inside);
     Ok(())
 }
@@ -202,7 +210,7 @@ fn add_settings(view: &mut View, inside: &mut Inside, request: &Request<'_>, lin
         let has_place =
             if is_within(path, &view.home) { has_home } else { is_within(path, Path::new("/etc")) };
         let is_taken = || inside.root.has(&inside.place(path)) || inside.files.contains_key(path);
-        has_place && !is_taken() && !(is_step && dotfiles::is_gits(path))
+        has_place && !is_taken() && !((is_step || request.additions.is_served) && dotfiles::is_gits(path))
     };
     let lacking = own.named_certificates.iter().filter(|path| !inside.root.has(&inside.place(path)));
     let bundles =

@@ -29,7 +29,7 @@ use gabion_store::{Area, Base, ProjectCopy, Repository, Store};
 use gabion_survey::{Depth, Survey};
 
 pub use additions::Additions;
-pub use certificates::of_host as trusted_by_host;
+pub use certificates::{of_host as trusted_by_host, pem};
 pub use covers::{Cover, Reason};
 pub use environment::{DEFAULT_PATH, kept_names, kept_variables};
 pub use explain::Explanation;
@@ -37,6 +37,7 @@ pub use git::IndexPatch;
 pub use image::{Inside, WORKSPACE, account_in, has_program};
 pub use links::Links;
 pub use sentry::Sentry;
+pub use system::settings as system_settings;
 
 /// The sandbox has its own of these.
 pub(crate) const KERNEL_DIRECTORIES: [&str; 3] = ["/dev", "/proc", "/sys"];

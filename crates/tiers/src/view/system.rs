@@ -1,5 +1,6 @@
 //! The system's programs, and an `/etc` that has what they need and nothing about the host.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use gabion_base::tree;
@@ -30,9 +31,27 @@ const PROCESSORS: &str = "/sys/devices/system/cpu";
 
 pub(super) fn add(view: &mut View, request: &Request<'_>) {
     add_if_present(view, PROCESSORS.into());
-    if request.image.is_some() {
-        return;
+    match request.image {
+        Some(base) if base.has_host_tools => add_programs(view),
+        Some(_) => {}
+        None => {
+            add_programs(view);
+            add_settings(view);
+            add_generated(view, request);
+        }
     }
+}
+
+/// The parts of `/etc` that the host's programs need, each with its place, and the links that they need.
+pub fn settings() -> (Vec<(PathBuf, PathBuf)>, BTreeMap<PathBuf, PathBuf>) {
+    let mut view = View::default();
+    add_programs(&mut view);
+    add_settings(&mut view);
+    let shares = view.shares.into_iter().filter(|share| share.role == Role::Configuration);
+    (shares.map(|share| (share.source, share.target)).collect(), view.symlinks)
+}
+
+fn add_programs(view: &mut View) {
     for path in PROGRAM_DIRECTORIES.map(Path::new) {
         match std::fs::read_link(path) {
             Ok(target) => drop(view.symlinks.insert(path.to_owned(), target)),
@@ -40,6 +59,9 @@ pub(super) fn add(view: &mut View, request: &Request<'_>) {
             Err(_) => {}
         }
     }
+}
+
+fn add_settings(view: &mut View) {
     let etc = Path::new("/etc");
     for (name, file_type) in tree::open_root(etc).and_then(tree::entries).unwrap_or_default() {
         let Some(name) = name.to_str() else { continue };
@@ -53,7 +75,6 @@ pub(super) fn add(view: &mut View, request: &Request<'_>) {
             CERTIFICATES.iter().filter(|(directory, _)| *directory == name).flat_map(|(_, inner)| *inner);
         inner.for_each(|inner| add_if_present(view, etc.join(name).join(inner)));
     }
-    add_generated(view, request);
 }
 
 fn add_if_present(view: &mut View, path: PathBuf) {

@@ -16,7 +16,7 @@ use gabion_image::{ARCHITECTURE, Configuration, Image, Layer, Progress};
 use gabion_net::client::Url;
 use gabion_policy::image::Reference;
 use gabion_policy::{NetworkPolicy, Refusal, WorkspaceMode};
-use gabion_store::{Rooted, Store};
+use gabion_store::{Rooted, Stack, Store};
 use gabion_tiers::view::DEFAULT_PATH;
 
 use super::Library;
@@ -31,6 +31,8 @@ pub struct Build {
     pub selection: Selection,
     /// `-` is standard input.
     pub file: Option<PathBuf>,
+    /// The file's text, for a build that has no context.
+    pub text: Option<String>,
     pub names: Vec<Reference>,
     pub arguments: Vec<(String, String)>,
     pub target: Option<String>,
@@ -95,7 +97,7 @@ pub fn build(store: &Store, build: &Build, watcher: &impl Watcher) -> Result<Ima
         Error::new(format!("{} has no Dockerfile", text::path(&config.workspace))).fix("name one with --file")
     })?;
     let file_name = text::path(path.strip_prefix(".").unwrap_or(&path));
-    let file = Dockerfile::parse(&read_text(&path)?, &file_name)?;
+    let file = Dockerfile::parse(&build.text.clone().map_or_else(|| read_text(&path), Ok)?, &file_name)?;
     let target = match &build.target {
         Some(name) => file.stage(name, usize::MAX).ok_or_else(|| {
             let names: Vec<&str> = file.stages.iter().filter_map(|stage| stage.name.as_deref()).collect();
@@ -115,7 +117,10 @@ pub fn build(store: &Store, build: &Build, watcher: &impl Watcher) -> Result<Ima
     let mut config = config.unlock(store, None)?;
     watcher.begin(&config);
     let library = Library::open(store, &config.settings, watcher)?;
-    let context = Rc::new(copy::context(store, &mut config, &path)?);
+    let context = Rc::new(match build.text {
+        Some(_) => Source::new(Rooted::new(Stack::new([])), library.map),
+        None => copy::context(store, &mut config, &path)?,
+    });
     (config.settings.workspace_mode, config.settings.show) = (Some(WorkspaceMode::None), Vec::new());
     config.additions.is_step = true;
     let platform = [

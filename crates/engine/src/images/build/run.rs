@@ -74,6 +74,7 @@ impl Builder<'_> {
                 environment,
                 directory: Some(runtime.absolute("")),
                 volumes: runtime.volumes(),
+                has_host_tools: config.launch.service.as_ref().is_some_and(|service| service.has_host_tools),
             });
             (config.additions.of_step, config.additions.variables, config.is_offline) =
                 (Vec::new(), Vec::new(), is_offline);

@@ -1,0 +1,366 @@
+//! `process.Process`: commands and terminals.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::time::Duration;
+
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD_PAD_INDIFFERENT;
+use gabion_engine::images::furnish::HOME;
+use gabion_engine::{Ask, CommandStatus, News, Task};
+use gabion_guest::protocol::{BULK_INPUT_CHUNK, Control, Stdio, Terminal, WindowSize, Work};
+use gabion_store::Place;
+use hyper::StatusCode;
+use nix::sys::signal::Signal;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::rpc::{self, Listener, Messages};
+use super::{feed, refusal};
+use crate::http::{Failure, Outcome, Reply, Request, Response};
+use crate::sandboxes::Served;
+
+/// The label of a job of the server's own.
+pub const UNLISTED: &str = "";
+/// A list of all commands has to fit in one frame, so a longer one loses its variables and the ends of its words.
+const LARGEST_LABEL: usize = 8 * 1024;
+/// Of the words and the variables together.
+const LARGEST_COMMAND: usize = 1 << 20;
+const LONGEST_TAG: usize = 256;
+const DELETE_KEY: u8 = 0x7f;
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Config {
+    cmd: String,
+    args: Vec<String>,
+    envs: BTreeMap<String, String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    cwd: Option<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Label {
+    config: Config,
+    tag: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Start {
+    process: Config,
+    pty: Option<Pty>,
+    tag: Option<String>,
+    stdin: Option<bool>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Pty {
+    size: Size,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Size {
+    cols: u16,
+    rows: u16,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Selector {
+    pid: Option<u32>,
+    tag: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Input {
+    stdin: Option<String>,
+    pty: Option<String>,
+}
+
+/// The fields of all the calls on a command that is running.
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Steering {
+    process: Selector,
+    input: Input,
+    signal: Value,
+    pty: Option<Pty>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Streamed {
+    start: Option<Steering>,
+    data: Option<Steering>,
+    #[serde(rename = "keepalive")]
+    _keepalive: Value,
+}
+
+impl From<Pty> for WindowSize {
+    fn from(Pty { size }: Pty) -> Self {
+        Self { rows: size.rows, columns: size.cols }
+    }
+}
+
+fn label(mut config: Config, tag: Option<String>) -> String {
+    let whole = json!({ "config": config, "tag": tag }).to_string();
+    if whole.len() <= LARGEST_LABEL {
+        return whole;
+    }
+    config.envs.clear();
+    config.args.truncate(4);
+    for word in config.args.iter_mut().chain([&mut config.cmd]).chain(&mut config.cwd) {
+        word.truncate(word.floor_char_boundary(170));
+    }
+    json!({ "config": config, "tag": tag }).to_string()
+}
+
+/// A command from `gabion exec` has no label.
+fn label_of(command: &CommandStatus) -> Option<Label> {
+    let Some(label) = &command.label else {
+        let (cmd, args) = command.argv.split_first()?;
+        return Some(Label {
+            config: Config { cmd: cmd.clone(), args: args.to_vec(), ..Config::default() },
+            tag: None,
+        });
+    };
+    serde_json::from_str(label).ok()
+}
+
+fn missing() -> Failure {
+    Failure::new(StatusCode::NOT_FOUND, "the sandbox has no such command running")
+}
+
+impl Served {
+    pub(super) async fn commands(&self) -> Outcome<Vec<CommandStatus>> {
+        Ok(if let (_, News::Commands(all)) = self.ask(&Ask::Commands, refusal).await? {
+            all
+        } else {
+            Vec::new()
+        })
+    }
+
+    /// The latest that fits. One that ended with nobody listening is still known.
+    async fn select(&self, Selector { pid, tag }: &Selector) -> Outcome<CommandStatus> {
+        let fits = |command: &CommandStatus| {
+            label_of(command)
+                .is_some_and(|label| *pid == Some(command.pid) || (tag.is_some() && label.tag == *tag))
+        };
+        self.commands().await?.into_iter().rfind(fits).ok_or_else(missing)
+    }
+
+    async fn running(&self, selector: &Selector) -> Outcome<CommandStatus> {
+        Some(self.select(selector).await?).filter(|command| command.code.is_none()).ok_or_else(missing)
+    }
+
+    async fn steer(&self, command: &CommandStatus, control: Control) -> Outcome<()> {
+        let refused = |error: gabion_base::Error| match error.message {
+            message if message.ends_with("has ended") => missing(),
+            message if message.ends_with("is closed") => Failure::new(
+                StatusCode::PRECONDITION_FAILED,
+                format!("{message}; start it with stdin enabled"),
+            ),
+            message => refusal(gabion_base::Error::new(message)),
+        };
+        self.ask(&Ask::Steer(command.id, control), refused).await.map(drop)
+    }
+
+    async fn feed(&self, command: &CommandStatus, input: Input) -> Outcome<()> {
+        let (text, control): (_, fn(Vec<u8>) -> Control) = match (input, command.has_terminal) {
+            (Input { stdin: Some(text), pty: None }, false) => (text, Control::Input),
+            (Input { stdin: None, pty: Some(text) }, true) => (text, Control::Keys),
+            (_, true) => {
+                return Err(Failure::invalid("the command has a terminal, so its input must be `pty`"));
+            }
+            (_, false) => {
+                return Err(Failure::invalid("the command has no terminal, so its input must be `stdin`"));
+            }
+        };
+        let bytes = STANDARD_PAD_INDIFFERENT.decode(text.replace('-', "+").replace('_', "/"));
+        for chunk in bytes.map_err(|_| Failure::invalid("the input is not base64"))?.chunks(BULK_INPUT_CHUNK)
+        {
+            self.steer(command, control(chunk.to_vec())).await?;
+        }
+        Ok(())
+    }
+
+    fn feed_id(&self, command: u32) -> feed::FeedId {
+        (command, self.stored.record.generation)
+    }
+}
+
+pub(super) async fn answer(
+    served: Served,
+    user: Option<String>,
+    method: &str,
+    request: &mut Request,
+) -> Outcome<Response> {
+    match method {
+        "Start" => return start(served, user, request).await,
+        "Connect" => return connect(served, request).await,
+        "StreamInput" => return stream_input(&served, request).await,
+        "List" => return list(&served).await,
+        "SendInput" | "SendSignal" | "CloseStdin" | "Update" => {}
+        _ => return Err(Failure::no_route(&request.head.method, request.head.uri.path())),
+    }
+    let Steering { process, input, signal, pty } = rpc::message(request).await?;
+    let command = served.running(&process).await?;
+    match (method, pty, command.has_terminal) {
+        ("SendInput", ..) => served.feed(&command, input).await?,
+        ("SendSignal", ..) => send_signal(&served, &command, &signal).await?,
+        ("CloseStdin", _, false) => served.steer(&command, Control::Input(Vec::new())).await?,
+        ("CloseStdin", ..) => return Err(Failure::invalid("the command has a terminal; send it Ctrl-D")),
+        (_, Some(pty), true) => served.steer(&command, Control::Resize(pty.into())).await?,
+        _ => {
+            return Err(Failure::invalid(
+                "only a command with a terminal can be updated, and only with a size",
+            ));
+        }
+    }
+    Ok(Reply::ok(json!({})).into())
+}
+
+async fn list(served: &Served) -> Outcome<Response> {
+    let running =
+        served.commands().await?.into_iter().filter(|command| command.code.is_none() && command.pid > 0);
+    let describe = |command| {
+        label_of(&command)
+            .map(|Label { config, tag }| json!({ "pid": command.pid, "config": config, "tag": tag }))
+    };
+    Ok(Reply::ok(json!({ "processes": running.filter_map(describe).collect::<Vec<_>>() })).into())
+}
+
+async fn send_signal(served: &Served, command: &CommandStatus, signal: &Value) -> Outcome<()> {
+    let is_it = |known: &Signal| *signal == format!("SIGNAL_{known}") || *signal == *known as i32;
+    let signal = [Signal::SIGKILL, Signal::SIGTERM].into_iter().find(is_it);
+    let signal =
+        signal.ok_or_else(|| Failure::unsupported("any signal but SIGNAL_SIGKILL and SIGNAL_SIGTERM"))?;
+    served.steer(command, Control::Signal { number: signal as i32, whole_group: true }).await?;
+    // So that the next call no longer finds it.
+    for pause in (0..10).take_while(|_| signal == Signal::SIGKILL) {
+        if !served.commands().await?.iter().any(|other| other.id == command.id && other.code.is_none()) {
+            break;
+        }
+        tokio::time::sleep(Duration::from_millis(1 << pause)).await;
+    }
+    Ok(())
+}
+
+async fn stream_input(served: &Served, request: &mut Request) -> Outcome<Response> {
+    let (mut messages, mut command) = (Messages::default(), None);
+    while let Some(Streamed { start, data, .. }) = messages.next(request).await? {
+        if let Some(start) = start {
+            command = Some(served.running(&start.process).await?);
+        }
+        if let Some(data) = data {
+            served
+                .feed(
+                    command.as_ref().ok_or_else(|| Failure::invalid("`start` must come first"))?,
+                    data.input,
+                )
+                .await?;
+        }
+    }
+    Ok(rpc::empty_stream())
+}
+
+fn events(request: &Request, pid: u32) -> Outcome<(Listener, Response)> {
+    rpc::stream(
+        request,
+        &json!({ "event": { "start": { "pid": pid } } }),
+        &json!({ "event": { "keepalive": {} } }),
+    )
+}
+
+fn task(served: &Served, user: Option<String>, Start { process, pty, tag, .. }: Start) -> Outcome<Task> {
+    let words: Vec<&String> = std::iter::once(&process.cmd).chain(&process.args).collect();
+    let texts = || {
+        words
+            .iter()
+            .copied()
+            .chain(process.envs.iter().flat_map(|(name, value)| [name, value]))
+            .chain(&process.cwd)
+    };
+    if process.cmd.is_empty()
+        || texts().any(|text| text.contains('\0'))
+        || process.envs.keys().any(|name| name.is_empty() || name.contains('='))
+    {
+        return Err(Failure::invalid("the command is empty, has a NUL in it, or names a variable badly"));
+    }
+    if texts().map(|text| text.len() + 16).sum::<usize>() > LARGEST_COMMAND
+        || tag.as_ref().is_some_and(|tag| tag.len() > LONGEST_TAG)
+    {
+        return Err(Failure::invalid(
+            "the command is over 1 MiB with its variables, or its tag over 256 bytes",
+        ));
+    }
+    // A template's own directory is everyone's. Otherwise each user starts at home.
+    let is_at_home = served.stored.record.image.as_ref().and_then(|base| base.directory.as_deref())
+        == Some(Path::new(HOME));
+    let directory = match process.cwd.as_deref().filter(|cwd| !cwd.is_empty()).map(Path::new) {
+        Some(cwd) => Some(Path::new("~").join(cwd.strip_prefix("~").unwrap_or(cwd))),
+        None => (is_at_home && user.is_some()).then(|| "~".into()),
+    };
+    let terminal = pty.map(|pty| Terminal {
+        streams: [true; 3],
+        size: pty.into(),
+        erase: DELETE_KEY,
+        utf8: true,
+        shared: false,
+    });
+    Ok(Task {
+        work: Work::Program(words.iter().map(Into::into).collect()),
+        environment: process.envs.iter().map(|(name, value)| format!("{name}={value}").into()).collect(),
+        directory: directory.map(Place),
+        stdio: Stdio { terminal, merged: false },
+        timeout: None,
+        user,
+        is_detached: false,
+        label: Some(label(process, tag)),
+    })
+}
+
+async fn start(served: Served, user: Option<String>, request: &mut Request) -> Outcome<Response> {
+    let start: Start = rpc::only_message(request).await?;
+    let (has_terminal, has_input) = (start.pty.is_some(), start.stdin != Some(false));
+    let task =
+        Task { timeout: Some(rpc::timeout(request)?.unwrap_or_default()), ..task(&served, user, start)? };
+    let (mut link, News::Started(started)) =
+        served.ask(&Ask::Run { task, may_be_stale: false }, refusal).await?
+    else {
+        return Err(Failure::gone());
+    };
+    if !has_input && !has_terminal {
+        link.post(&Control::Input(Vec::new()));
+    }
+    let pid = loop {
+        match link.receive().await.ok_or_else(Failure::gone)? {
+            News::Spawned(pid) => break pid,
+            News::Finished(summary) => return Err(summary.error.map_or_else(rpc::timed_out, refusal)),
+            _ => {}
+        }
+    };
+    let ((listener, response), id) = (events(request, pid)?, served.feed_id(started.command));
+    if served.entry.feeds.join(id, listener)? {
+        tokio::spawn(feed::pump(served.entry, id, link, has_terminal));
+    }
+    Ok(response)
+}
+
+async fn connect(served: Served, request: &mut Request) -> Outcome<Response> {
+    let command = served.select(&rpc::only_message::<Steering>(request).await?.process).await?;
+    let ((listener, response), id) = (events(request, command.pid)?, served.feed_id(command.id));
+    if served.entry.feeds.join(id, listener)? {
+        tokio::spawn(async move {
+            match served.ask(&Ask::Attach(command.id), |_| missing()).await {
+                Ok((link, _)) => feed::pump(served.entry, id, link, command.has_terminal).await,
+                Err(failure) => served.entry.feeds.end(id, vec![rpc::last_frame(Err(&failure))]).await,
+            }
+        });
+    }
+    Ok(response)
+}

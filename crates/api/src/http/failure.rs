@@ -1,0 +1,130 @@
+//! A refusal, in the shapes that the SDKs expect.
+
+use gabion_base::Error;
+use hyper::StatusCode;
+use rustix::io::Errno;
+use serde_json::{Value, json};
+
+pub type Outcome<T> = Result<T, Failure>;
+
+#[derive(Clone, Debug)]
+pub struct Failure {
+    pub status: StatusCode,
+    pub message: String,
+}
+
+impl Failure {
+    pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
+        Self { status, message: message.into() }
+    }
+
+    pub fn invalid(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, message)
+    }
+
+    pub fn unauthenticated(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::UNAUTHORIZED, message)
+    }
+
+    pub fn forbidden(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::FORBIDDEN, message)
+    }
+
+    pub fn missing(kind: &str, id: &str) -> Self {
+        Self::new(
+            StatusCode::NOT_FOUND,
+            format!("{kind} '{}' was not found", &id[..id.floor_char_boundary(200)]),
+        )
+    }
+
+    pub fn conflict(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::CONFLICT, message)
+    }
+
+    pub fn too_large(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::PAYLOAD_TOO_LARGE, message)
+    }
+
+    pub fn too_many(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::TOO_MANY_REQUESTS, message)
+    }
+
+    pub fn over_quota(things: &str, most: usize, key: &str) -> Self {
+        Self::too_many(format!(
+            "this key has its quota of {most} {things}; remove some, or the operator can raise it: gabion keys set {key} --max-{things} COUNT"
+        ))
+    }
+
+    pub fn unsupported(what: &str) -> Self {
+        Self::new(StatusCode::NOT_IMPLEMENTED, format!("Gabion does not support {what}"))
+    }
+
+    pub fn no_route(method: &hyper::Method, path: &str) -> Self {
+        Self::unsupported(&format!("{method} {}", &path[..path.floor_char_boundary(200)]))
+    }
+
+    /// The SDKs look for these words, with this status.
+    pub fn gone() -> Self {
+        Self::new(
+            StatusCode::BAD_GATEWAY,
+            "The sandbox was not found: it is paused, was killed or has timed out",
+        )
+    }
+
+    pub fn unavailable(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, message)
+    }
+
+    pub fn no_space(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::INSUFFICIENT_STORAGE, message)
+    }
+
+    /// For an error that the request is to blame for.
+    pub fn blame(error: Error) -> Self {
+        Self { status: StatusCode::BAD_REQUEST, ..error.into() }
+    }
+
+    pub fn of_file(errno: Errno, path: &str) -> Self {
+        let (status, reason) = match errno {
+            Errno::NOENT => (StatusCode::NOT_FOUND, "does not exist"),
+            Errno::EXIST => (StatusCode::CONFLICT, "already exists"),
+            Errno::ISDIR => (StatusCode::BAD_REQUEST, "is a directory"),
+            Errno::NOTDIR => (StatusCode::BAD_REQUEST, "is not a directory, or is below a file"),
+            Errno::NXIO => (StatusCode::BAD_REQUEST, "is not a regular file"),
+            Errno::TOOBIG => (StatusCode::PAYLOAD_TOO_LARGE, "has too many entries for one call"),
+            Errno::MFILE => (
+                StatusCode::TOO_MANY_REQUESTS,
+                "cannot be watched, as the host has no inotify watch to spare",
+            ),
+            Errno::OVERFLOW => {
+                (StatusCode::TOO_MANY_REQUESTS, "changed too much for the watch, which has ended")
+            }
+            Errno::NOSPC | Errno::DQUOT | Errno::FBIG => {
+                (StatusCode::INSUFFICIENT_STORAGE, "does not fit on the disk")
+            }
+            Errno::ACCESS | Errno::PERM | Errno::ROFS => {
+                (StatusCode::FORBIDDEN, "cannot be used so: permission denied")
+            }
+            _ => return Self::invalid(Error::cannot(&format!("use the path '{path}'"), &errno).message),
+        };
+        Self::new(status, format!("path '{path}' {reason}"))
+    }
+
+    pub fn json(&self) -> Value {
+        json!({ "code": self.status.as_u16(), "message": self.message })
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        let status = if error.is_out_of_space() {
+            StatusCode::INSUFFICIENT_STORAGE
+        } else {
+            StatusCode::INTERNAL_SERVER_ERROR
+        };
+        Self::new(
+            status,
+            [Some(error.message), error.fix].into_iter().flatten().collect::<Vec<_>>().join("; "),
+        )
+    }
+}

@@ -1,0 +1,117 @@
+//! Connections: TLS and plain HTTP on one port, each in both versions.
+
+use std::convert::Infallible;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use gabion_base::{Context, Result};
+use hyper::service::service_fn;
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use hyper_util::server::conn::auto::Builder;
+use rustix::net::sockopt;
+use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::Notify;
+use tokio_rustls::TlsAcceptor;
+
+use super::{Request, route};
+use crate::server::Server;
+
+const MOST_CONNECTIONS: u64 = 4096;
+const MOST_STREAMS_EACH: u32 = 512;
+const LARGEST_HEAD: usize = 64 * 1024;
+/// For the handshake and the head of the first request.
+const FIRST_PATIENCE: Duration = Duration::from_secs(20);
+/// For the head of a later one, and for a peer that acknowledges nothing.
+const PATIENCE: Duration = Duration::from_secs(120);
+const TLS_HANDSHAKE: u8 = 0x16;
+const FULL: &str = "HTTP/1.1 503 Service Unavailable\r\nretry-after: 1\r\nconnection: close\r\ncontent-type: application/json\r\n\r\n\
+    {\"code\":503,\"message\":\"the server has 4096 connections open\"}";
+
+pub async fn listen(server: Arc<Server>, listener: std::net::TcpListener, tls: TlsAcceptor) -> Result<()> {
+    let _ = rustix::net::listen(&listener, MOST_CONNECTIONS as i32);
+    let listener =
+        listener.set_nonblocking(true).and_then(|()| TcpListener::from_std(listener)).cannot("listen")?;
+    loop {
+        let Ok((stream, _)) = listener.accept().await else {
+            // Out of descriptors, most likely.
+            tokio::time::sleep(Duration::from_millis(50)).await;
+            continue;
+        };
+        if server.gauges.connections.load(Ordering::Relaxed) >= MOST_CONNECTIONS {
+            server.gauges.refused_connections.fetch_add(1, Ordering::Relaxed);
+            // A request that was left unread would make the close a reset.
+            let _ = rustix::io::read(&stream, &mut [0; 4096]);
+            let _ = rustix::net::send(&stream, FULL.as_bytes(), rustix::net::SendFlags::NOSIGNAL);
+            continue;
+        }
+        server.gauges.connections.fetch_add(1, Ordering::Relaxed);
+        let (server, tls) = (server.clone(), tls.clone());
+        tokio::spawn(async move {
+            let first_request = Arc::new(Notify::new());
+            let is_silent = async {
+                if tokio::time::timeout(FIRST_PATIENCE, first_request.notified()).await.is_ok() {
+                    std::future::pending::<()>().await;
+                }
+            };
+            tokio::select! {
+                _ = attend(&server, stream, tls, &first_request) => {}
+                () = is_silent => {}
+            }
+            server.gauges.connections.fetch_sub(1, Ordering::Relaxed);
+        });
+    }
+}
+
+async fn attend(
+    server: &Arc<Server>,
+    stream: TcpStream,
+    tls: TlsAcceptor,
+    first_request: &Arc<Notify>,
+) -> std::io::Result<()> {
+    stream.set_nodelay(true)?;
+    sockopt::set_socket_keepalive(&stream, true)?;
+    sockopt::set_tcp_keepidle(&stream, PATIENCE / 2)?;
+    sockopt::set_tcp_keepintvl(&stream, PATIENCE / 12)?;
+    sockopt::set_tcp_user_timeout(&stream, PATIENCE.as_millis() as u32)?;
+    let mut first = [0];
+    stream.peek(&mut first).await?;
+    if first == [TLS_HANDSHAKE] {
+        converse(server, Box::pin(tls.accept(stream)).await?, true, first_request).await;
+    } else {
+        converse(server, stream, false, first_request).await;
+    }
+    Ok(())
+}
+
+pub trait Wire: AsyncRead + AsyncWrite + Send + Unpin {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Wire for T {}
+
+async fn converse(
+    server: &Arc<Server>,
+    stream: impl Wire + 'static,
+    is_encrypted: bool,
+    first_request: &Arc<Notify>,
+) {
+    let (server, first_request) = (server.clone(), first_request.clone());
+    let service = service_fn(move |request: hyper::Request<hyper::body::Incoming>| {
+        first_request.notify_one();
+        let (server, (head, body)) = (server.clone(), request.into_parts());
+        Box::pin(async move {
+            Ok::<_, Infallible>(
+                route::answer(server, Request { head, body: Some(body), is_encrypted, key: None }).await,
+            )
+        })
+    });
+    let mut builder = Builder::new(TokioExecutor::new());
+    builder.http1().timer(TokioTimer::new()).header_read_timeout(PATIENCE).max_buf_size(LARGEST_HEAD);
+    let mut second = builder.http2();
+    second.timer(TokioTimer::new()).keep_alive_interval(PATIENCE / 2).keep_alive_timeout(PATIENCE / 2);
+    second.max_concurrent_streams(MOST_STREAMS_EACH).max_header_list_size(LARGEST_HEAD as u32);
+    // An upload that waits must not use up the window that the other streams share.
+    second.initial_stream_window_size(256 << 10).initial_connection_window_size(8 << 20);
+    let stream: Box<dyn Wire> = Box::new(stream);
+    let _ = builder.serve_connection_with_upgrades(TokioIo::new(stream), service).await;
+}

@@ -1,0 +1,95 @@
+//! Decides which part of the API a request is for, and logs it.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use gabion_policy::split_port;
+use hyper::{Method, StatusCode};
+use serde_json::json;
+
+use super::{Failure, Outcome, Reply, Request, Response};
+use crate::server::Server;
+use crate::{control, envd, interpreter, observe, ports, templates, volumes};
+
+pub(super) async fn answer(server: Arc<Server>, mut request: Request) -> Response {
+    let (began, method) = (Instant::now(), request.head.method.clone());
+    let target = target(&server, &request);
+    // The query may hold a signature, and the paths of a sandbox's own server anything.
+    let (part, path) = match (&target, request.head.uri.path()) {
+        (Ok(Some((_, envd::PORT))), path) | (Ok(None), path @ "/files") => ("envd", Some(path)),
+        (Ok(Some((_, interpreter::PORT))), path) => ("interpreter", Some(path)),
+        (Ok(Some(_)), _) => ("port", None),
+        (_, path) => ("control", Some(path)),
+    };
+    let path = path.map(|path| path[..path.floor_char_boundary(200)].to_owned());
+    let sandbox = target.clone().ok().flatten().map(|(id, _)| id);
+    let (response, error) = match dispatch(&server, &mut request, target).await {
+        Ok(response) => (response, None),
+        Err(failure) => {
+            request.drain().await;
+            (Reply::from(failure.clone()).into(), Some(failure))
+        }
+    };
+    let (status, took): (StatusCode, _) = (response.status(), began.elapsed());
+    server.gauges.count(part, status.as_u16(), took);
+    let is_ours = error.as_ref().is_some_and(|failure| failure.status == StatusCode::INTERNAL_SERVER_ERROR);
+    let fields = json!({
+        "part": part,
+        "method": method.as_str(),
+        "path": path,
+        "status": status.as_u16(),
+        "ms": took.as_micros() as f64 / 1000.0,
+        "key": request.key,
+        "sandbox": sandbox,
+        "message": error.map(|failure| failure.message),
+    });
+    if is_ours {
+        observe::warn("request", fields)
+    } else {
+        observe::info("request", fields)
+    }
+    response
+}
+
+/// The sandbox and the port that the host's name, or else the headers, name.
+fn target(server: &Server, request: &Request) -> Outcome<Option<(String, u16)>> {
+    let host = split_port(request.host()).0.trim_end_matches('.').to_ascii_lowercase();
+    let by_name = host.split_once('.').filter(|(_, domain)| *domain == split_port(&server.domain).0);
+    let by_name = by_name.and_then(|(label, _)| label.split_once('-')).map(|(port, id)| (id, Some(port)));
+    let Some((id, port)) =
+        by_name.or_else(|| Some((request.header("e2b-sandbox-id")?, request.header("e2b-sandbox-port"))))
+    else {
+        return Ok(None);
+    };
+    let port = port.map_or(Some(envd::PORT), |port| port.parse().ok()).filter(|port| *port > 0);
+    let id = id[..id.floor_char_boundary(64)].to_owned();
+    port.map(|port| Some((id, port)))
+        .ok_or_else(|| Failure::invalid("the sandbox's port is not a number from 1 to 65535"))
+}
+
+async fn dispatch(
+    server: &Arc<Server>,
+    request: &mut Request,
+    target: Outcome<Option<(String, u16)>>,
+) -> Outcome<Response> {
+    let target = target?;
+    let is_for_browsers =
+        target.as_ref().is_some_and(|(_, port)| ![envd::PORT, interpreter::PORT].contains(port));
+    if request.head.headers.contains_key("origin") && !is_for_browsers {
+        return Err(Failure::forbidden("a web page cannot call this API"));
+    }
+    let segments = request.segments();
+    let segments: Vec<&str> = segments.iter().map(String::as_str).collect();
+    match (target, &request.head.method, &segments[..]) {
+        (Some((id, envd::PORT)), ..) => envd::answer(server, Some(&id), request).await,
+        (Some((id, interpreter::PORT)), ..) => interpreter::answer(server, &id, request).await,
+        (Some((id, port)), ..) => ports::answer(server, &id, port, request).await,
+        (None, _, ["files"]) => envd::answer(server, None, request).await,
+        (None, &Method::GET, ["health"]) => Ok(Reply::ok(json!({ "status": "ok" })).into()),
+        (None, _, ["volumecontent", id, what]) => volumes::content::answer(server, id, what, request).await,
+        (None, &Method::PUT, ["gabion", "v1", "uploads", key, hash]) => {
+            templates::uploads::receive(server, key, hash, request).await
+        }
+        _ => control::answer(server, request).await,
+    }
+}

@@ -1,0 +1,108 @@
+//! The server's certificate: the operator's, or one from a CA of its own that can sign for its domain alone.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use gabion_base::{Context, Error, Result, digest};
+use gabion_net::{certificate_parameters, provider};
+use gabion_store::Store;
+use rcgen::{
+    BasicConstraints, CertificateParams, CidrSubnet, DnType, ExtendedKeyUsagePurpose, GeneralSubtree, IsCa,
+    Issuer, KeyPair, KeyUsagePurpose, NameConstraints,
+};
+use rustls::ServerConfig;
+use rustls::pki_types::pem::PemObject;
+use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use serde::{Deserialize, Serialize};
+use tokio_rustls::TlsAcceptor;
+
+use crate::shelf::Shelf;
+
+const AUTHORITY_DAYS: u32 = 3650;
+/// Apple's systems refuse one that lasts longer. Each start of the server makes a new one.
+const SERVER_DAYS: u32 = 820;
+
+#[derive(Serialize, Deserialize)]
+struct Authority {
+    /// In PEM.
+    certificate: String,
+    /// In PKCS #8.
+    key: Vec<u8>,
+}
+
+type Credentials = (Vec<CertificateDer<'static>>, PrivateKeyDer<'static>);
+
+fn authority_parameters(domain: &str) -> std::result::Result<CertificateParams, rcgen::Error> {
+    let mut parameters = certificate_parameters(Vec::new(), "Gabion", AUTHORITY_DAYS)?;
+    parameters.distinguished_name.push(DnType::CommonName, format!("CA for {domain}"));
+    parameters.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
+    parameters.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
+    let addresses = [CidrSubnet::V4([0; 4], [0; 4]), CidrSubnet::V6([0; 16], [0; 16])];
+    parameters.name_constraints = Some(NameConstraints {
+        permitted_subtrees: vec![GeneralSubtree::DnsName(domain.to_owned())],
+        excluded_subtrees: addresses.map(GeneralSubtree::IpAddress).to_vec(),
+    });
+    Ok(parameters)
+}
+
+fn new_authority(domain: &str) -> std::result::Result<Authority, rcgen::Error> {
+    let key = KeyPair::generate()?;
+    let certificate = gabion_tiers::view::pem(authority_parameters(domain)?.self_signed(&key)?.der());
+    Ok(Authority {
+        certificate: String::from_utf8_lossy(&certificate).into_owned(),
+        key: key.serialize_der(),
+    })
+}
+
+fn issue(authority: &Authority, domain: &str) -> std::result::Result<Credentials, rcgen::Error> {
+    let issuer = Issuer::new(authority_parameters(domain)?, KeyPair::try_from(&authority.key[..])?);
+    let mut parameters = certificate_parameters(
+        vec![format!("*.{domain}"), domain.to_owned()],
+        "Gabion's server",
+        SERVER_DAYS,
+    )?;
+    parameters.is_ca = IsCa::ExplicitNoCa;
+    parameters.key_usages = vec![KeyUsagePurpose::DigitalSignature];
+    parameters.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
+    let key = KeyPair::generate()?;
+    Ok((vec![parameters.signed_by(&key, &issuer)?.into()], PrivateKeyDer::Pkcs8(key.serialize_der().into())))
+}
+
+fn read((certificate, key): &(PathBuf, PathBuf)) -> Result<Credentials> {
+    let chain = CertificateDer::pem_file_iter(certificate)
+        .and_then(Iterator::collect)
+        .cannot_on("read", certificate)?;
+    Ok((chain, PrivateKeyDer::from_pem_file(key).cannot_on("read", key)?))
+}
+
+/// With the CA that clients have to trust, if it is the server's own.
+pub fn acceptor(
+    store: &Store,
+    domain: &str,
+    files: Option<&(PathBuf, PathBuf)>,
+) -> Result<(TlsAcceptor, Option<String>)> {
+    let advise = |error: Error| error.fix("give --tls-cert a chain in PEM, and --tls-key its key");
+    let ((chain, key), authority) = match files {
+        Some(files) => (read(files).map_err(advise)?, None),
+        None => {
+            let (shelf, id) = (Shelf::at(store.serve_path().join("authorities")), digest(domain.as_bytes()));
+            let make = || {
+                new_authority(domain)
+                    .cannot("make a CA")
+                    .and_then(|made| shelf.put(&id, &made).map(|()| made))
+            };
+            let authority = shelf.get(&id)?.map_or_else(make, Ok)?;
+            (issue(&authority, domain).cannot("make the server's certificate")?, Some(authority.certificate))
+        }
+    };
+    let builder = ServerConfig::builder_with_provider(provider())
+        .with_safe_default_protocol_versions()
+        .cannot("set TLS up")?;
+    let mut config = builder
+        .with_no_client_auth()
+        .with_single_cert(chain, key)
+        .cannot("use the certificate")
+        .map_err(advise)?;
+    config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
+    Ok((Arc::new(config).into(), authority))
+}

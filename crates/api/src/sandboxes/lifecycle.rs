@@ -1,0 +1,174 @@
+//! Deadlines, pausing, resuming and killing.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use gabion_base::Time;
+use gabion_engine::Ask;
+use gabion_engine::sandboxes::State;
+use gabion_store::AtDeadline;
+use serde::Deserialize;
+use serde_json::json;
+
+use super::{Entry, Served, create};
+use crate::ceiling::Size;
+use crate::control::Call;
+use crate::http::{Failure, Outcome, Reply};
+use crate::keeper::Errand;
+use crate::observe;
+use crate::server::Server;
+
+/// In seconds.
+const USUAL_TIMEOUT: u64 = 300;
+
+pub(super) async fn remove(server: &Server, served: &Served, event: &str) -> Outcome<()> {
+    let removed = server.keeper.run(Errand::Remove(served.id().to_owned())).await;
+    // Its deadline may have been quicker.
+    if let (Err(error), true) = (removed, served.stored.sandbox.is_in_place()) {
+        return Err(error.into());
+    }
+    server.index.forget(served.id());
+    observe::info(event, json!({ "sandbox": served.id(), "key": served.entry.owner }));
+    Ok(())
+}
+
+pub async fn kill(call: &Call, id: &str) -> Outcome<Reply> {
+    let (_turn, served) = Served::for_change(call, id).await?;
+    remove(&call.server, &served, "killed").await.map(|()| Reply::nothing())
+}
+
+async fn extend(server: &Server, served: &mut Served, deadline: Time) -> Outcome<()> {
+    (served.service.deadline, served.service.at_deadline) = (deadline, served.notes.on_timeout);
+    served.save(server).await
+}
+
+pub async fn set_timeout(call: &Call, id: &str) -> Outcome<Reply> {
+    #[derive(Deserialize)]
+    #[serde(deny_unknown_fields)]
+    struct Asked {
+        timeout: u64,
+    }
+    let life = call.server.ceiling.life(Some(call.json::<Asked>()?.timeout), 0)?;
+    let (_turn, mut served) = Served::for_change(call, id).await?;
+    served.must_run()?;
+    extend(&call.server, &mut served, Time::now().plus(life)).await.map(|()| Reply::nothing())
+}
+
+pub async fn refresh(call: &Call, id: &str) -> Outcome<Reply> {
+    #[derive(Deserialize)]
+    #[serde(deny_unknown_fields)]
+    struct Asked {
+        duration: Option<u64>,
+    }
+    let life = call.server.ceiling.life(call.json::<Asked>()?.duration, 15)?;
+    let (_turn, mut served) = Served::for_change(call, id).await?;
+    let deadline = served.must_run().map(|()| served.service.deadline.max(Time::now().plus(life)))?;
+    extend(&call.server, &mut served, deadline).await.map(|()| Reply::nothing())
+}
+
+pub async fn set_retention(call: &Call, id: &str) -> Outcome<Reply> {
+    #[derive(Deserialize)]
+    #[serde(deny_unknown_fields, rename_all = "camelCase")]
+    struct Asked {
+        paused_retention_seconds: Option<u64>,
+    }
+    let retention = call.json::<Asked>()?.paused_retention_seconds;
+    let (_turn, mut served) = Served::for_change(call, id).await?;
+    served.notes.retention = retention;
+    served.save(&call.server).await.map(|()| Reply::nothing())
+}
+
+pub async fn pause(call: &Call, id: &str) -> Outcome<Reply> {
+    #[derive(Deserialize)]
+    #[serde(deny_unknown_fields)]
+    struct Asked {
+        memory: Option<bool>,
+        /// A pause that the guest does not confirm always fails.
+        #[serde(rename = "requireHealthyGuest")]
+        _is_strict: Option<bool>,
+    }
+    let keeps_memory = call.json::<Asked>()?.memory != Some(false);
+    let (_turn, mut served) = Served::for_change(call, id).await?;
+    (served.state == State::Running)
+        .then_some(())
+        .ok_or_else(|| Failure::conflict("the sandbox is paused already"))?;
+    // First, so that its deadline cannot remove what the client is saving.
+    let earlier = served.service.clone();
+    (served.service.deadline, served.service.at_deadline) = (Time::now(), AtDeadline::Nothing);
+    served.save(&call.server).await?;
+    let paused = match keeps_memory {
+        true => served.ask(&Ask::Pause, Failure::from).await.map(drop),
+        false => call.server.keeper.run(Errand::Stop(id.to_owned())).await.map(drop).map_err(Failure::from),
+    };
+    if paused.is_err() {
+        served.service = earlier;
+        served.save(&call.server).await?;
+    }
+    paused.map(|()| Reply::nothing())
+}
+
+/// The caller has the turn.
+async fn resume(server: &Server, mut served: Served, life: Duration, reboots: bool) -> Outcome<Served> {
+    let deadline = Time::now().plus(life);
+    if served.state == State::Paused && !reboots {
+        extend(server, &mut served, deadline).await?;
+        served.ask(&Ask::Resume, Failure::from).await?;
+        return Ok(Served { state: State::Running, ..served });
+    }
+    (served.service.deadline, served.service.at_deadline) = (deadline, served.notes.on_timeout);
+    let (id, flags) = (served.id().to_owned(), served.flags().to_vec());
+    server
+        .keeper
+        .run(Errand::Reboot(create::order(server, &id, &served.service, &mut served.notes, &flags)?))
+        .await?;
+    served.entry.set_deadline(deadline);
+    let served =
+        Served::glance(&server.store, &served.entry).ok_or_else(|| Failure::missing("sandbox", &id))?;
+    super::start::start(&served).await.map(|()| served)
+}
+
+pub(super) async fn wake(server: &Server, entry: &Arc<Entry>) -> Outcome<Served> {
+    let (_turn, served) = Served::in_turn(server, entry).await.ok_or_else(Failure::gone)?;
+    let life = server.ceiling.life(None, served.notes.timeout.max(USUAL_TIMEOUT))?;
+    if served.state == State::Running { Ok(served) } else { resume(server, served, life, false).await }
+}
+
+/// The oldest route `must_be_paused`.
+pub async fn connect(call: &Call, id: &str, must_be_paused: bool) -> Outcome<Reply> {
+    #[derive(Deserialize)]
+    #[serde(deny_unknown_fields, rename_all = "camelCase")]
+    struct Asked {
+        timeout: Option<u64>,
+        memory: Option<bool>,
+        cpu_count: Option<u64>,
+        #[serde(rename = "memoryMB")]
+        memory_mb: Option<u64>,
+        auto_pause: Option<bool>,
+    }
+    let (server, Asked { timeout, memory, cpu_count, memory_mb, auto_pause }) = (&call.server, call.json()?);
+    let (life, size) = (server.ceiling.life(timeout, USUAL_TIMEOUT)?, Size { cpu_count, memory_mb });
+    server.ceiling.check_size(size)?;
+    let (_turn, mut served) = Served::for_change(call, id).await?;
+    let reboots = served.state == State::Stopped || (served.state == State::Paused && memory == Some(false));
+    if server.ceiling.granted(size.or(served.notes.size)) != server.ceiling.granted(served.notes.size) {
+        reboots.then_some(()).ok_or_else(|| {
+            Failure::invalid(
+                "cpuCount and memoryMB can change only when a paused sandbox is resumed with a reboot",
+            )
+        })?;
+        (served.notes.size, served.service.has_soft_limits) = (size.or(served.notes.size), false);
+    }
+    if let Some(pauses) = auto_pause {
+        served.notes.on_timeout = if pauses { AtDeadline::Pause } else { AtDeadline::Remove };
+    }
+    if served.state != State::Running {
+        return resume(server, served, life, reboots)
+            .await
+            .map(|served| Reply::created(served.credentials(server, &call.key)));
+    }
+    if must_be_paused {
+        return Err(Failure::conflict("the sandbox is running already"));
+    }
+    let deadline = served.service.deadline.max(Time::now().plus(life));
+    extend(server, &mut served, deadline).await.map(|()| Reply::ok(served.credentials(server, &call.key)))
+}

@@ -1,0 +1,201 @@
+//! Secrets, which network rules name. A value is written here and read by supervisors, and no call returns one.
+
+use std::collections::BTreeMap;
+
+use gabion_base::{Context, Time};
+use gabion_store::{Piece, Store};
+use hyper::header::HeaderValue;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::control::Call;
+use crate::http::{Failure, Outcome, Reply};
+use crate::keys::Key;
+use crate::sandboxes::{Served, create};
+use crate::shelf::{self, Shelf};
+
+const LARGEST_VALUE: usize = 16 * 1024;
+const START: &str = "${e2b.";
+
+#[derive(Serialize, Deserialize)]
+pub struct Secret {
+    id: String,
+    name: String,
+    /// Rules name it by this alone, if it has one.
+    random_name: Option<String>,
+    version: u64,
+    metadata: BTreeMap<String, String>,
+    created: Time,
+    updated: Time,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+struct Asked {
+    name: Option<String>,
+    /// Of any type, so that no error of the parser's repeats it.
+    value: Value,
+    metadata: Option<BTreeMap<String, String>>,
+    randomized_placeholder: Option<bool>,
+}
+
+pub fn shelf(store: &Store, key: &Key) -> Shelf<Secret> {
+    Shelf::at(key.path(store, "secrets"))
+}
+
+impl Secret {
+    fn name_in_rules(&self) -> &str {
+        self.random_name.as_ref().unwrap_or(&self.name)
+    }
+
+    fn describe(&self, has_placeholder: bool) -> Value {
+        let mut fields = json!({
+            "secretID": self.id,
+            "name": self.name,
+            "currentVersion": self.version,
+            "metadata": self.metadata,
+            "createdAt": self.created,
+            "updatedAt": self.updated,
+            "randomizedPlaceholder": self.random_name.is_some(),
+        });
+        if has_placeholder {
+            fields["placeholder"] = format!("{START}secrets.{}}}", self.name_in_rules()).into();
+        }
+        fields
+    }
+
+    fn save(&self, call: &Call, value: &Value) -> Outcome<()> {
+        let is_fit =
+            |text: &&str| (1..=LARGEST_VALUE).contains(&text.len()) && HeaderValue::try_from(*text).is_ok();
+        let value = value.as_str().filter(is_fit).ok_or_else(|| {
+            Failure::invalid("a secret goes in a header, so it is one line of 1 byte to 16 KiB")
+        })?;
+        create::check_size_of("metadata", &self.metadata)?;
+        let store = &call.server.store;
+        shelf::make_directory(&call.key.path(store, "secrets"))?;
+        gabion_store::write_durably(&store.secret_value_path(&call.key.name, &self.id), value.as_bytes())
+            .cannot("store the secret")?;
+        Ok(shelf(store, &call.key).put(&self.id, self)?)
+    }
+}
+
+fn find(call: &Call, name: &str) -> Outcome<Secret> {
+    let mut all = shelf(&call.server.store, &call.key).all().into_iter();
+    all.find(|secret| secret.id == name || secret.name == name)
+        .ok_or_else(|| Failure::missing("secret", name))
+}
+
+/// A header's value, with each placeholder turned into its secret's id.
+pub fn pieces(call: &Call, mut text: &str) -> Outcome<Vec<Piece>> {
+    let all = if text.contains(START) { shelf(&call.server.store, &call.key).all() } else { Vec::new() };
+    let mut pieces = Vec::new();
+    while let Some((before, (inner, after))) =
+        text.split_once(START).and_then(|(before, rest)| Some((before, rest.split_once('}')?)))
+    {
+        let name = inner
+            .strip_prefix("secrets.")
+            .ok_or_else(|| Failure::unsupported("any placeholder but ${e2b.secrets.NAME}"))?;
+        let secret = all.iter().find(|secret| secret.name_in_rules() == name);
+        let secret = secret.ok_or_else(|| {
+            Failure::invalid(format!("a rule names the secret `{name}`, which this key does not have"))
+        })?;
+        pieces.extend([
+            Piece::Text(before.to_owned()),
+            Piece::Secret { id: secret.id.clone(), name: secret.name.clone() },
+        ]);
+        (pieces.len() <= 8).then_some(()).ok_or_else(|| Failure::invalid("a header names over 4 secrets"))?;
+        text = after;
+    }
+    Ok(pieces.into_iter().chain([Piece::Text(text.to_owned())]).collect())
+}
+
+/// Has each sandbox that uses the secret read it again.
+async fn refresh_users(call: &Call, secret: &Secret) -> Outcome<()> {
+    let uses_it = |served: &Served| {
+        let mut pieces = served.service.headers.iter().flat_map(|header| &header.value);
+        pieces.any(|piece| matches!(piece, Piece::Secret { id, .. } if *id == secret.id))
+    };
+    let mut outcome = Ok(());
+    for entry in call.server.index.of_key(&call.key) {
+        if let Some((_turn, served)) =
+            Served::in_turn(&call.server, &entry).await.filter(|(_, served)| uses_it(served))
+        {
+            outcome = outcome.and(served.save(&call.server).await);
+        }
+    }
+    outcome
+}
+
+pub fn create(call: &Call) -> Outcome<Reply> {
+    let Asked { name, value, metadata, randomized_placeholder } = call.json()?;
+    let is_fit = |name: &String| {
+        (1..=128).contains(&name.len())
+            && !name.contains(|letter: char| letter.is_control() || "{}".contains(letter))
+    };
+    let name = name
+        .filter(is_fit)
+        .ok_or_else(|| Failure::invalid("a secret needs a name of up to 128 bytes, with no brace in it"))?;
+    let (random_name, now) =
+        ((randomized_placeholder == Some(true)).then(|| shelf::random(16)).transpose()?, Time::now());
+    let id = format!("sec_{}", shelf::random(12)?);
+    let secret = Secret {
+        id,
+        name,
+        random_name,
+        version: 1,
+        metadata: metadata.unwrap_or_default(),
+        created: now,
+        updated: now,
+    };
+    call.with_records(|| {
+        let all = shelf(&call.server.store, &call.key).all();
+        if all.iter().any(|known| known.name == secret.name) {
+            return Err(Failure::conflict(format!("a secret called {} exists", secret.name)));
+        }
+        if all.len() >= call.key.quotas.secrets {
+            return Err(Failure::over_quota("secrets", call.key.quotas.secrets, &call.key.name));
+        }
+        secret.save(call, &value).map(|()| Reply::created(secret.describe(true)))
+    })
+}
+
+pub async fn update(call: &Call, name: &str) -> Outcome<Reply> {
+    let Asked { name: None, value, metadata, randomized_placeholder: None } = call.json()? else {
+        return Err(Failure::invalid("only a secret's value and metadata can change"));
+    };
+    let secret = call.with_records(|| {
+        let known = find(call, name)?;
+        let secret = Secret {
+            version: known.version + 1,
+            updated: Time::now(),
+            metadata: metadata.unwrap_or(known.metadata),
+            ..known
+        };
+        secret.save(call, &value).map(|()| secret)
+    })?;
+    refresh_users(call, &secret).await.map(|()| Reply::ok(secret.describe(true)))
+}
+
+pub async fn destroy(call: &Call, name: &str) -> Outcome<Reply> {
+    let secret = call.with_records(|| {
+        let (secret, store) = (find(call, name)?, &call.server.store);
+        let _ = std::fs::remove_file(store.secret_value_path(&call.key.name, &secret.id));
+        Outcome::Ok(shelf(store, &call.key).remove(&secret.id).map(|()| secret)?)
+    })?;
+    refresh_users(call, &secret).await.map(|()| Reply::nothing())
+}
+
+pub fn detail(call: &Call, name: &str) -> Outcome<Reply> {
+    let has_placeholder = call.query(&["includePlaceholder"])?.value("includePlaceholder")?.unwrap_or(true);
+    Ok(Reply::ok(find(call, name)?.describe(has_placeholder)))
+}
+
+pub fn list(call: &Call) -> Outcome<Reply> {
+    let items = shelf(&call.server.store, &call.key)
+        .all()
+        .into_iter()
+        .map(|secret| (secret.created, secret.id.clone(), secret));
+    Reply::page(&call.query(&["nextToken", "limit"])?, items.collect(), false, |secret| {
+        Some(secret.describe(true))
+    })
+}

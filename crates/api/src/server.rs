@@ -1,0 +1,175 @@
+//! From the operator's flags to a server that answers, and its end.
+
+use std::net::{SocketAddr, TcpListener};
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use gabion_base::{Context, Error, Result, text};
+use gabion_engine::images::Library;
+use gabion_engine::served::Silence;
+use gabion_image::Progress;
+use gabion_policy::image::Reference;
+use gabion_policy::{HostName, Key, split_port};
+use gabion_store::Store;
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use rustix::process::{Resource, Rlimit};
+use serde_json::json;
+use tokio::sync::Semaphore;
+
+use crate::address::{self, Address};
+use crate::ceiling::Ceiling;
+use crate::control::Replies;
+use crate::keeper::Keeper;
+use crate::link::watched;
+use crate::observe::{self, Gauges};
+use crate::sandboxes::Index;
+use crate::templates::{self, BASE_IMAGE, Builds};
+use crate::{http, sandboxes, shelf};
+
+const USUAL_DOMAIN: &str = "gabion.localhost";
+/// Connections to sandboxes' ports and streams of the audit trail, together.
+const MOST_STREAMS: usize = 4096;
+/// Calls of the control plane that are under way.
+pub const MOST_CALLS: u32 = 1024;
+/// How long those get at a shutdown.
+const GRACE: Duration = Duration::from_secs(10);
+
+pub struct Options {
+    pub listen: SocketAddr,
+    pub domain: Option<String>,
+    /// The certificate and its key.
+    pub tls: Option<(PathBuf, PathBuf)>,
+    /// The ceiling, and the image of `base`.
+    pub flags: Vec<(Key, String)>,
+    pub pulls_from: Vec<String>,
+    pub most_sandboxes: usize,
+    pub has_private_ports: bool,
+}
+
+pub struct Server {
+    pub store: Store,
+    pub options: Options,
+    pub ceiling: Ceiling,
+    /// With its port.
+    pub domain: String,
+    pub keeper: Keeper,
+    pub index: Index,
+    pub builds: Builds,
+    pub replies: Replies,
+    pub gauges: Gauges,
+    pub streams: Arc<Semaphore>,
+    pub calls: Arc<Semaphore>,
+    /// Held while a record of a template, volume or secret is changed.
+    pub records: Mutex<()>,
+}
+
+fn domain_of(options: &Options, port: u16) -> Result<String> {
+    let (name, given) = split_port(options.domain.as_deref().unwrap_or(USUAL_DOMAIN));
+    let invalid = |reason: &str| {
+        Error::new(format!("--domain: `{}` is no domain: {reason}", text::escape(name)))
+            .fix("write NAME[:PORT], such as sandboxes.example.com")
+    };
+    let name = HostName::parse(name).map_err(invalid)?;
+    let port = given.map_or(Ok(port), str::parse).map_err(|_| invalid("its port is not a number"))?;
+    Ok(if port == 443 { name.to_string() } else { format!("{name}:{port}") })
+}
+
+fn prepare_base(store: &Store, ceiling: &Ceiling, progress: &dyn Progress) -> Result<()> {
+    let image = ceiling
+        .settings
+        .image
+        .as_ref()
+        .map(|name| Library::open(store, &ceiling.settings, progress)?.find_or_pull(name));
+    let (library, image) = (Library::open(store, &ceiling.settings, &Silence)?, image.transpose()?);
+    for tool in ["bash", "python3", "git"] {
+        let places = ["/usr/bin", "/bin", "/usr/local/bin"].map(|place| format!("{place}/{tool}"));
+        let has = |path: &String| {
+            image
+                .as_ref()
+                .map_or(std::path::Path::new(path).exists(), |image| library.has(image, path) == Ok(true))
+        };
+        if !places.iter().any(has) {
+            let message =
+                format!("the template `base` has no {tool}; install it, or name an --image that has it");
+            observe::warn("missing-tool", json!({ "message": message }));
+        }
+    }
+    library.furnish(image, &Reference::parse(BASE_IMAGE)?).map(drop)
+}
+
+/// Returns after a signal to end. Sandboxes go on.
+pub fn serve(store: Store, options: Options, progress: &dyn Progress) -> Result<()> {
+    shelf::make_directory(&store.serve_path())?;
+    let claim = address::claim(&store)?;
+    let listener = TcpListener::bind(options.listen).cannot(&format!("listen on {}", options.listen));
+    let listener = listener.map_err(|error| error.fix("choose another address: --listen 127.0.0.1:PORT"))?;
+    let listen = listener.local_addr().cannot("listen")?;
+    let domain = domain_of(&options, listen.port())?;
+    // Once for all sandboxes, which saves each the helpers that map an ordinary user's ids.
+    store.make_shelves().and_then(|()| gabion_engine::reach_own_files(true))?;
+    let keeper = Keeper::start(&store)?;
+
+    let most = rustix::process::getrlimit(Resource::Nofile).maximum;
+    let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
+    let ceiling = Ceiling::new(&store, &options.flags, &options.pulls_from)?;
+    ceiling.check_apart_from(listen)?;
+    let (tls, authority) = http::tls::acceptor(&store, split_port(&domain).0, options.tls.as_ref())?;
+    prepare_base(&store, &ceiling, progress)?;
+    templates::give_up_builds(&store);
+
+    let endings = SigSet::from(Signal::SIGTERM) | Signal::SIGINT | Signal::SIGHUP;
+    let endings: SigSet = endings
+        .iter()
+        .filter(|signal| *signal != Signal::SIGHUP || !gabion_engine::signal_is_ignored(*signal as i32))
+        .collect();
+    let signals = endings.thread_block().and_then(|()| SignalFd::with_flags(&endings, SfdFlags::SFD_CLOEXEC));
+    let signals = signals.cannot("watch for signals")?;
+    let address = Address { listen, domain: domain.clone(), authority };
+    let server = Arc::new(Server {
+        index: Index::of(&store),
+        store,
+        options,
+        ceiling,
+        domain,
+        keeper,
+        builds: Builds::default(),
+        replies: Replies::default(),
+        gauges: Gauges::default(),
+        streams: Arc::new(Semaphore::new(MOST_STREAMS)),
+        calls: Arc::new(Semaphore::new(MOST_CALLS as usize)),
+        records: Mutex::default(),
+    });
+    let runtime =
+        tokio::runtime::Builder::new_multi_thread().enable_all().build().cannot("start the server")?;
+    let ended = runtime.block_on(async {
+        sandboxes::try_one(&server).await?;
+        let (signals, lifeline) = (watched(signals)?, watched(server.keeper.lifeline()?)?);
+        address.publish(&claim)?;
+        announce(&server, &address);
+        tokio::spawn(sandboxes::tend(server.clone()));
+        let ended = tokio::select! {
+            failed = http::listen(server.clone(), listener, tls) => failed,
+            _ = signals.readable() => Ok(()),
+            _ = lifeline.readable() => Err(Error::new("the server's keeper was killed").fix("start the server again")),
+        };
+        observe::info("stopping", json!({ "sandboxes": server.index.len() }));
+        let _calls = tokio::time::timeout(GRACE, server.calls.acquire_many(MOST_CALLS)).await;
+        // For the last replies to be written.
+        tokio::time::sleep(Duration::from_millis(50)).await;
+        ended
+    });
+    runtime.shutdown_background();
+    ended
+}
+
+fn announce(server: &Server, address: &Address) {
+    let message = "to point E2B's SDKs here: eval \"$(gabion env)\"";
+    let fields = json!({ "url": address.url(), "domain": server.domain, "sandboxes": server.index.len(), "message": message });
+    observe::info("listening", fields);
+    if !address.listen.ip().is_loopback() {
+        let message = "other machines can connect, and plain HTTP shows their keys to the network; give them domain mode";
+        observe::warn("exposed", json!({ "message": message }));
+    }
+}

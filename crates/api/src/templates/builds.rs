@@ -1,0 +1,348 @@
+//! Builds of templates: asked for, started and followed.
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
+
+use gabion_base::Time;
+use gabion_engine::served::Silence;
+use gabion_image::Images;
+use gabion_policy::image::Reference;
+use gabion_policy::{Host, split_port};
+use gabion_store::Store;
+use hyper::StatusCode;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::dockerfile::{Dockerfile, Step};
+use super::journal::{self, Journal};
+use super::{
+    BASE, Build, REGISTRY, Source, Status, USUAL_TAG, find, find_own, find_ready, for_new_build, image_of,
+    release, shelf, split, tags, uploads,
+};
+use crate::ceiling::Size;
+use crate::control::Call;
+use crate::http::{Failure, Outcome, Reply};
+use crate::keeper::{Errand, From, Recipe};
+use crate::keys::{self, Key};
+use crate::sandboxes::{Start, create};
+use crate::server::Server;
+use crate::{lock, observe};
+
+const MOST_AT_ONCE: usize = 8;
+const MOST_OF_A_KEY: usize = 4;
+/// What the SDKs' `from_base_image` names.
+const VENDORS_BASE: &str = "e2bdev/base";
+
+pub struct Builds {
+    pub since: Time,
+    under_way: AtomicUsize,
+    /// Since the server started, by key and template: how many sandboxes, and when the last.
+    spawns: Mutex<HashMap<(String, String), (u64, Option<Time>)>>,
+}
+
+impl Default for Builds {
+    fn default() -> Self {
+        Self { since: Time::now(), under_way: AtomicUsize::new(0), spawns: Mutex::default() }
+    }
+}
+
+impl Builds {
+    pub fn under_way(&self) -> usize {
+        self.under_way.load(Ordering::Relaxed)
+    }
+
+    pub fn note_spawn(&self, key: &Key, template: &str) {
+        let mut all = lock(&self.spawns);
+        let spawns = all.entry((key.name.clone(), template.to_owned())).or_default();
+        *spawns = (spawns.0 + 1, Some(Time::now()));
+    }
+
+    pub(super) fn spawns(&self, key: &Key, template: &str) -> (u64, Option<Time>) {
+        lock(&self.spawns).get(&(key.name.clone(), template.to_owned())).copied().unwrap_or_default()
+    }
+}
+
+/// Those that an earlier server left under way.
+pub fn give_up_builds(store: &Store) {
+    for key in keys::all(store) {
+        for mut template in shelf(store, Some(&key.name)).all() {
+            let mut left = Vec::new();
+            for build in template.builds.iter_mut().filter(|build| build.status == Status::Building) {
+                (build.status, build.failure) = (
+                    Status::Error,
+                    Some(("the server was restarted during the build; build it again".to_owned(), None)),
+                );
+                left.push(image_of(&build.id));
+            }
+            let (false, Ok(images)) = (left.is_empty(), Images::open(store, &Silence, 0)) else { continue };
+            let names = images
+                .names()
+                .into_iter()
+                .flatten()
+                .filter(|named| left.iter().any(|name| named.name.starts_with(name)));
+            names.flat_map(|named| Reference::parse(&named.name)).for_each(|name| drop(images.forget(&name)));
+            let _ = template.save(store, &key);
+        }
+    }
+}
+
+pub fn request(call: &Call) -> Outcome<Reply> {
+    #[derive(Deserialize)]
+    #[serde(deny_unknown_fields, rename_all = "camelCase")]
+    struct Asked {
+        #[serde(alias = "alias")]
+        name: String,
+        tags: Option<Vec<String>>,
+        cpu_count: Option<u64>,
+        #[serde(rename = "memoryMB")]
+        memory_mb: Option<u64>,
+        max_cpu_count: Option<u64>,
+        #[serde(rename = "maxMemoryMB")]
+        max_memory_mb: Option<u64>,
+        min_free_disk_mb: Option<u64>,
+    }
+    let (ceiling, asked): (_, Asked) = (&call.server.ceiling, call.json()?);
+    let size = Size { cpu_count: asked.cpu_count, memory_mb: asked.memory_mb };
+    // Any sandbox can be given up to the ceiling, so these only have to be within it.
+    ceiling.check_size(size).and_then(|()| {
+        ceiling.check_size(Size { cpu_count: asked.max_cpu_count, memory_mb: asked.max_memory_mb })
+    })?;
+    if asked.min_free_disk_mb.is_some_and(|wanted| wanted > ceiling.disk >> 20) {
+        return Err(Failure::invalid(format!(
+            "minFreeDiskMb is over this server's ceiling of {}",
+            ceiling.disk >> 20
+        )));
+    }
+    let (name, tag) = split(&asked.name);
+    let mut tags =
+        tags::check_all(&asked.tags.into_iter().flatten().chain(tag.map(str::to_owned)).collect::<Vec<_>>())?;
+    tags.extend(tags.is_empty().then(|| USUAL_TAG.to_owned()));
+    let build = Build { size, tags, ..Build::new(crate::shelf::uuid()?, Time::now()) };
+    let template = call.with_records(|| {
+        let mut template = for_new_build(call, Some(name), &build.tags)?;
+        template.clone().tag(&build.id, &build.tags)?;
+        template.builds.push(build.clone());
+        template.build_count += 1;
+        template.save(&call.server.store, &call.key).map(|_| template)
+    })?;
+    let names = template.names();
+    let reply = json!({ "templateID": template.id, "buildID": build.id, "public": false, "names": names, "aliases": names, "tags": build.tags });
+    Ok(Reply::new(StatusCode::ACCEPTED, &reply))
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "camelCase")]
+struct Plan {
+    from_image: Option<String>,
+    from_template: Option<String>,
+    from_image_registry: Option<Value>,
+    force: Option<bool>,
+    #[serde(default)]
+    steps: Vec<Step>,
+    start_cmd: Option<String>,
+    ready_cmd: Option<String>,
+}
+
+/// A pull leaves from the host, so it needs the operator's leave.
+fn may_pull(server: &Server, name: &Reference) -> bool {
+    let (host, port) = split_port(name.registry.server());
+    let port = port.map_or(Ok(443), str::parse).unwrap_or_default();
+    let by_name =
+        |host: Host| server.ceiling.network.decide(&host, port).is_ok_and(|rule| rule.host() == Some(host));
+    server.ceiling.pulls_from.contains(&name.registry) || Host::parse(host).is_ok_and(by_name)
+}
+
+/// With the build that it is made of, if it is a template's.
+fn foundation(call: &Call, plan: &Plan) -> Outcome<(From, Option<Build>)> {
+    let image = plan
+        .from_image
+        .as_deref()
+        .filter(|name| !name.is_empty())
+        .map(Reference::parse)
+        .transpose()
+        .map_err(Failure::blame)?;
+    let template = match (plan.from_template.as_deref().filter(|name| !name.is_empty()), image) {
+        (Some(template), None) => template,
+        (None, Some(image)) if image.registry.is_hub() && image.repository == VENDORS_BASE => BASE,
+        (None, Some(image)) if image.registry.to_string() == REGISTRY => {
+            return Err(Failure::forbidden("that image is the server's own"));
+        }
+        (None, Some(image)) => {
+            return Ok((
+                From::Image { may_pull: may_pull(&call.server, &image), name: image.to_string() },
+                None,
+            ));
+        }
+        _ => return Err(Failure::invalid("a build needs either fromImage or fromTemplate")),
+    };
+    let build = if plan.from_template.is_some() {
+        find_ready(call, template)?.1
+    } else {
+        super::base_build(&call.server)
+    };
+    match build.source()?.clone() {
+        Source::Image(name) => Ok((From::Template(name), Some(build))),
+        Source::Snapshot(_) => Err(Failure::unsupported("building on a snapshot")),
+    }
+}
+
+pub fn start(call: &Call, template: &str, id: &str) -> Outcome<Reply> {
+    let (server, plan): (_, Plan) = (&call.server, call.json()?);
+    if plan.from_image_registry.is_some() {
+        return Err(Failure::unsupported(
+            "`fromImageRegistry`, since pulled images are shared between keys; the operator can pull it",
+        ));
+    }
+    let ((from, below), name) = (foundation(call, &plan)?, image_of(id));
+    let user = match &from {
+        From::Template(name) => Some(
+            Images::open(&server.store, &Silence, 0)?
+                .get(&Reference::parse(name)?)?
+                .configuration
+                .config
+                .user,
+        ),
+        _ => None,
+    };
+    let file = Dockerfile::of(&name, &plan.steps, user.as_deref().filter(|user| !user.is_empty()))?;
+    let uploaded = |hash: &String| {
+        Some(uploads::path(&server.store, &call.key, hash)?)
+            .filter(|path| path.exists())
+            .ok_or_else(|| Failure::invalid(format!("the files {hash} were not uploaded")))
+    };
+    let uploads = file.uploads.iter().map(uploaded).collect::<Outcome<_>>()?;
+    let (command, ready) =
+        (plan.start_cmd.filter(|text| !text.is_empty()), plan.ready_cmd.filter(|text| !text.is_empty()));
+    if [&command, &ready].into_iter().flatten().any(|text| text.len() > 16 * 1024 || text.contains('\0')) {
+        return Err(Failure::invalid("the start or ready command is over 16 KiB, or has a NUL in it"));
+    }
+    let own_start = (command.is_some() || ready.is_some()).then_some(Start { command, ready });
+    let (template, build, journal) = call.with_records(|| {
+        let all = shelf(&server.store, Some(&call.key.name)).all();
+        let own = all
+            .iter()
+            .flat_map(|known| &known.builds)
+            .filter(|build| build.status == Status::Building)
+            .count();
+        if own >= MOST_OF_A_KEY || server.builds.under_way() >= MOST_AT_ONCE {
+            return Err(Failure::too_many(format!(
+                "a key has at most {MOST_OF_A_KEY} builds under way, and the server {MOST_AT_ONCE}"
+            )));
+        }
+        let mut template = find_own(call, template)?;
+        let build = template
+            .builds
+            .iter_mut()
+            .find(|build| build.id == id)
+            .ok_or_else(|| Failure::missing("build", id))?;
+        (build.status == Status::Waiting)
+            .then_some(())
+            .ok_or_else(|| Failure::conflict("the build has been started already"))?;
+        (build.status, build.has_host_tools) =
+            (Status::Building, below.as_ref().is_some_and(|below| below.has_host_tools));
+        build.start = own_start.or(below.and_then(|below| below.start));
+        let (build, journal) = (build.clone(), Journal::begin(&server.store, &call.key, id)?);
+        template.save(&server.store, &call.key)?;
+        server.builds.under_way.fetch_add(1, Ordering::Relaxed);
+        Ok((template.id, build, journal))
+    })?;
+    let recipe = Recipe {
+        name,
+        from,
+        has_host_tools: build.has_host_tools,
+        steps: file.text.clone(),
+        uploads,
+        flags: server.ceiling.flags.clone(),
+        uses_cache: plan.force != Some(true) && plan.steps.iter().all(|step| step.force != Some(true)),
+    };
+    tokio::spawn(
+        Job { server: server.clone(), key: call.key.clone(), template, build, file, journal }.run(recipe),
+    );
+    Ok(Reply::new(StatusCode::ACCEPTED, &json!({})))
+}
+
+struct Job {
+    server: Arc<Server>,
+    key: Key,
+    template: String,
+    build: Build,
+    file: Dockerfile,
+    journal: Journal,
+}
+
+impl Job {
+    /// The error has the message and the step.
+    async fn make(&mut self, recipe: Recipe) -> Result<(), (String, Option<String>)> {
+        let (file, journal) = (&self.file, &mut self.journal);
+        self.build.source = Some(Source::Image(recipe.name.clone()));
+        let built =
+            self.server.keeper.follow(Errand::Build(recipe), |line| match file.step_of(&line, "line ") {
+                Some((0, _)) => {}
+                Some((step, rest)) => {
+                    journal.add("info", &format!("[step {step}] {}", Dockerfile::as_the_client_wrote(rest)))
+                }
+                None => journal.add("info", &line),
+            });
+        built.await.map_err(|error| {
+            let remedy = error.fix.as_deref().and_then(|fix| fix.strip_prefix("to let that through, add: "));
+            let remedy =
+                remedy.map(|flags| format!("; the operator can let that through: gabion serve {flags}"));
+            match file.step_of(&error.message, "template:") {
+                Some((step, reason)) => (
+                    format!("step {step} failed: {reason}{}", remedy.unwrap_or_default()),
+                    Some(step.to_string()),
+                ),
+                None => (Failure::from(error).message, Some("base".to_owned())),
+            }
+        })?;
+        if self.build.start.is_some() {
+            self.journal.add("info", "trying the start command");
+            create::rehearse(&self.server, &self.build, true)
+                .await
+                .map_err(|failure| (failure.message, Some("finalize".to_owned())))?;
+        }
+        Ok(())
+    }
+
+    async fn run(mut self, recipe: Recipe) {
+        let failure = self.make(recipe).await.err();
+        failure.iter().for_each(|(message, _)| self.journal.add("error", message));
+        let status = if failure.is_some() { Status::Error } else { Status::Ready };
+        let (build, store) =
+            (Build { status, failure, finished: Some(Time::now()), ..self.build }, &self.server.store);
+        observe::info(
+            "built",
+            json!({ "key": self.key.name, "template": self.template, "build": build.id, "status": status }),
+        );
+        let kept = tokio::task::block_in_place(|| {
+            let _turn = lock(&self.server.records);
+            // The template may have been deleted meanwhile.
+            let mut template = shelf(store, Some(&self.key.name)).get(&self.template).ok()??;
+            *template.builds.iter_mut().find(|known| known.id == build.id)? = build.clone();
+            let _ = (status == Status::Ready).then(|| template.tag(&build.id, &build.tags));
+            template.save(store, &self.key).ok()
+        });
+        self.server.builds.under_way.fetch_sub(1, Ordering::Relaxed);
+        let _ = release(&self.server, kept.unwrap_or_else(|| Vec::from_iter(build.source))).await;
+    }
+}
+
+pub fn status(call: &Call, template: &str, id: &str) -> Outcome<Reply> {
+    const LEVELS: [&str; 4] = ["debug", "info", "warn", "error"];
+    let (query, template) = (call.query(&["logsOffset", "limit", "level"])?, find(call, template)?);
+    let build =
+        template.builds.iter().find(|build| build.id == id).ok_or_else(|| Failure::missing("build", id))?;
+    let rank = |level: &str| LEVELS.iter().position(|known| *known == level);
+    let least = query.choices("level", &LEVELS)?.first().and_then(|level| rank(level));
+    let entries = journal::read(&call.server.store, &call.key, id)
+        .filter(|entry| entry["level"].as_str().and_then(rank) >= least);
+    let entries = entries.skip(query.value("logsOffset")?.unwrap_or(0)).take(query.limit(1000, 1000)?);
+    let entries: Vec<Value> = tokio::task::block_in_place(|| entries.collect());
+    let lines: Vec<&Value> = entries.iter().map(|entry| &entry["message"]).collect();
+    let mut reply = json!({ "templateID": template.id, "buildID": id, "status": build.status, "logs": lines, "logEntries": entries });
+    if let Some((message, step)) = &build.failure {
+        reply["reason"] = json!({ "message": gabion_base::text::escape(message), "step": step.as_deref().unwrap_or("base") });
+    }
+    Ok(Reply::ok(reply))
+}

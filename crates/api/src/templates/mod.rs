@@ -1,0 +1,300 @@
+//! Templates: named builds that sandboxes start from. A snapshot is one too.
+
+pub mod builds;
+pub mod catalogue;
+mod dockerfile;
+mod journal;
+pub mod snapshots;
+pub mod tags;
+pub mod uploads;
+
+use std::collections::BTreeMap;
+
+use gabion_base::{Time, digest};
+use gabion_store::Store;
+use hyper::StatusCode;
+use serde::{Deserialize, Serialize};
+
+pub use builds::{Builds, give_up_builds};
+
+use crate::ceiling::Size;
+use crate::control::Call;
+use crate::http::{Failure, Outcome};
+use crate::interpreter;
+use crate::keeper::Errand;
+use crate::keys::Key;
+use crate::sandboxes::Start;
+use crate::server::Server;
+use crate::shelf::Shelf;
+
+/// The server's images are named after a registry that cannot exist, and that no client may name.
+pub const REGISTRY: &str = "gabion.invalid";
+pub const BASE_IMAGE: &str = "gabion.invalid/base";
+pub const BASE: &str = "base";
+pub const USUAL_TAG: &str = "default";
+/// Of those that no tag names, the records of this many are kept.
+const MOST_PAST_BUILDS: usize = 32;
+const MOST_TAGS: usize = 64;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Template {
+    pub id: String,
+    pub name: Option<String>,
+    pub created: Time,
+    pub updated: Time,
+    /// Oldest first.
+    pub builds: Vec<Build>,
+    /// Each with its build, and since when.
+    pub tags: BTreeMap<String, (String, Time)>,
+    pub build_count: u64,
+    #[serde(default)]
+    pub is_for_all_keys: bool,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Build {
+    pub id: String,
+    pub status: Status,
+    pub created: Time,
+    pub finished: Option<Time>,
+    pub size: Size,
+    /// Those that it gets when it is ready.
+    pub tags: Vec<String>,
+    /// For as long as it is ready and a tag names it.
+    pub source: Option<Source>,
+    pub has_host_tools: bool,
+    pub start: Option<Start>,
+    /// The message, and the step.
+    pub failure: Option<(String, Option<String>)>,
+    /// The sandbox that it is a snapshot of, and that one's variables.
+    pub sandbox: Option<String>,
+    pub variables: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Status {
+    Waiting,
+    Building,
+    Ready,
+    Error,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Source {
+    Image(String),
+    Snapshot(String),
+}
+
+pub fn image_of(build: &str) -> String {
+    format!("{REGISTRY}/template:{build}")
+}
+
+/// Without a key, those that all keys have.
+pub fn shelf(store: &Store, key: Option<&str>) -> Shelf<Template> {
+    Shelf::at(key.map_or_else(|| store.serve_path(), |key| store.key_path(key)).join("templates"))
+}
+
+/// `NAME[:TAG]`
+pub fn split(reference: &str) -> (&str, Option<&str>) {
+    reference.split_once(':').map_or((reference, None), |(name, tag)| (name, Some(tag)))
+}
+
+/// Names and tags count in lower case.
+fn checked(kind: &str, text: &str) -> Outcome<String> {
+    let is_plain = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_./".contains(&byte));
+    let is_fine = is_plain && (1..=128).contains(&text.len());
+    is_fine
+        .then(|| text.to_ascii_lowercase())
+        .ok_or_else(|| Failure::invalid(format!("a {kind} has up to 128 letters, digits and any of - _ . /")))
+}
+
+/// So a name finds its record with no search.
+fn id_of(key: &Key, name: &str) -> String {
+    format!("t{}", &digest(format!("{} {}", key.name, name.to_ascii_lowercase()).as_bytes())[..19])
+}
+
+impl Build {
+    pub fn new(id: String, created: Time) -> Self {
+        Self {
+            id,
+            status: Status::Waiting,
+            created,
+            finished: None,
+            size: Size::default(),
+            tags: Vec::new(),
+            source: None,
+            has_host_tools: false,
+            start: None,
+            failure: None,
+            sandbox: None,
+            variables: BTreeMap::new(),
+        }
+    }
+
+    pub fn source(&self) -> Outcome<&Source> {
+        let gone = || {
+            Failure::new(
+                StatusCode::NOT_FOUND,
+                format!("build {} is not ready, or no tag names it any more", self.id),
+            )
+        };
+        self.source.as_ref().ok_or_else(gone)
+    }
+}
+
+impl Template {
+    fn new(id: String, name: Option<String>) -> Self {
+        let now = Time::now();
+        Self {
+            id,
+            name,
+            created: now,
+            updated: now,
+            builds: Vec::new(),
+            tags: BTreeMap::new(),
+            build_count: 0,
+            is_for_all_keys: false,
+        }
+    }
+
+    pub fn of_all_keys(name: &str, build: Build) -> Self {
+        let (created, tags) =
+            (build.created, [(USUAL_TAG.to_owned(), (build.id.clone(), build.created))].into());
+        Self {
+            created,
+            updated: created,
+            tags,
+            builds: vec![build],
+            build_count: 1,
+            is_for_all_keys: true,
+            ..Self::new(name.to_owned(), Some(name.to_owned()))
+        }
+    }
+
+    pub fn sources(&self) -> Vec<Source> {
+        self.builds.iter().filter_map(|build| build.source.clone()).collect()
+    }
+
+    fn names(&self) -> Vec<&String> {
+        self.name.iter().collect()
+    }
+
+    /// A build's id will do as a tag.
+    fn build(&self, tag: Option<&str>) -> Option<&Build> {
+        let tag = tag.unwrap_or(USUAL_TAG).to_ascii_lowercase();
+        let id = self.tags.get(&tag).map_or(&tag, |(id, _)| id);
+        self.builds.iter().find(|build| build.id == *id)
+    }
+
+    fn tags_of(&self, build: &Build) -> Vec<&String> {
+        self.tags.iter().filter(|(_, (id, _))| *id == build.id).map(|(tag, _)| tag).collect()
+    }
+
+    fn tag(&mut self, build: &str, tags: &[String]) -> Outcome<()> {
+        self.tags.extend(tags.iter().map(|tag| (tag.clone(), (build.to_owned(), Time::now()))));
+        (self.tags.len() <= MOST_TAGS)
+            .then_some(())
+            .ok_or_else(|| Failure::invalid(format!("a template has at most {MOST_TAGS} tags")))
+    }
+
+    /// Writes it, and returns what no tag names any more. The caller has the records' turn.
+    fn save(&mut self, store: &Store, key: &Key) -> Outcome<Vec<Source>> {
+        let is_tagged = |build: &Build| self.tags.values().any(|(id, _)| *id == build.id);
+        let released = self
+            .builds
+            .iter_mut()
+            .filter(|build| !is_tagged(build))
+            .filter_map(|build| build.source.take())
+            .collect();
+        let is_past = |build: &Build| !is_tagged(build) && build.status != Status::Building;
+        let surplus =
+            self.builds.iter().filter(|build| is_past(build)).count().saturating_sub(MOST_PAST_BUILDS);
+        for build in self.builds.extract_if(.., |build| is_past(build)).take(surplus) {
+            journal::remove(store, key, &build.id);
+        }
+        self.updated = Time::now();
+        shelf(store, Some(&key.name)).put(&self.id, self)?;
+        Ok(released)
+    }
+}
+
+pub fn base_build(server: &Server) -> Build {
+    Build {
+        status: Status::Ready,
+        finished: Some(server.builds.since),
+        source: Some(Source::Image(BASE_IMAGE.to_owned())),
+        has_host_tools: server.ceiling.settings.image.is_none(),
+        ..Build::new("00000000-0000-4000-a000-000000000000".to_owned(), server.builds.since)
+    }
+}
+
+fn own(call: &Call, name: &str) -> Outcome<Option<Template>> {
+    let shelf = shelf(&call.server.store, Some(&call.key.name));
+    Ok(shelf.get(name)?.map_or_else(|| shelf.get(&id_of(&call.key, name)), |found| Ok(Some(found)))?)
+}
+
+/// By its id or its name. A key's own comes before one that all have.
+fn find(call: &Call, name: &str) -> Outcome<Template> {
+    let found = match own(call, name)? {
+        None if name == BASE => Some(Template::of_all_keys(BASE, base_build(&call.server))),
+        None => shelf(&call.server.store, None).get(name)?,
+        own => own,
+    };
+    found.ok_or_else(|| {
+        let missing = Failure::missing("template", name);
+        let advice = if name == interpreter::TEMPLATE {
+            format!("; {}", interpreter::HOW_TO_PREPARE)
+        } else {
+            String::new()
+        };
+        Failure { message: missing.message + &advice, ..missing }
+    })
+}
+
+fn find_own(call: &Call, name: &str) -> Outcome<Template> {
+    let template = Some(find(call, name)?).filter(|template| !template.is_for_all_keys);
+    template.ok_or_else(|| {
+        Failure::forbidden(format!("the template {name} is the server's, and no key can change it"))
+    })
+}
+
+pub fn find_ready(call: &Call, reference: &str) -> Outcome<(Template, Build)> {
+    let (name, tag) = split(reference);
+    let template = find(call, name)?;
+    let build = template.build(tag).cloned();
+    let build = build.ok_or_else(|| {
+        Failure::missing("a finished build of template", &format!("{name}:{}", tag.unwrap_or(USUAL_TAG)))
+    })?;
+    build.source()?;
+    Ok((template, build))
+}
+
+/// The template of that name, or a new one, for one more build. The caller has the records' turn.
+fn for_new_build(call: &Call, name: Option<&str>, tags: &[String]) -> Outcome<Template> {
+    let name = name.map(|name| checked("template's name", name)).transpose()?;
+    let template = match &name {
+        Some(known) => {
+            own(call, known)?.unwrap_or_else(|| Template::new(id_of(&call.key, known), name.clone()))
+        }
+        None => Template::new(format!("t{}", &crate::shelf::random(10)?[..19]), None),
+    };
+    let all = shelf(&call.server.store, Some(&call.key.name)).all();
+    let held = all.iter().map(|known| known.sources().len().max(1)).sum::<usize>();
+    // One that takes all the tags of an earlier build takes its place.
+    let replaces = |build: &Build| template.tags_of(build).iter().all(|tag| tags.contains(tag));
+    let kept = template.builds.iter().filter(|build| build.source.is_some() && !replaces(build)).count();
+    let before = if template.builds.is_empty() { 0 } else { template.sources().len().max(1) };
+    if held.saturating_sub(before) + kept >= call.key.quotas.templates {
+        return Err(Failure::over_quota("templates", call.key.quotas.templates, &call.key.name));
+    }
+    Ok(template)
+}
+
+async fn release(server: &Server, sources: Vec<Source>) -> Outcome<()> {
+    if !sources.is_empty() {
+        server.keeper.run(Errand::Release(sources)).await?;
+    }
+    Ok(())
+}

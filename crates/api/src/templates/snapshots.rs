@@ -1,0 +1,83 @@
+//! Snapshots: templates whose builds are the engine's snapshots of a sandbox's files.
+
+use gabion_base::Time;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::{Build, Source, Status, Template, USUAL_TAG, checked, for_new_build, release, shelf, split};
+use crate::control::Call;
+use crate::http::{Failure, Outcome, Reply};
+use crate::keeper::Errand;
+use crate::sandboxes::Served;
+
+fn describe(template: &Template, tag: &str) -> Value {
+    let names: Vec<String> = template.name.iter().map(|name| format!("{name}:{tag}")).collect();
+    json!({ "snapshotID": format!("{}:{tag}", template.name.as_ref().unwrap_or(&template.id)), "names": names })
+}
+
+pub async fn take(call: &Call, id: &str) -> Outcome<Reply> {
+    #[derive(Deserialize)]
+    #[serde(deny_unknown_fields)]
+    struct Asked {
+        name: Option<String>,
+        memory: Option<bool>,
+    }
+    let (server, Asked { name, memory }) = (&call.server, call.json()?);
+    let (_turn, served) = Served::for_change(call, id).await?;
+    if memory == Some(true) {
+        return Err(Failure::unsupported(
+            "snapshots of memory in the process tier; they hold the sandbox's files",
+        ));
+    }
+    let (name, tag) = name.as_deref().map(split).unzip();
+    let tags = [checked("tag", tag.flatten().unwrap_or(USUAL_TAG))?];
+    call.with_records(|| for_new_build(call, name, &tags))?;
+    let build = Build::new(crate::shelf::uuid()?, Time::now());
+    let source = format!("api-{}", build.id);
+    server.keeper.run(Errand::Snapshot(id.to_owned(), source.clone())).await?;
+    let build = Build {
+        status: Status::Ready,
+        finished: Some(Time::now()),
+        size: served.notes.size,
+        source: Some(Source::Snapshot(source.clone())),
+        has_host_tools: served.service.has_host_tools,
+        start: served.notes.start,
+        sandbox: Some(id.to_owned()),
+        variables: served.notes.variables,
+        ..build
+    };
+    let kept = call.with_records(|| {
+        let mut template = for_new_build(call, name, &tags)?;
+        template.tag(&build.id, &tags)?;
+        template.builds.push(build);
+        template.build_count += 1;
+        template.save(&server.store, &call.key).map(|released| (template, released))
+    });
+    release(server, kept.as_ref().map_or(vec![Source::Snapshot(source)], |(_, released)| released.clone()))
+        .await?;
+    kept.map(|(template, _)| Reply::created(describe(&template, &tags[0])))
+}
+
+pub fn list(call: &Call) -> Outcome<Reply> {
+    let (query, all) = (
+        call.query(&["sandboxID", "name", "limit", "nextToken"])?,
+        shelf(&call.server.store, Some(&call.key.name)).all(),
+    );
+    let (name, wanted_tag) = query.get("name").map(split).unzip();
+    let is_named = |template: &&Template| {
+        name.is_none_or(|name| template.id == name || template.name == Some(name.to_ascii_lowercase()))
+    };
+    let mut items = Vec::new();
+    for template in all.iter().filter(is_named) {
+        for build in template.builds.iter().filter(|build| {
+            build.sandbox.as_deref().is_some_and(|own| query.get("sandboxID").is_none_or(|id| id == own))
+        }) {
+            let tag = template
+                .tags_of(build)
+                .into_iter()
+                .find(|tag| wanted_tag.flatten().is_none_or(|wanted| wanted == *tag));
+            items.extend(tag.map(|tag| (build.created, build.id.clone(), describe(template, tag))));
+        }
+    }
+    Reply::page(&query, items, false, Some)
+}

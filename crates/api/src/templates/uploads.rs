@@ -1,0 +1,92 @@
+//! The archives that a build copies from. The SDKs send them with no key, so the URL carries its own authority.
+
+use std::io::Write;
+use std::path::PathBuf;
+use std::time::{Duration, SystemTime};
+
+use gabion_base::{Context, Time};
+use gabion_store::Store;
+use serde_json::json;
+
+use crate::control::Call;
+use crate::http::{Failure, Outcome, Reply, Request, Response};
+use crate::keys::{self, Key, is_same};
+use crate::server::Server;
+use crate::shelf::{self, is_id};
+
+/// Of all that a key has uploaded and that has not expired.
+const ROOM: u64 = 8 << 30;
+const LINK_SECONDS: i64 = 3600;
+/// After its last use.
+const KEPT_FOR: Duration = Duration::from_secs(86_400);
+
+pub(super) fn path(store: &Store, key: &Key, hash: &str) -> Outcome<PathBuf> {
+    is_id(hash)
+        .then(|| key.path(store, "uploads").join(hash))
+        .ok_or_else(|| Failure::invalid("the hash of the files is malformed"))
+}
+
+fn signature(key: &Key, hash: &str, expiry: i64) -> String {
+    key.derive("upload", &format!("{hash} {expiry}"))
+}
+
+pub fn link(call: &Call, template: &str, hash: &str) -> Outcome<Reply> {
+    call.query(&[]).and_then(|_| super::find_own(call, template))?;
+    let (path, expiry) =
+        (path(&call.server.store, &call.key, hash)?, Time::now().0 / 1_000_000_000 + LINK_SECONDS);
+    let is_present = std::fs::File::open(path).and_then(|file| file.set_modified(SystemTime::now())).is_ok();
+    let signature = signature(&call.key, hash, expiry);
+    let url = format!(
+        "{}/gabion/v1/uploads/{}/{hash}?expires={expiry}&signature={signature}",
+        call.base_url, call.key.name
+    );
+    Ok(Reply::created(json!({ "present": is_present, "url": url })))
+}
+
+/// It is removed unless it has been renamed.
+struct Draft(PathBuf);
+
+impl Drop for Draft {
+    fn drop(&mut self) {
+        let _ = std::fs::remove_file(&self.0);
+    }
+}
+
+pub async fn receive(server: &Server, key: &str, hash: &str, request: &mut Request) -> Outcome<Response> {
+    let query = request.query(&["expires", "signature"])?;
+    let expiry = query.value("expires")?.filter(|expiry| *expiry >= Time::now().0 / 1_000_000_000);
+    let is_signed = |key: &Key| {
+        expiry.is_some_and(|expiry| {
+            is_same(query.get("signature").unwrap_or_default(), &signature(key, hash, expiry))
+        })
+    };
+    let key = keys::find(&server.store, key).ok().filter(is_signed);
+    let key = key.ok_or_else(|| Failure::forbidden("the link is wrong, or has expired"))?;
+    let (path, directory) = (path(&server.store, &key, hash)?, key.path(&server.store, "uploads"));
+    request.key = Some(key.name);
+    shelf::make_directory(&directory)?;
+    let draft = Draft(directory.join(format!("draft.{}", shelf::random(8)?)));
+    let mut file = std::fs::File::create_new(&draft.0).cannot("store the upload")?;
+    let mut meter =
+        crate::volumes::Meter::new(&directory, ROOM, "this key's uploads of the last day", request.length())?;
+    while let Some(chunk) = request.chunk().await? {
+        tokio::task::block_in_place(|| {
+            meter.admit(chunk.len()).and_then(|()| Ok(file.write_all(&chunk).cannot("store the upload")?))
+        })?;
+    }
+    tokio::task::block_in_place(|| file.sync_all().and_then(|()| std::fs::rename(&draft.0, path)))
+        .cannot("store the upload")?;
+    Ok(Reply::ok(json!({})).into())
+}
+
+pub fn expire(store: &Store, key: &Key) {
+    for entry in std::fs::read_dir(key.path(store, "uploads")).into_iter().flatten().flatten() {
+        if entry
+            .metadata()
+            .and_then(|about| about.modified())
+            .is_ok_and(|time| time.elapsed().is_ok_and(|age| age > KEPT_FOR))
+        {
+            let _ = std::fs::remove_file(entry.path());
+        }
+    }
+}

@@ -1,0 +1,154 @@
+//! Volumes: directories that outlast sandboxes, and that several can have mounted at once.
+
+pub mod content;
+
+use std::path::{Path, PathBuf};
+
+use gabion_base::ids::{IdMap, Ids};
+use gabion_base::{Context, Result, Time, entry};
+use gabion_engine::disk_usage_of;
+use gabion_policy::units::show_size;
+use gabion_store::Store;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::control::Call;
+use crate::http::{Failure, Outcome, Reply};
+use crate::keys::Key;
+use crate::sandboxes::Served;
+use crate::shelf::{self, Shelf};
+
+#[derive(Serialize, Deserialize)]
+pub struct Volume {
+    id: String,
+    name: String,
+    created: Time,
+}
+
+pub fn shelf(store: &Store, key: &Key) -> Shelf<Volume> {
+    Shelf::at(key.path(store, "volumes"))
+}
+
+/// The one that all served sandboxes have.
+fn id_map() -> Result<IdMap> {
+    Ok(gabion_jail::image_ids(Ids::ORDINARY)?.unwrap_or(IdMap::Single))
+}
+
+/// Keeps what is written to a directory within a limit, whoever else writes to it meanwhile.
+pub struct Meter {
+    directory: PathBuf,
+    limit: u64,
+    what: &'static str,
+    /// What may be written before it is measured again.
+    credit: u64,
+}
+
+impl Meter {
+    /// Refuses at once if `expected` more bytes would not fit.
+    pub fn new(directory: &Path, limit: u64, what: &'static str, expected: Option<u64>) -> Outcome<Self> {
+        let mut meter = Self { directory: directory.to_owned(), limit, what, credit: 0 };
+        tokio::task::block_in_place(|| meter.measure(expected.unwrap_or(0))).map(|()| meter)
+    }
+
+    fn measure(&mut self, wanted: u64) -> Outcome<()> {
+        const MOST_CREDIT: u64 = 256 << 20;
+        let room = self
+            .limit
+            .checked_sub(disk_usage_of(std::slice::from_ref(&self.directory)))
+            .filter(|room| *room >= wanted);
+        let room = room.ok_or_else(|| {
+            Failure::no_space(format!("{} would be over {}", self.what, show_size(self.limit)))
+        })?;
+        self.credit = room.min(MOST_CREDIT);
+        Ok(())
+    }
+
+    pub fn admit(&mut self, length: usize) -> Outcome<()> {
+        if self.credit < length as u64 {
+            self.measure(length as u64)?;
+        }
+        self.credit = self.credit.saturating_sub(length as u64);
+        Ok(())
+    }
+}
+
+impl Volume {
+    /// The token starts with the key's name, since the calls that carry it have no key.
+    fn describe(&self, call: &Call) -> Value {
+        let token = format!("{}.{}", call.key.name, call.key.derive("volume", &self.id));
+        json!({ "volumeID": self.id, "name": self.name, "token": token, "domain": call.server.domain })
+    }
+}
+
+fn find(call: &Call, id: &str) -> Outcome<Volume> {
+    shelf(&call.server.store, &call.key).get(id)?.ok_or_else(|| Failure::missing("volume", id))
+}
+
+/// Its id. Each sandbox can add up to its own limit, so one that is over it is not mounted again.
+pub fn for_mounting(call: &Call, name: &str) -> Outcome<String> {
+    let (store, limit) = (&call.server.store, call.server.ceiling.disk);
+    let volume = shelf(store, &call.key).all().into_iter().find(|volume| volume.name == name);
+    let id = volume.ok_or_else(|| Failure::missing("volume", name))?.id;
+    Meter::new(&store.volume_path(&call.key.name, &id), limit, "the volume", None).map(|_| id)
+}
+
+pub fn create(call: &Call) -> Outcome<Reply> {
+    #[derive(Deserialize)]
+    #[serde(deny_unknown_fields)]
+    struct Asked {
+        name: String,
+    }
+    let (store, Asked { name }) = (&call.server.store, call.json()?);
+    shelf::is_id(&name).then_some(()).ok_or_else(|| {
+        Failure::invalid("a volume's name has up to 128 letters, digits, hyphens and underscores")
+    })?;
+    let volume = Volume { id: shelf::uuid()?, name, created: Time::now() };
+    call.with_records(|| {
+        let (shelf, path) = (shelf(store, &call.key), store.volume_path(&call.key.name, &volume.id));
+        let all = shelf.all();
+        if all.iter().any(|known| known.name == volume.name) {
+            return Err(Failure::conflict(format!("a volume called {} exists", volume.name)));
+        }
+        if all.len() >= call.key.quotas.volumes {
+            return Err(Failure::over_quota("volumes", call.key.quotas.volumes, &call.key.name));
+        }
+        shelf::make_directory(&path)?;
+        let Ids { uid, gid } = id_map()?.on_host(Ids::ORDINARY, Ids::of_caller());
+        std::fs::set_permissions(&path, std::os::unix::fs::PermissionsExt::from_mode(0o777))
+            .and_then(|()| entry::give_owner((rustix::fs::CWD, path.as_os_str()), (uid, gid)))
+            .cannot("make the volume")?;
+        shelf.put(&volume.id, &volume)?;
+        Ok(Reply::created(volume.describe(call)))
+    })
+}
+
+pub fn list(call: &Call) -> Outcome<Reply> {
+    let mut all = call.query(&[]).map(|_| shelf(&call.server.store, &call.key).all())?;
+    all.sort_by_key(|volume| volume.created);
+    Ok(Reply::ok(
+        all.iter().map(|volume| json!({ "volumeID": volume.id, "name": volume.name })).collect::<Vec<_>>(),
+    ))
+}
+
+pub fn detail(call: &Call, id: &str) -> Outcome<Reply> {
+    Ok(Reply::ok(call.query(&[]).and_then(|_| find(call, id))?.describe(call)))
+}
+
+pub fn destroy(call: &Call, id: &str) -> Outcome<Reply> {
+    let store = &call.server.store;
+    let discarded = call.with_records(|| {
+        let volume = find(call, id)?;
+        let mut own =
+            call.server.index.of_key(&call.key).into_iter().filter_map(|entry| Served::glance(store, &entry));
+        if let Some(user) = own.find(|served| served.service.volumes.iter().any(|(known, _)| known == id)) {
+            return Err(Failure::conflict(format!(
+                "the sandbox {} has the volume mounted; kill it first",
+                user.id()
+            )));
+        }
+        shelf(store, &call.key).remove(&volume.id)?;
+        Ok(store.discard(&store.volume_path(&call.key.name, id)).cannot("remove the volume")?)
+    })?;
+    tokio::task::block_in_place(|| discarded.delete())?;
+    Ok(Reply::nothing())
+}
