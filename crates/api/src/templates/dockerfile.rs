@@ -97,7 +97,7 @@ impl Dockerfile {
                     (Recipe::part(name, self.uploads.len() - 1), account(given(2).unwrap_or(user))?);
                 vec![format!(
                     "COPY --from={from} --chown={owner}{mode} {}",
-                    json!([quoted(source)?, quoted(target)?])
+                    json!([quoted(source)?.replace('$', "\\$"), quoted(target)?])
                 )]
             }
             ("ENV", pairs) if pairs.len() % 2 == 0 => {
