@@ -113,6 +113,8 @@ class Context:
         """Passes on the outputs of one request. False if the kernel died, or would not be interrupted."""
         give_up_at: float | None = None
         has_failed = False
+        # Deno may say that it is idle before it has sent all outputs. Those are in order, so a last one marks their end.
+        needs_mark, parents = PROGRAMS[self.language] is DENO, [request]
         while give_up_at is None or time.monotonic() < give_up_at:
             if give_up_at is None and has_gone():
                 self.manager.interrupt_kernel()
@@ -123,14 +125,18 @@ class Context:
                 if self.manager.is_alive():
                     continue
                 return False
-            if message["parent_header"].get("msg_id") != request:
+            kind, content, parent = message["msg_type"], message["content"], message["parent_header"].get("msg_id")
+            if parent not in parents or (parent != request and kind in ["status", "execute_input"]):
                 continue
-            if message["msg_type"] == "status" and message["content"]["execution_state"] == "idle":
+            is_idle = kind == "status" and content["execution_state"] == "idle"
+            if is_idle and needs_mark:
+                parents.append(self.client.execute(repr(request), store_history=False, allow_stdin=False))
+            elif is_idle or (kind == "execute_result" and request in content["data"].get("text/plain", "")):
                 reply = self.reply_to(request)
                 if reply.get("status") == "error" and not has_failed:
                     emit(error(reply))
                 return True
-            if output := translate(message):
+            elif output := translate(message):
                 has_failed |= output["type"] == "error"
                 emit(output)
         return False

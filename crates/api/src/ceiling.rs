@@ -40,6 +40,19 @@ impl Size {
     pub fn or(self, other: Self) -> Self {
         Self { cpu_count: self.cpu_count.or(other.cpu_count), memory_mb: self.memory_mb.or(other.memory_mb) }
     }
+
+    pub fn check_within(self, largest: Self) -> Outcome<()> {
+        let fields = [
+            ("cpuCount", self.cpu_count, largest.cpu_count),
+            ("memoryMB", self.memory_mb, largest.memory_mb),
+        ];
+        fields.into_iter().try_for_each(|(name, asked, most)| match asked.zip(most) {
+            Some((asked, most)) if asked > most => {
+                Err(Failure::invalid(format!("{name} {asked} is over the template's maximum of {most}")))
+            }
+            _ => Ok(()),
+        })
+    }
 }
 
 pub fn flag(key: Key, value: impl ToString) -> (String, String) {

@@ -13,7 +13,7 @@ use tokio::sync::OnceCell;
 use crate::http::{Failure, Outcome, Query, Reply, Request, Response, parse_json, respond, whole};
 use crate::keys::{self, Key};
 use crate::sandboxes::{create, lifecycle, listing, logs, metrics, network};
-use crate::server::{MOST_CALLS, Server};
+use crate::server::Server;
 use crate::templates::{builds, catalogue, snapshots, tags, uploads};
 use crate::{lock, observe, own, secrets, volumes};
 
@@ -84,11 +84,8 @@ pub async fn answer(server: &Arc<Server>, request: &mut Request) -> Outcome<Resp
             "the API key is missing, or is not one of this server's; get one with: eval \"$(gabion env)\"",
         )
     })?;
-    request.key = Some(key.name.clone());
-    let turn = server.calls.clone().try_acquire_owned();
-    let turn = turn.map_err(|_| {
-        Failure::unavailable(format!("the server is stopping, or has {MOST_CALLS} calls under way"))
-    })?;
+    request.admit(server, &key.name)?;
+    let turn = server.calls.take(&key.name, 1)?;
     let attempt = request.header("idempotency-key").filter(|_| request.head.method == Method::POST);
     let call = Call {
         server: server.clone(),

@@ -64,6 +64,7 @@ pub fn prepare(store: &Store, flags: &[(Key, String)], watcher: &impl Watcher) -
         uploads: Vec::new(),
         flags: flags.chain([flag(Key::Allow, "@pip")]).collect(),
         uses_cache: false,
+        owner: String::new(),
     };
     keeper::build(store, &recipe, watcher)?;
     let (source, has_host_tools) = (Some(Source::Image(recipe.name)), recipe.has_host_tools);

@@ -2,6 +2,7 @@
 //! supervisor keeps its deadline, so the server can come and go.
 
 mod address;
+mod allowance;
 mod ceiling;
 mod control;
 mod envd;
@@ -10,6 +11,7 @@ mod interpreter;
 mod keeper;
 pub mod keys;
 mod link;
+mod meter;
 mod observe;
 mod own;
 mod ports;

@@ -142,13 +142,10 @@ pub async fn forward(
     mask: Option<String>,
     request: &mut Request,
 ) -> Outcome<Response> {
-    let turns =
-        [&served.entry.connections, &server.streams].map(|limit| limit.clone().try_acquire_owned().ok());
-    if turns.iter().any(Option::is_none) {
-        return Err(Failure::too_many(
-            "too many connections are open to the ports of this sandbox, or of all",
-        ));
-    }
+    let own = served.entry.connections.clone().try_acquire_owned();
+    let own =
+        own.map_err(|_| Failure::too_many("too many connections are open to the ports of this sandbox"))?;
+    let turns = (own, server.streams.take(&served.entry.owner, 1)?);
     let (turns, upgrade) =
         (Arc::new(turns), request.head.headers.get(UPGRADE).filter(|to| *to != "h2c").cloned());
     let client = request.head.extensions.remove::<OnUpgrade>().filter(|_| upgrade.is_some());

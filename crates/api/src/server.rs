@@ -3,7 +3,7 @@
 use std::net::{SocketAddr, TcpListener};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use gabion_base::{Context, Error, Result, text};
 use gabion_engine::images::Library;
@@ -16,24 +16,22 @@ use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use rustix::process::{Resource, Rlimit};
 use serde_json::json;
-use tokio::sync::Semaphore;
 
 use crate::address::{self, Address};
+use crate::allowance::Allowance;
 use crate::ceiling::Ceiling;
 use crate::control::Replies;
+use crate::http::Failure;
 use crate::keeper::Keeper;
 use crate::link::watched;
+use crate::meter::Meters;
 use crate::observe::{self, Gauges};
 use crate::sandboxes::Index;
 use crate::templates::{self, BASE_IMAGE, Builds};
 use crate::{http, sandboxes, shelf};
 
 const USUAL_DOMAIN: &str = "gabion.localhost";
-/// Connections to sandboxes' ports and streams of the audit trail, together.
-const MOST_STREAMS: usize = 4096;
-/// Calls of the control plane that are under way.
-pub const MOST_CALLS: u32 = 1024;
-/// How long those get at a shutdown.
+/// How long the calls that are under way get at a shutdown.
 const GRACE: Duration = Duration::from_secs(10);
 
 pub struct Options {
@@ -59,8 +57,13 @@ pub struct Server {
     pub builds: Builds,
     pub replies: Replies,
     pub gauges: Gauges,
-    pub streams: Arc<Semaphore>,
-    pub calls: Arc<Semaphore>,
+    /// Connections to sandboxes' ports, audit streams, and transfers of volumes and builds.
+    pub streams: Arc<Allowance>,
+    /// Of the control plane.
+    pub calls: Arc<Allowance>,
+    /// The bytes of bodies that are held whole.
+    pub bodies: Arc<Allowance>,
+    pub meters: Meters,
     /// Held while a record of a template, volume or secret is changed.
     pub records: Mutex<()>,
 }
@@ -137,8 +140,12 @@ pub fn serve(store: Store, options: Options, progress: &dyn Progress) -> Result<
         builds: Builds::default(),
         replies: Replies::default(),
         gauges: Gauges::default(),
-        streams: Arc::new(Semaphore::new(MOST_STREAMS)),
-        calls: Arc::new(Semaphore::new(MOST_CALLS as usize)),
+        streams: Allowance::new(2048, 64, || Failure::too_many("the server has 2048 streams open")),
+        calls: Allowance::new(1024, 32, || Failure::unavailable("the server has 1024 calls under way")),
+        bodies: Allowance::new(256 << 20, 8 << 20, || {
+            Failure::too_many("the server holds 256 MiB of unfinished requests")
+        }),
+        meters: Meters::default(),
         records: Mutex::default(),
     });
     let runtime =
@@ -155,7 +162,10 @@ pub fn serve(store: Store, options: Options, progress: &dyn Progress) -> Result<
             _ = lifeline.readable() => Err(Error::new("the server's keeper was killed").fix("start the server again")),
         };
         observe::info("stopping", json!({ "sandboxes": server.index.len() }));
-        let _calls = tokio::time::timeout(GRACE, server.calls.acquire_many(MOST_CALLS)).await;
+        let began = Instant::now();
+        while !server.calls.is_unused() && began.elapsed() < GRACE {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
         // For the last replies to be written.
         tokio::time::sleep(Duration::from_millis(50)).await;
         ended

@@ -31,4 +31,4 @@ pub use news::{Ask, Blocked, CommandStatus, News, Started, Status, Summary, Task
 pub use saving::prepare;
 pub use supervisor::{Afterwards, MAX_FRAME, Past, Restart, Run, start, start_lasting};
 pub use usage::snapshot_size;
-pub use watch::measure as disk_usage_of;
+pub use watch::charge as disk_charge_of;

@@ -43,6 +43,8 @@ pub enum Ask {
     Steer(u32, Control),
     /// Unconnected sockets of the sandbox's network, with which the client will reach this port.
     Sockets(u16),
+    /// Resumes it with a new deadline, so that it never runs without one.
+    Revive(Box<Service>),
 }
 
 #[derive(Clone, Serialize, Deserialize)]

@@ -4,36 +4,12 @@
 mod support;
 
 use std::fs;
-use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use support::*;
 
 impl Bench {
-    fn runc(&self) -> Command {
-        let bundle = self.scratch.path().join("bundle");
-        fs::create_dir_all(bundle.join("rootfs")).unwrap();
-        let rootless = (!rustix::process::geteuid().is_root()).then_some("--rootless");
-        run(Command::new("runc").arg("spec").args(rootless).current_dir(&bundle));
-        let mut spec: serde_json::Value =
-            serde_json::from_slice(&fs::read(bundle.join("config.json")).unwrap()).unwrap();
-        spec["process"]["terminal"] = false.into();
-        spec["process"]["args"] = ["/bin/true"].into();
-        for system in ["/usr", "/bin", "/lib", "/lib64"].into_iter().filter(|path| Path::new(path).exists()) {
-            let mount =
-                serde_json::json!({ "destination": system, "source": system, "options": ["rbind", "ro"] });
-            spec["mounts"].as_array_mut().unwrap().push(mount);
-        }
-        fs::write(bundle.join("config.json"), spec.to_string()).unwrap();
-        let mut runc = Command::new("runc");
-        runc.arg("--root")
-            .arg(self.scratch.path().join("runc"))
-            .args(["run", "gabion-bench"])
-            .current_dir(bundle);
-        runc
-    }
-
     fn start(&self) {
         let project = self.project("small");
         let mut with_empty_home = self.gabion(&project, &["/bin/true"]);

@@ -21,6 +21,9 @@ fn main() -> ExitCode {
         Ok(arguments) => arguments,
         Err(error) => {
             let _ = error.print();
+            if error.use_stderr() && std::env::args_os().nth(1).is_some_and(|word| word == "env") {
+                let _ = commands::serve::export(gabion_api::dead_end());
+            }
             return ExitCode::from(if error.use_stderr() { FAILED } else { 0 });
         }
     };

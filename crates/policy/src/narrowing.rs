@@ -31,7 +31,9 @@ pub struct HeaderRule {
 impl Rule {
     /// A host, a wildcard or a range, with or without a port.
     pub fn of_client(rule: &str) -> Result<Self> {
-        let here = |rule: Self| rule.host().map_or(rule.clone(), |host| Self::exactly(host.on_this_machine(), rule.port));
+        let here = |rule: Self| {
+            rule.host().map_or(rule.clone(), |host| Self::exactly(host.on_this_machine(), rule.port))
+        };
         Self::parse(rule).map(here).map_err(|reason| {
             Error::new(format!("`{}` is not a network rule: {reason}", text::escape(rule)))
                 .fix("write a host, *.HOST, an address or a range")

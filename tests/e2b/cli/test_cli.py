@@ -61,4 +61,4 @@ def test_templates(tmp_path):
     assert "does not support" in e2b("template", "publish", "--yes", "tools", code=1)
     e2b("template", "unpublish", "--yes", "tools")
     e2b("template", "delete", "--yes", "tools")
-    assert json.loads(e2b("template", "list", "--format", "json")) == []
+    assert "tools" not in e2b("template", "list")

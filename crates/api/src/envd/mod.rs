@@ -59,7 +59,7 @@ async fn admit(server: &Server, id: &str, request: &mut Request) -> Outcome<Serv
     if !is_same(request.header("x-access-token").unwrap_or_default(), &key.derive("envd", id)) {
         return Err(Failure::unauthenticated("the access token is missing, or is not this sandbox's"));
     }
-    request.key = Some(key.name);
+    request.admit(server, &key.name)?;
     Ok(served)
 }
 

@@ -115,6 +115,8 @@ impl Messages {
                     return message.map(Some);
                 }
             }
+            self.0.shrink_to(2 * self.0.len());
+            request.hold(self.0.len())?;
             match if self.0.is_empty() { request.chunk_whenever().await } else { request.chunk().await }? {
                 Some(chunk) => self.0.extend(chunk),
                 None if self.0.is_empty() => return Ok(None),

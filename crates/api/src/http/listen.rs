@@ -20,7 +20,7 @@ use crate::server::Server;
 
 const MOST_CONNECTIONS: u64 = 4096;
 const MOST_STREAMS_EACH: u32 = 512;
-const LARGEST_HEAD: usize = 64 * 1024;
+pub(super) const LARGEST_HEAD: usize = 64 * 1024;
 /// For the handshake and the head of the first request.
 const FIRST_PATIENCE: Duration = Duration::from_secs(20);
 /// For the head of a later one, and for a peer that acknowledges nothing.
@@ -101,7 +101,11 @@ async fn converse(
         let (server, (head, body)) = (server.clone(), request.into_parts());
         Box::pin(async move {
             Ok::<_, Infallible>(
-                route::answer(server, Request { head, body: Some(body), is_encrypted, key: None }).await,
+                route::answer(
+                    server,
+                    Request { head, body: Some(body), is_encrypted, key: None, memory: None },
+                )
+                .await,
             )
         })
     });

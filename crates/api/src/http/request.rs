@@ -11,6 +11,8 @@ use percent_encoding::percent_decode_str;
 use serde::de::DeserializeOwned;
 
 use super::{Failure, Outcome};
+use crate::allowance::Share;
+use crate::server::Server;
 
 /// How long a client may send nothing of a body, or take nothing of a stream.
 pub const STALL: Duration = Duration::from_secs(60);
@@ -22,9 +24,21 @@ pub struct Request {
     pub is_encrypted: bool,
     /// For the log, once it is known.
     pub key: Option<String>,
+    /// What is held of its body.
+    pub memory: Option<Share>,
 }
 
 impl Request {
+    /// For when it has shown a token of this key's.
+    pub fn admit(&mut self, server: &Server, key: &str) -> Outcome<()> {
+        self.key = Some(key.to_owned());
+        server.bodies.take(key, 0).map(|share| self.memory = Some(share))
+    }
+
+    pub fn hold(&mut self, bytes: usize) -> Outcome<()> {
+        self.memory.as_mut().map_or(Ok(()), |share| share.resize(bytes))
+    }
+
     pub fn header(&self, name: &str) -> Option<&str> {
         self.head.headers.get(name)?.to_str().ok()
     }
@@ -83,6 +97,7 @@ impl Request {
         }
         while let Some(chunk) = self.chunk().await? {
             (bytes.len() + chunk.len() <= most).then(|| bytes.extend(chunk)).ok_or_else(too_large)?;
+            self.hold(bytes.len())?;
         }
         Ok(bytes)
     }

@@ -72,6 +72,12 @@ async fn dispatch(
     request: &mut Request,
     target: Outcome<Option<(String, u16)>>,
 ) -> Outcome<Response> {
+    let head: usize =
+        request.head.headers.iter().map(|(name, value)| name.as_str().len() + value.len()).sum();
+    // The parser's own limit is a rough one.
+    if head > super::listen::LARGEST_HEAD {
+        return Err(Failure::new(StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE, "the headers are over 64 KiB"));
+    }
     let target = target?;
     let is_for_browsers =
         target.as_ref().is_some_and(|(_, port)| ![envd::PORT, interpreter::PORT].contains(port));

@@ -9,7 +9,7 @@ use gabion_engine::images::Library;
 use gabion_engine::images::build::{Build, Watcher};
 use gabion_engine::{Config, served};
 use gabion_image::layer::decompressed;
-use gabion_image::{Configuration, Meter, Progress};
+use gabion_image::{Configuration, Image, Meter, Progress};
 use gabion_policy::image::Reference;
 use gabion_policy::units::show_size;
 use gabion_store::{Service, Store};
@@ -17,6 +17,7 @@ use serde::{Deserialize, Serialize};
 
 use super::Word;
 use crate::lock;
+use crate::templates::REGISTRY;
 
 const LONGEST_LINE: usize = 2000;
 
@@ -32,6 +33,8 @@ pub struct Recipe {
     pub uploads: Vec<PathBuf>,
     pub flags: Vec<(String, String)>,
     pub uses_cache: bool,
+    /// The name of its key.
+    pub owner: String,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -67,6 +70,7 @@ pub fn build(store: &Store, recipe: &Recipe, watcher: &impl Watcher) -> Result<(
             arguments: Vec::new(),
             target: None,
             uses_cache: recipe.uses_cache,
+            cache_name: recipe.owner.clone(),
             pulls: false,
         };
         gabion_engine::images::build::build(store, &build, watcher).map(drop)
@@ -84,7 +88,15 @@ fn prepare(library: &Library<'_>, recipe: &Recipe, parts: &mut Vec<Reference>) -
         From::Template(name) => library.keep(images.get(&Reference::parse(name)?)?, parts)?,
         From::Image { name, may_pull } => {
             let name = Reference::parse(name)?;
-            let image = match images.find(&name)? {
+            // An id or a digest would also find another key's template.
+            let is_shared = |image: &Image| {
+                let mut names = images.names().into_iter().flatten();
+                names.any(|named| {
+                    named.manifest == image.manifest.digest
+                        && !named.name.starts_with(&format!("{REGISTRY}/"))
+                })
+            };
+            let image = match images.find(&name)?.filter(is_shared) {
                 Some(image) => image,
                 None if *may_pull => library.pull(&name)?.0,
                 None => {

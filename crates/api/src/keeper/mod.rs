@@ -18,7 +18,7 @@ use gabion_jail::sys;
 use gabion_policy::NetworkRule;
 use gabion_policy::image::Reference;
 use gabion_store::{Service, Store};
-use rustix::process::{WaitOptions, wait};
+use rustix::process::{PidfdFlags, Signal, WaitOptions, getpid, pidfd_open, pidfd_send_signal, wait};
 use rustix::thread::UnshareFlags;
 use serde::{Deserialize, Serialize};
 use tokio::sync::Semaphore;
@@ -48,6 +48,8 @@ pub enum Errand {
 
 #[derive(Serialize, Deserialize)]
 pub enum Word {
+    /// A build has begun, and this comes with a handle on its worker.
+    Began,
     /// Of a build's log.
     Line(String),
     Done,
@@ -60,6 +62,15 @@ pub enum Word {
 pub struct Keeper {
     channel: Mutex<Channel>,
     workers: Semaphore,
+}
+
+/// Ends a build that nobody waits for any more. The sandbox of its step ends with it.
+struct KilledOnDrop(OwnedFd);
+
+impl Drop for KilledOnDrop {
+    fn drop(&mut self) {
+        let _ = pidfd_send_signal(&self.0, Signal::KILL);
+    }
 }
 
 impl Keeper {
@@ -101,12 +112,14 @@ impl Keeper {
         lock(&self.channel).send_with(&(), vec![theirs.into()]).cannot("reach the keeper")?;
         let mut worker = Link::new(ours)?;
         worker.post(&errand);
+        let mut _builder = None;
         loop {
             match worker
                 .receive()
                 .await
                 .ok_or_else(|| Error::new("the worker ended early, or could not be started"))?
             {
+                Word::Began => _builder = worker.descriptor().ok().map(KilledOnDrop),
                 Word::Line(line) => on_line(line),
                 Word::Failed(error) => return Err(error),
                 word => return Ok(word),
@@ -142,7 +155,11 @@ fn obey(store: &Store, errand: Errand, server: &Mutex<Channel>) -> Result<Word> 
         }
         Errand::Snapshot(name, snapshot) => open(&name)?.snapshot(&snapshot, false, false).map(drop)?,
         Errand::Fork(name, orders) => return open(&name)?.fork_for(orders).map(Word::Forked),
-        Errand::Build(recipe) => build(store, &recipe, &build::Reporter::new(server))?,
+        Errand::Build(recipe) => {
+            let own = pidfd_open(getpid(), PidfdFlags::empty()).cannot("begin the build")?;
+            lock(server).send_with(&Word::Began, vec![own]).cannot("begin the build")?;
+            build(store, &recipe, &build::Reporter::new(server))?;
+        }
         Errand::Release(sources) => release(store, &sources),
     }
     Ok(Word::Done)
@@ -153,9 +170,12 @@ pub fn release(store: &Store, sources: &[Source]) {
     for source in sources {
         let _ = match source {
             Source::Snapshot(name) => store.remove_snapshot(name),
-            Source::Image(name) => {
-                Images::open(store, &Silence, 0).and_then(|images| images.forget(&Reference::parse(name)?))
-            }
+            // A build that was ended leaves its parts, whose names start the same.
+            Source::Image(name) => Images::open(store, &Silence, 0).map(|images| {
+                let own = images.names().into_iter().flatten().filter(|named| named.name.starts_with(name));
+                own.flat_map(|named| Reference::parse(&named.name))
+                    .for_each(|name| drop(images.forget(&name)));
+            }),
         };
     }
     prune::collect_layers(store);

@@ -7,7 +7,7 @@ use gabion_base::text;
 use hyper::StatusCode;
 
 use crate::control::Call;
-use crate::http::{self, Failure, Outcome, Response, respond};
+use crate::http::{self, Outcome, Response, respond};
 use crate::sandboxes::logs;
 
 const POLL: Duration = Duration::from_millis(100);
@@ -37,12 +37,7 @@ pub fn stream(call: &Call, id: &str) -> Outcome<Response> {
     let (since, follows) =
         (query.time("since")?.unwrap_or_default(), query.value("follow")?.unwrap_or(false));
     let (mut skip, mut reader) = (query.value::<u64>("skip")?.unwrap_or(0), logs::open(call, id)?);
-    let turn = call
-        .server
-        .streams
-        .clone()
-        .try_acquire_owned()
-        .map_err(|_| Failure::too_many("too many streams are open"))?;
+    let turn = call.server.streams.take(&call.key.name, 1)?;
     let ((sink, body), store, id) = (http::stream(), call.server.store.clone(), id.to_owned());
     let mut is_wanted = move |record: &Record| {
         let fits = record.time >= since

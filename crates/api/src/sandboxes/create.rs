@@ -194,14 +194,15 @@ pub async fn create(call: &Call, usual_timeout: u64) -> Outcome<Reply> {
     }
     let (template, build) = templates::find_ready(call, &new.template)?;
     let (source, size) = (build.source()?, Size { cpu_count: new.cpu_count, memory_mb: new.memory_mb });
-    server.ceiling.check_size(size)?;
+    server.ceiling.check_size(size).and_then(|()| size.check_within(build.largest))?;
     let life = server.ceiling.life(new.timeout, usual_timeout)?;
     let mut notes = Notes {
         template: template.id.clone(),
         alias: template.name,
         metadata: new.metadata.unwrap_or_default(),
         variables: build.variables.clone().into_iter().chain(new.env_vars.unwrap_or_default()).collect(),
-        size: size.or(build.size),
+        size: size.or(build.size).or(build.largest),
+        largest: build.largest,
         network: new.network.unwrap_or_default(),
         allows_internet: new.allows_internet,
         on_timeout: match (new.auto_pause, new.auto_pause_memory) {
@@ -247,6 +248,7 @@ pub async fn fork(call: &Call, id: &str) -> Outcome<Reply> {
     let count = Some(count.unwrap_or(1)).filter(|count| (1..=MOST_FORKS).contains(count));
     let count = count.ok_or_else(|| Failure::invalid(format!("count must be from 1 to {MOST_FORKS}")))?;
     let (life, (turn, source)) = (server.ceiling.life(timeout, 300)?, Served::for_change(call, id).await?);
+    source.check_room_to_save(server).and_then(|()| source.check_volumes(server))?;
     let service = Service {
         deadline: Time::now().plus(life),
         at_deadline: source.notes.on_timeout,

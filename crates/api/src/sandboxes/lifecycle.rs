@@ -6,7 +6,7 @@ use std::time::Duration;
 use gabion_base::Time;
 use gabion_engine::Ask;
 use gabion_engine::sandboxes::State;
-use gabion_store::AtDeadline;
+use gabion_store::{AtDeadline, Service};
 use serde::Deserialize;
 use serde_json::json;
 
@@ -20,6 +20,7 @@ use crate::server::Server;
 
 /// In seconds.
 const USUAL_TIMEOUT: u64 = 300;
+const PAUSE_PATIENCE: Duration = Duration::from_secs(15);
 
 pub(super) async fn remove(server: &Server, served: &Served, event: &str) -> Outcome<()> {
     let removed = server.keeper.run(Errand::Remove(served.id().to_owned())).await;
@@ -92,30 +93,30 @@ pub async fn pause(call: &Call, id: &str) -> Outcome<Reply> {
     (served.state == State::Running)
         .then_some(())
         .ok_or_else(|| Failure::conflict("the sandbox is paused already"))?;
-    // First, so that its deadline cannot remove what the client is saving.
-    let earlier = served.service.clone();
-    (served.service.deadline, served.service.at_deadline) = (Time::now(), AtDeadline::Nothing);
+    // First, so that its deadline cannot remove what the client is saving, and finishes this if the server dies.
+    let (earlier, action) =
+        (served.service.clone(), if keeps_memory { AtDeadline::Pause } else { AtDeadline::Stop });
+    (served.service.deadline, served.service.at_deadline) = (Time::now().plus(PAUSE_PATIENCE), action);
     served.save(&call.server).await?;
     let paused = match keeps_memory {
         true => served.ask(&Ask::Pause, Failure::from).await.map(drop),
         false => call.server.keeper.run(Errand::Stop(id.to_owned())).await.map(drop).map_err(Failure::from),
     };
-    if paused.is_err() {
-        served.service = earlier;
-        served.save(&call.server).await?;
-    }
-    paused.map(|()| Reply::nothing())
+    let at_rest = Service { deadline: Time::now(), at_deadline: AtDeadline::Nothing, ..served.service };
+    served.service = if paused.is_ok() { at_rest } else { earlier };
+    paused.and(served.save(&call.server).await).map(|()| Reply::nothing())
 }
 
 /// The caller has the turn.
 async fn resume(server: &Server, mut served: Served, life: Duration, reboots: bool) -> Outcome<Served> {
     let deadline = Time::now().plus(life);
+    (served.service.deadline, served.service.at_deadline) = (deadline, served.notes.on_timeout);
     if served.state == State::Paused && !reboots {
-        extend(server, &mut served, deadline).await?;
-        served.ask(&Ask::Resume, Failure::from).await?;
+        served.ask(&Ask::Revive(Box::new(served.service_with_notes()?)), Failure::from).await?;
+        served.entry.set_deadline(deadline);
         return Ok(Served { state: State::Running, ..served });
     }
-    (served.service.deadline, served.service.at_deadline) = (deadline, served.notes.on_timeout);
+    served.check_room_to_start(server)?;
     let (id, flags) = (served.id().to_owned(), served.flags().to_vec());
     server
         .keeper
@@ -149,6 +150,7 @@ pub async fn connect(call: &Call, id: &str, must_be_paused: bool) -> Outcome<Rep
     let (life, size) = (server.ceiling.life(timeout, USUAL_TIMEOUT)?, Size { cpu_count, memory_mb });
     server.ceiling.check_size(size)?;
     let (_turn, mut served) = Served::for_change(call, id).await?;
+    size.check_within(served.notes.largest)?;
     let reboots = served.state == State::Stopped || (served.state == State::Paused && memory == Some(false));
     if server.ceiling.granted(size.or(served.notes.size)) != server.ceiling.granted(served.notes.size) {
         reboots.then_some(()).ok_or_else(|| {

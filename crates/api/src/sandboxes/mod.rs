@@ -8,6 +8,7 @@ pub mod listing;
 pub mod logs;
 pub mod metrics;
 pub mod network;
+mod room;
 mod start;
 mod tend;
 
@@ -46,6 +47,8 @@ pub struct Notes {
     pub metadata: BTreeMap<String, String>,
     pub variables: BTreeMap<String, String>,
     pub size: Size,
+    /// The most that its template lets it ask for.
+    pub largest: Size,
     /// The cores and the MiB of memory and disk that it has.
     pub granted: (u64, u64, u64),
     pub network: network::Network,

@@ -1,18 +1,20 @@
 //! Builds of templates: asked for, started and followed.
 
 use std::collections::HashMap;
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use gabion_base::Time;
 use gabion_engine::served::Silence;
 use gabion_image::Images;
 use gabion_policy::image::Reference;
+use gabion_policy::units::show_duration;
 use gabion_policy::{Host, split_port};
 use gabion_store::Store;
 use hyper::StatusCode;
 use serde::Deserialize;
 use serde_json::{Value, json};
+use tokio::sync::Notify;
 
 use super::dockerfile::{Dockerfile, Step};
 use super::journal::{self, Journal};
@@ -36,20 +38,36 @@ const VENDORS_BASE: &str = "e2bdev/base";
 
 pub struct Builds {
     pub since: Time,
-    under_way: AtomicUsize,
+    /// By id, each with its key and what cancels it.
+    under_way: Mutex<HashMap<String, (String, Arc<Notify>)>>,
     /// Since the server started, by key and template: how many sandboxes, and when the last.
     spawns: Mutex<HashMap<(String, String), (u64, Option<Time>)>>,
 }
 
 impl Default for Builds {
     fn default() -> Self {
-        Self { since: Time::now(), under_way: AtomicUsize::new(0), spawns: Mutex::default() }
+        Self { since: Time::now(), under_way: Mutex::default(), spawns: Mutex::default() }
     }
 }
 
 impl Builds {
     pub fn under_way(&self) -> usize {
-        self.under_way.load(Ordering::Relaxed)
+        lock(&self.under_way).len()
+    }
+
+    /// The caller has the records' turn.
+    fn check_room_for(&self, key: &Key) -> Outcome<()> {
+        let all = lock(&self.under_way);
+        let own = all.values().filter(|(owner, _)| *owner == key.name).count();
+        (own < MOST_OF_A_KEY && all.len() < MOST_AT_ONCE).then_some(()).ok_or_else(|| {
+            Failure::too_many(format!(
+                "a key has at most {MOST_OF_A_KEY} builds under way, and the server {MOST_AT_ONCE}"
+            ))
+        })
+    }
+
+    pub(super) fn cancel(&self, build: &str) {
+        lock(&self.under_way).get(build).inspect(|(_, cancelled)| cancelled.notify_one());
     }
 
     pub fn note_spawn(&self, key: &Key, template: &str) {
@@ -73,16 +91,12 @@ pub fn give_up_builds(store: &Store) {
                     Status::Error,
                     Some(("the server was restarted during the build; build it again".to_owned(), None)),
                 );
-                left.push(image_of(&build.id));
+                left.push(Source::Image(image_of(&build.id)));
             }
-            let (false, Ok(images)) = (left.is_empty(), Images::open(store, &Silence, 0)) else { continue };
-            let names = images
-                .names()
-                .into_iter()
-                .flatten()
-                .filter(|named| left.iter().any(|name| named.name.starts_with(name)));
-            names.flat_map(|named| Reference::parse(&named.name)).for_each(|name| drop(images.forget(&name)));
-            let _ = template.save(store, &key);
+            if !left.is_empty() {
+                crate::keeper::release(store, &left);
+                let _ = template.save(store, &key);
+            }
         }
     }
 }
@@ -104,10 +118,8 @@ pub fn request(call: &Call) -> Outcome<Reply> {
     }
     let (ceiling, asked): (_, Asked) = (&call.server.ceiling, call.json()?);
     let size = Size { cpu_count: asked.cpu_count, memory_mb: asked.memory_mb };
-    // Any sandbox can be given up to the ceiling, so these only have to be within it.
-    ceiling.check_size(size).and_then(|()| {
-        ceiling.check_size(Size { cpu_count: asked.max_cpu_count, memory_mb: asked.max_memory_mb })
-    })?;
+    let largest = Size { cpu_count: asked.max_cpu_count, memory_mb: asked.max_memory_mb };
+    ceiling.check_size(size).and(ceiling.check_size(largest)).and(size.check_within(largest))?;
     if asked.min_free_disk_mb.is_some_and(|wanted| wanted > ceiling.disk >> 20) {
         return Err(Failure::invalid(format!(
             "minFreeDiskMb is over this server's ceiling of {}",
@@ -118,7 +130,7 @@ pub fn request(call: &Call) -> Outcome<Reply> {
     let mut tags =
         tags::check_all(&asked.tags.into_iter().flatten().chain(tag.map(str::to_owned)).collect::<Vec<_>>())?;
     tags.extend(tags.is_empty().then(|| USUAL_TAG.to_owned()));
-    let build = Build { size, tags, ..Build::new(crate::shelf::uuid()?, Time::now()) };
+    let build = Build { size, largest, tags, ..Build::new(crate::shelf::uuid()?, Time::now()) };
     let template = call.with_records(|| {
         let mut template = for_new_build(call, Some(name), &build.tags)?;
         template.clone().tag(&build.id, &build.tags)?;
@@ -218,19 +230,12 @@ pub fn start(call: &Call, template: &str, id: &str) -> Outcome<Reply> {
         return Err(Failure::invalid("the start or ready command is over 16 KiB, or has a NUL in it"));
     }
     let own_start = (command.is_some() || ready.is_some()).then_some(Start { command, ready });
+    let cancelled = Arc::new(Notify::new());
     let (template, build, journal) = call.with_records(|| {
-        let all = shelf(&server.store, Some(&call.key.name)).all();
-        let own = all
-            .iter()
-            .flat_map(|known| &known.builds)
-            .filter(|build| build.status == Status::Building)
-            .count();
-        if own >= MOST_OF_A_KEY || server.builds.under_way() >= MOST_AT_ONCE {
-            return Err(Failure::too_many(format!(
-                "a key has at most {MOST_OF_A_KEY} builds under way, and the server {MOST_AT_ONCE}"
-            )));
-        }
+        server.builds.check_room_for(&call.key)?;
         let mut template = find_own(call, template)?;
+        let asked = template.builds.iter().find(|build| build.id == id && build.status == Status::Waiting);
+        asked.map_or(Ok(()), |build| super::check_quota(call, &template, &build.tags))?;
         let build = template
             .builds
             .iter_mut()
@@ -244,8 +249,8 @@ pub fn start(call: &Call, template: &str, id: &str) -> Outcome<Reply> {
         build.start = own_start.or(below.and_then(|below| below.start));
         let (build, journal) = (build.clone(), Journal::begin(&server.store, &call.key, id)?);
         template.save(&server.store, &call.key)?;
-        server.builds.under_way.fetch_add(1, Ordering::Relaxed);
-        Ok((template.id, build, journal))
+        lock(&server.builds.under_way).insert(id.to_owned(), (call.key.name.clone(), cancelled.clone()));
+        Outcome::Ok((template.id, build, journal))
     })?;
     let recipe = Recipe {
         name,
@@ -254,10 +259,12 @@ pub fn start(call: &Call, template: &str, id: &str) -> Outcome<Reply> {
         steps: file.text.clone(),
         uploads,
         flags: server.ceiling.flags.clone(),
+        owner: call.key.name.clone(),
         uses_cache: plan.force != Some(true) && plan.steps.iter().all(|step| step.force != Some(true)),
     };
     tokio::spawn(
-        Job { server: server.clone(), key: call.key.clone(), template, build, file, journal }.run(recipe),
+        Job { server: server.clone(), key: call.key.clone(), template, build, file, journal }
+            .run(recipe, cancelled),
     );
     Ok(Reply::new(StatusCode::ACCEPTED, &json!({})))
 }
@@ -305,8 +312,16 @@ impl Job {
         Ok(())
     }
 
-    async fn run(mut self, recipe: Recipe) {
-        let failure = self.make(recipe).await.err();
+    async fn run(mut self, recipe: Recipe, cancelled: Arc<Notify>) {
+        let patience = self.server.ceiling.longest_life.unwrap_or(Duration::MAX);
+        let too_long = format!(
+            "the build took over {}; the operator can raise that: gabion serve --timeout",
+            show_duration(patience)
+        );
+        let failure = tokio::select! {
+            made = tokio::time::timeout(patience, self.make(recipe)) => made.unwrap_or(Err((too_long, None))).err(),
+            () = cancelled.notified() => Some(("the template was deleted".to_owned(), None)),
+        };
         failure.iter().for_each(|(message, _)| self.journal.add("error", message));
         let status = if failure.is_some() { Status::Error } else { Status::Ready };
         let (build, store) =
@@ -320,10 +335,15 @@ impl Job {
             // The template may have been deleted meanwhile.
             let mut template = shelf(store, Some(&self.key.name)).get(&self.template).ok()??;
             *template.builds.iter_mut().find(|known| known.id == build.id)? = build.clone();
-            let _ = (status == Status::Ready).then(|| template.tag(&build.id, &build.tags));
+            if let Some(Err(failure)) =
+                (status == Status::Ready).then(|| template.tag(&build.id, &build.tags))
+            {
+                let failed = template.builds.iter_mut().find(|known| known.id == build.id)?;
+                (failed.status, failed.failure) = (Status::Error, Some((failure.message, None)));
+            }
             template.save(store, &self.key).ok()
         });
-        self.server.builds.under_way.fetch_sub(1, Ordering::Relaxed);
+        lock(&self.server.builds.under_way).remove(&build.id);
         let _ = release(&self.server, kept.unwrap_or_else(|| Vec::from_iter(build.source))).await;
     }
 }

@@ -17,8 +17,8 @@ fn describe_build(call: &Call, template: &Template, build: &Build) -> Value {
         "updatedAt": build.finished.unwrap_or(build.created),
         "cpuCount": cores,
         "memoryMB": memory,
-        "maxCpuCount": ceiling.cpu_count,
-        "maxMemoryMB": ceiling.memory_mb,
+        "maxCpuCount": ceiling.granted(build.largest).0,
+        "maxMemoryMB": ceiling.granted(build.largest).1,
         "diskSizeMB": ceiling.disk >> 20,
         "envdVersion": envd::VERSION,
         "tags": template.tags_of(build),
@@ -128,6 +128,7 @@ pub async fn delete(call: &Call, name: &str) -> Outcome<Reply> {
         shelf(store, Some(&call.key.name)).remove(&template.id)?;
         Ok(template)
     })?;
+    template.builds.iter().for_each(|build| call.server.builds.cancel(&build.id));
     template.builds.iter().for_each(|build| journal::remove(store, &call.key, &build.id));
     release(&call.server, template.sources()).await.map(|()| Reply::nothing())
 }

@@ -58,6 +58,8 @@ pub struct Build {
     pub created: Time,
     pub finished: Option<Time>,
     pub size: Size,
+    #[serde(default)]
+    pub largest: Size,
     /// Those that it gets when it is ready.
     pub tags: Vec<String>,
     /// For as long as it is ready and a tag names it.
@@ -123,6 +125,7 @@ impl Build {
             created,
             finished: None,
             size: Size::default(),
+            largest: Size::default(),
             tags: Vec::new(),
             source: None,
             has_host_tools: false,
@@ -193,9 +196,10 @@ impl Template {
     }
 
     fn tag(&mut self, build: &str, tags: &[String]) -> Outcome<()> {
-        self.tags.extend(tags.iter().map(|tag| (tag.clone(), (build.to_owned(), Time::now()))));
-        (self.tags.len() <= MOST_TAGS)
-            .then_some(())
+        let mut all = self.tags.clone();
+        all.extend(tags.iter().map(|tag| (tag.clone(), (build.to_owned(), Time::now()))));
+        (all.len() <= MOST_TAGS)
+            .then(|| self.tags = all)
             .ok_or_else(|| Failure::invalid(format!("a template has at most {MOST_TAGS} tags")))
     }
 
@@ -280,16 +284,25 @@ fn for_new_build(call: &Call, name: Option<&str>, tags: &[String]) -> Outcome<Te
         }
         None => Template::new(format!("t{}", &crate::shelf::random(10)?[..19]), None),
     };
-    let all = shelf(&call.server.store, Some(&call.key.name)).all();
-    let held = all.iter().map(|known| known.sources().len().max(1)).sum::<usize>();
+    check_quota(call, &template, tags).map(|()| template)
+}
+
+/// For one more build of `template`.
+fn check_quota(call: &Call, template: &Template, tags: &[String]) -> Outcome<()> {
+    let counts = |build: &&Build| build.source.is_some() || build.status == Status::Building;
+    let others = shelf(&call.server.store, Some(&call.key.name))
+        .all()
+        .into_iter()
+        .filter(|other| other.id != template.id);
+    let held: usize = others.map(|other| other.builds.iter().filter(counts).count().max(1)).sum();
     // One that takes all the tags of an earlier build takes its place.
-    let replaces = |build: &Build| template.tags_of(build).iter().all(|tag| tags.contains(tag));
-    let kept = template.builds.iter().filter(|build| build.source.is_some() && !replaces(build)).count();
-    let before = if template.builds.is_empty() { 0 } else { template.sources().len().max(1) };
-    if held.saturating_sub(before) + kept >= call.key.quotas.templates {
-        return Err(Failure::over_quota("templates", call.key.quotas.templates, &call.key.name));
-    }
-    Ok(template)
+    let stays = |build: &&Build| {
+        build.status == Status::Building || template.tags_of(build).iter().any(|tag| !tags.contains(tag))
+    };
+    let most = call.key.quotas.templates;
+    (held + template.builds.iter().filter(counts).filter(stays).count() < most)
+        .then_some(())
+        .ok_or_else(|| Failure::over_quota("templates", most, &call.key.name))
 }
 
 async fn release(server: &Server, sources: Vec<Source>) -> Outcome<()> {

@@ -32,6 +32,7 @@ pub async fn take(call: &Call, id: &str) -> Outcome<Reply> {
     let (name, tag) = name.as_deref().map(split).unzip();
     let tags = [checked("tag", tag.flatten().unwrap_or(USUAL_TAG))?];
     call.with_records(|| for_new_build(call, name, &tags))?;
+    served.check_room_to_save(server)?;
     let build = Build::new(crate::shelf::uuid()?, Time::now());
     let source = format!("api-{}", build.id);
     server.keeper.run(Errand::Snapshot(id.to_owned(), source.clone())).await?;
@@ -39,6 +40,7 @@ pub async fn take(call: &Call, id: &str) -> Outcome<Reply> {
         status: Status::Ready,
         finished: Some(Time::now()),
         size: served.notes.size,
+        largest: served.notes.largest,
         source: Some(Source::Snapshot(source.clone())),
         has_host_tools: served.service.has_host_tools,
         start: served.notes.start,

@@ -63,15 +63,20 @@ pub async fn receive(server: &Server, key: &str, hash: &str, request: &mut Reque
     let key = keys::find(&server.store, key).ok().filter(is_signed);
     let key = key.ok_or_else(|| Failure::forbidden("the link is wrong, or has expired"))?;
     let (path, directory) = (path(&server.store, &key, hash)?, key.path(&server.store, "uploads"));
+    let _turn = server.streams.take(&key.name, 1)?;
     request.key = Some(key.name);
     shelf::make_directory(&directory)?;
     let draft = Draft(directory.join(format!("draft.{}", shelf::random(8)?)));
     let mut file = std::fs::File::create_new(&draft.0).cannot("store the upload")?;
-    let mut meter =
-        crate::volumes::Meter::new(&directory, ROOM, "this key's uploads of the last day", request.length())?;
+    let meter = server.meters.open(
+        &directory,
+        ROOM,
+        "this key's uploads of the last day",
+        request.length().unwrap_or(0),
+    )?;
     while let Some(chunk) = request.chunk().await? {
         tokio::task::block_in_place(|| {
-            meter.admit(chunk.len()).and_then(|()| Ok(file.write_all(&chunk).cannot("store the upload")?))
+            meter.spend(chunk.len(), || Ok(file.write_all(&chunk).cannot("store the upload")?))
         })?;
     }
     tokio::task::block_in_place(|| file.sync_all().and_then(|()| std::fs::rename(&draft.0, path)))

@@ -14,9 +14,10 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::task::block_in_place;
 
-use super::Meter;
+use crate::allowance::Share;
 use crate::http::{Failure, Outcome, Reply, Request, Response, download, parse_json, stream};
 use crate::keys::{self, is_same};
+use crate::meter::Meter;
 use crate::server::Server;
 
 const PIECE: usize = 256 * 1024;
@@ -98,11 +99,11 @@ impl Content {
         self.set(attributes)
     }
 
-    fn read(self) -> Outcome<Response> {
+    fn read(self, turn: Share) -> Outcome<Response> {
         let file = self.check(self.root.open_file(&self.path, OFlags::RDONLY, 0))?;
         let (length, (sink, body)) = (file.metadata().cannot("read the file")?.len(), stream());
         tokio::spawn(async move {
-            let mut file = file.take(length);
+            let (mut file, _turn) = (file.take(length), turn);
             loop {
                 let mut piece = Vec::with_capacity(PIECE);
                 match block_in_place(|| file.by_ref().take(PIECE as u64).read_to_end(&mut piece)) {
@@ -119,7 +120,7 @@ impl Content {
     async fn write(
         &self,
         request: &mut Request,
-        mut meter: Meter,
+        meter: Meter,
         attributes: Attributes,
         is_forced: bool,
     ) -> Outcome<Value> {
@@ -151,7 +152,7 @@ impl Content {
         }))?;
         while let Some(chunk) = request.chunk().await? {
             block_in_place(|| {
-                meter.admit(chunk.len()).and_then(|()| Ok(file.write_all(&chunk).cannot("write the file")?))
+                meter.spend(chunk.len(), || Ok(file.write_all(&chunk).cannot("write the file")?))
             })?;
         }
         self.check(
@@ -177,7 +178,8 @@ pub async fn answer(server: &Server, id: &str, what: &str, request: &mut Request
     let key = key.ok_or_else(|| Failure::unauthenticated("the token is missing, or is not this volume's"))?;
     super::shelf(&server.store, &key).get(id)?.ok_or_else(|| Failure::missing("volume", id))?;
     let (top, method) = (server.store.volume_path(&key.name, id), request.head.method.clone());
-    request.key = Some(key.name);
+    let turn = server.streams.take(&key.name, 1)?;
+    request.admit(server, &key.name)?;
     let query = request.query(match (method.as_str(), what) {
         ("GET", "dir") => &["path", "depth"],
         ("POST" | "PUT", _) => &["path", "uid", "gid", "mode", "force"],
@@ -194,11 +196,11 @@ pub async fn answer(server: &Server, id: &str, what: &str, request: &mut Request
     };
     let attributes =
         Attributes { uid: query.value("uid")?, gid: query.value("gid")?, mode: query.value("mode")? };
-    let meter = |expected| Meter::new(&top, server.ceiling.disk, "the volume", expected);
+    let meter = |expected| server.meters.open(&top, server.ceiling.disk, "the volume", expected);
     let reply = match (method.as_str(), what) {
-        ("GET", "file") => return content.read(),
+        ("GET", "file") => return content.read(turn),
         ("PUT", "file") => {
-            let meter = meter(request.length())?;
+            let meter = meter(request.length().unwrap_or(0))?;
             Reply::created(
                 content.write(request, meter, attributes, query.value("force")?.unwrap_or(true)).await?,
             )
@@ -212,7 +214,7 @@ pub async fn answer(server: &Server, id: &str, what: &str, request: &mut Request
             }))
         }
         ("POST", "dir") => {
-            meter(None)?;
+            meter(0)?;
             Reply::created(
                 content.check(content.make_directory(&attributes, query.value("force")?.unwrap_or(false)))?,
             )

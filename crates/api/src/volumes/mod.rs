@@ -2,12 +2,8 @@
 
 pub mod content;
 
-use std::path::{Path, PathBuf};
-
 use gabion_base::ids::{IdMap, Ids};
 use gabion_base::{Context, Result, Time, entry};
-use gabion_engine::disk_usage_of;
-use gabion_policy::units::show_size;
 use gabion_store::Store;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -16,6 +12,7 @@ use crate::control::Call;
 use crate::http::{Failure, Outcome, Reply};
 use crate::keys::Key;
 use crate::sandboxes::Served;
+use crate::server::Server;
 use crate::shelf::{self, Shelf};
 
 #[derive(Serialize, Deserialize)]
@@ -34,44 +31,6 @@ fn id_map() -> Result<IdMap> {
     Ok(gabion_jail::image_ids(Ids::ORDINARY)?.unwrap_or(IdMap::Single))
 }
 
-/// Keeps what is written to a directory within a limit, whoever else writes to it meanwhile.
-pub struct Meter {
-    directory: PathBuf,
-    limit: u64,
-    what: &'static str,
-    /// What may be written before it is measured again.
-    credit: u64,
-}
-
-impl Meter {
-    /// Refuses at once if `expected` more bytes would not fit.
-    pub fn new(directory: &Path, limit: u64, what: &'static str, expected: Option<u64>) -> Outcome<Self> {
-        let mut meter = Self { directory: directory.to_owned(), limit, what, credit: 0 };
-        tokio::task::block_in_place(|| meter.measure(expected.unwrap_or(0))).map(|()| meter)
-    }
-
-    fn measure(&mut self, wanted: u64) -> Outcome<()> {
-        const MOST_CREDIT: u64 = 256 << 20;
-        let room = self
-            .limit
-            .checked_sub(disk_usage_of(std::slice::from_ref(&self.directory)))
-            .filter(|room| *room >= wanted);
-        let room = room.ok_or_else(|| {
-            Failure::no_space(format!("{} would be over {}", self.what, show_size(self.limit)))
-        })?;
-        self.credit = room.min(MOST_CREDIT);
-        Ok(())
-    }
-
-    pub fn admit(&mut self, length: usize) -> Outcome<()> {
-        if self.credit < length as u64 {
-            self.measure(length as u64)?;
-        }
-        self.credit = self.credit.saturating_sub(length as u64);
-        Ok(())
-    }
-}
-
 impl Volume {
     /// The token starts with the key's name, since the calls that carry it have no key.
     fn describe(&self, call: &Call) -> Value {
@@ -84,12 +43,16 @@ fn find(call: &Call, id: &str) -> Outcome<Volume> {
     shelf(&call.server.store, &call.key).get(id)?.ok_or_else(|| Failure::missing("volume", id))
 }
 
-/// Its id. Each sandbox can add up to its own limit, so one that is over it is not mounted again.
+/// Each sandbox can add up to its own limit, so one that is over it is not mounted again.
+pub fn check_room(server: &Server, key: &str, id: &str) -> Outcome<()> {
+    server.meters.open(&server.store.volume_path(key, id), server.ceiling.disk, "the volume", 0).map(drop)
+}
+
+/// Its id.
 pub fn for_mounting(call: &Call, name: &str) -> Outcome<String> {
-    let (store, limit) = (&call.server.store, call.server.ceiling.disk);
-    let volume = shelf(store, &call.key).all().into_iter().find(|volume| volume.name == name);
+    let volume = shelf(&call.server.store, &call.key).all().into_iter().find(|volume| volume.name == name);
     let id = volume.ok_or_else(|| Failure::missing("volume", name))?.id;
-    Meter::new(&store.volume_path(&call.key.name, &id), limit, "the volume", None).map(|_| id)
+    check_room(&call.server, &call.key.name, &id).map(|()| id)
 }
 
 pub fn create(call: &Call) -> Outcome<Reply> {

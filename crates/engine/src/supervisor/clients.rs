@@ -187,6 +187,10 @@ impl Running<'_> {
                 self.dismiss(client, &News::Done);
                 self.go_on_unless_held();
             }
+            Ask::Revive(service) => match self.amend(*service)? {
+                News::Done => self.try_to_answer(client, Ask::Resume)?,
+                other => self.dismiss(client, &other),
+            },
         }
         Ok(())
     }

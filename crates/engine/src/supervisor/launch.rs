@@ -249,7 +249,7 @@ impl<'a> Launcher<'a> {
             files: FileLog::default(),
             is_closing: false,
             has_said_behind: false,
-            has_tried_pausing: false,
+            pause_guard: None,
         })
     }
 

@@ -90,11 +90,8 @@ pub(super) fn begin(run: &Run, id: &str, now: Time) -> Record {
             }
         }
     };
-    // The operator may start one that the API has let run out.
-    let is_asked = matches!(run.past, Past::Own { restart: Restart::Asked, .. });
     let served = config.launch.service.as_ref().filter(|_| run.is_lasting());
-    let served =
-        served.map(|service| service.running_deadline().filter(|deadline| *deadline > now || !is_asked));
+    let served = served.map(|service| service.running_deadline().filter(|_| !run.is_brief()));
     Record {
         deadline: served.unwrap_or(record.deadline),
         supervisor: rustix::process::getpid().as_raw_nonzero().get(),

@@ -85,7 +85,7 @@ pub(super) struct Running<'a> {
     /// News waits until other commands can have the sandbox.
     pub is_closing: bool,
     pub has_said_behind: bool,
-    pub has_tried_pausing: bool,
+    pub pause_guard: Option<super::service::PauseGuard>,
 }
 
 impl Running<'_> {
@@ -118,6 +118,7 @@ impl Running<'_> {
         let others = [
             self.stop_by.map(|_| STOP_CHECK),
             self.stillness.time_left(),
+            self.pause_guard.map(|guard| guard.due.saturating_duration_since(Instant::now())),
             self.files.time_left(),
             self.first_scan_in(),
             self.inbox.next_round(),
@@ -193,6 +194,7 @@ impl Running<'_> {
         if self.stillness.time_left() == Some(Duration::ZERO) {
             self.hear_paused(false);
         }
+        self.guard_pause();
         self.watch.set_busy(self.sessions.values().any(Session::is_alive));
         self.enforce_timeouts();
         self.look_at_files_when_due();

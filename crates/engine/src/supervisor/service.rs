@@ -1,6 +1,7 @@
 //! What a supervisor does for `gabion serve`: deadlines, input from any client, and sockets for ports.
 
 use std::os::fd::OwnedFd;
+use std::time::{Duration, Instant};
 
 use gabion_audit::Event;
 use gabion_base::{Error, Result};
@@ -17,6 +18,16 @@ use crate::news::News;
 /// Marks the requests for sockets that are a client's, and not the gateway's.
 pub(super) const FOR_CLIENT: u64 = 1 << 63;
 
+const GUARD_ROUND: Duration = Duration::from_secs(5);
+const CPU_WHILE_PAUSED: Duration = Duration::from_millis(100);
+
+#[derive(Clone, Copy)]
+pub(super) struct PauseGuard {
+    /// What the sandbox had used when it came to rest.
+    cpu: Duration,
+    pub due: Instant,
+}
+
 impl Running<'_> {
     pub fn at_deadline(&self) -> AtDeadline {
         let service = self.record.launch.as_ref().and_then(|launch| launch.service.as_ref());
@@ -30,13 +41,32 @@ impl Running<'_> {
             _ if !pauses => false,
             Stillness::Asked(_) => true,
             Stillness::Still => self.note_paused(true).map(|()| self.limits.timeout = None).is_ok(),
-            Stillness::Moving => {
-                !std::mem::replace(&mut self.has_tried_pausing, true)
-                    && self.note_paused(true).map(|()| self.begin_pausing()).is_ok()
-            }
+            Stillness::Moving => self.note_paused(true).map(|()| self.begin_pausing()).is_ok(),
         };
         if !is_held {
             self.hit(Resource::Timeout, true);
+        }
+    }
+
+    /// Whether only its pause keeps it from running with no deadline.
+    pub fn is_paused_for_good(&self) -> bool {
+        let is_served = self.run.config.additions.is_served;
+        is_served
+            && self.record.paused
+            && self.limits.timeout.is_none_or(|limit| self.began.elapsed() >= limit)
+    }
+
+    /// A hostile process can undo a pause, so a sandbox that goes on using the CPU is stopped.
+    pub fn guard_pause(&mut self) {
+        if !self.is_paused_for_good() || self.stillness != Stillness::Still {
+            self.pause_guard = None;
+        } else if self.pause_guard.is_none_or(|guard| guard.due <= Instant::now()) {
+            let usage = self.watch.usage();
+            let cpu = self.pause_guard.map_or(usage.cpu, |guard| guard.cpu);
+            self.pause_guard = Some(PauseGuard { cpu, due: Instant::now() + GUARD_ROUND });
+            if usage.cpu.abs_diff(cpu) > CPU_WHILE_PAUSED {
+                self.hit(Resource::Timeout, true);
+            }
         }
     }
 
@@ -53,7 +83,7 @@ impl Running<'_> {
         self.sandbox.save_durably(&record)?;
         let now = gabion_base::Time::now();
         self.limits.timeout = record.deadline.map(|deadline| self.began.elapsed() + deadline.since(now));
-        (self.record, self.has_tried_pausing) = (record, false);
+        self.record = record;
         let describe = |policy: &gabion_policy::NetworkPolicy| {
             policy_event(&self.run.config, policy, &self.rules, &self.started.limits)
         };

@@ -8,6 +8,7 @@ use gabion_guest::protocol::ToGuest;
 
 use super::clients::Role;
 use super::serve::Running;
+use crate::limits::Resource;
 use crate::news::News;
 
 const PAUSE_PATIENCE: Duration = Duration::from_secs(12);
@@ -73,6 +74,9 @@ impl Running<'_> {
                 }
                 Err(error) => self.dismiss(client, &News::Failed(error)),
             }
+        }
+        if !is_still && self.is_paused_for_good() {
+            return self.hit(Resource::Timeout, true);
         }
         if !is_still {
             let _ = self.note_paused(false);

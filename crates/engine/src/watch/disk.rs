@@ -30,11 +30,16 @@ const UNLIMITED: u64 = 1 << 56;
 
 /// The disk that these directories take up. A file that several have counts once.
 pub fn measure(directories: &[PathBuf]) -> u64 {
+    charge(directories) % UNLIMITED
+}
+
+/// The same for a limit, which a tree that is too deep to measure is over.
+pub fn charge(directories: &[PathBuf]) -> u64 {
     let mut tally = Tally { limit: UNLIMITED, ..Tally::default() };
     for directory in directories.iter().filter_map(|path| tree::open_root(path).ok()) {
         tally.directory(directory.as_fd(), Time(i64::MIN), 0, true);
     }
-    tally.bytes % UNLIMITED
+    tally.bytes
 }
 
 struct Area {

@@ -18,7 +18,7 @@ use crate::limits::{Limits, Resource};
 use crate::news::Usage;
 use crate::supervisor::{Message, Postman};
 use disk::DiskMeter;
-pub use disk::measure;
+pub use disk::{charge, measure};
 use processes::Processes;
 
 const SOONEST: Duration = Duration::from_millis(10);

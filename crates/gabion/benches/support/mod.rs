@@ -82,6 +82,29 @@ impl Bench {
         project
     }
 
+    pub fn runc(&self) -> Command {
+        let bundle = self.scratch.path().join("bundle");
+        fs::create_dir_all(bundle.join("rootfs")).unwrap();
+        let rootless = (!rustix::process::geteuid().is_root()).then_some("--rootless");
+        run(Command::new("runc").arg("spec").args(rootless).current_dir(&bundle));
+        let mut spec: serde_json::Value =
+            serde_json::from_slice(&fs::read(bundle.join("config.json")).unwrap()).unwrap();
+        spec["process"]["terminal"] = false.into();
+        spec["process"]["args"] = ["/bin/true"].into();
+        for system in ["/usr", "/bin", "/lib", "/lib64"].into_iter().filter(|path| Path::new(path).exists()) {
+            let mount =
+                serde_json::json!({ "destination": system, "source": system, "options": ["rbind", "ro"] });
+            spec["mounts"].as_array_mut().unwrap().push(mount);
+        }
+        fs::write(bundle.join("config.json"), spec.to_string()).unwrap();
+        let mut runc = Command::new("runc");
+        runc.arg("--root")
+            .arg(self.scratch.path().join("runc"))
+            .args(["run", "gabion-bench"])
+            .current_dir(bundle);
+        runc
+    }
+
     /// In KiB.
     pub fn disk_used(&self, inner: &str) -> i64 {
         let used = Command::new("du").arg("-sk").arg(self.state().join(inner)).output().unwrap().stdout;

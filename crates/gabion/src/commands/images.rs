@@ -94,8 +94,17 @@ fn build_image(store: &Store, arguments: arguments::Build, names: Vec<Reference>
         Selection { workspace: Some(context), flags, ..Selection::default() },
         Teller { is_quiet: common.quiet },
     );
-    let asked =
-        Build { selection, file, text: None, names, arguments, target, uses_cache: !no_cache, pulls: pull };
+    let asked = Build {
+        selection,
+        file,
+        text: None,
+        names,
+        arguments,
+        target,
+        uses_cache: !no_cache,
+        cache_name: String::new(),
+        pulls: pull,
+    };
     let image = build(for_files(store), &asked, &teller)?;
     conclude(&teller, "built", &asked.names[0], &image, common.format.json)
 }

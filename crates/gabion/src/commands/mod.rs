@@ -15,7 +15,7 @@ mod manage;
 mod project;
 mod rules;
 mod run;
-mod serve;
+pub mod serve;
 mod snapshots;
 mod summary;
 mod undo;

@@ -44,12 +44,16 @@ pub fn env(arguments: &arguments::Env) -> Result<()> {
             variables.into_iter().filter_map(|(name, value)| Some((name.to_owned(), Value::from(value?))));
         say::json(&set.collect::<Map<_, _>>())?;
     } else {
-        let line = |(name, value): (&str, Option<String>)| {
-            value.map_or(format!("unset {name}\n"), |value| format!("export {name}={}\n", text::word(value)))
-        };
-        say::report(|out| out.write_all(variables.into_iter().map(line).collect::<String>().as_bytes()))?;
+        export(variables)?;
     }
     found.map(drop)
+}
+
+pub fn export(variables: Vec<(&str, Option<String>)>) -> Result<()> {
+    let line = |(name, value): (&str, Option<String>)| {
+        value.map_or(format!("unset {name}\n"), |value| format!("export {name}={}\n", text::word(value)))
+    };
+    say::report(|out| out.write_all(variables.into_iter().map(line).collect::<String>().as_bytes()))
 }
 
 pub fn prepare(store: &Store, arguments: arguments::Prepare) -> Result<()> {

@@ -1,8 +1,6 @@
 //! `--secret`: the gateway puts a secret in for its one destination, and the sandbox never has it.
 
-use std::fs::File;
 use std::io::{Read, Write};
-use std::os::unix::fs::FileExt;
 use std::time::Duration;
 
 use base64::Engine;
@@ -393,21 +391,6 @@ fn a_secrets_file_is_neither_chosen_by_a_link_of_the_project_nor_shown_by_a_snap
         .run(&format!("{BOUND} --secret-from KEY=file:plain --snapshot whole"), "cat plain")
         .exits(125)
         .says("has a copy");
-}
-
-fn memory_has_secret(pid: u32) -> Option<bool> {
-    let (maps, memory) = (
-        std::fs::read_to_string(format!("/proc/{pid}/maps")).ok()?,
-        File::open(format!("/proc/{pid}/mem")).ok()?,
-    );
-    let has = |line: &str| {
-        let (start, end) = line.split(' ').next()?.split_once('-')?;
-        let (start, end) = (u64::from_str_radix(start, 16).ok()?, u64::from_str_radix(end, 16).ok()?);
-        let mut bytes = vec![0; (end - start) as usize];
-        memory.read_exact_at(&mut bytes, start).ok()?;
-        memchr::memmem::find(&bytes, SECRET.as_bytes())
-    };
-    Some(maps.lines().filter(|line| line.contains(" rw")).any(|line| has(line).is_some()))
 }
 
 /// Where the key turns up, once a sandbox has used it and has tried to keep it.

@@ -25,6 +25,7 @@ mod registries;
 mod requests;
 mod review;
 mod secrets;
+mod serve;
 mod settings;
 mod snapshots;
 mod steering;

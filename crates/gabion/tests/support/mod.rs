@@ -2,14 +2,16 @@
 // Each test program uses a part of this.
 #![allow(dead_code)]
 
+pub mod client;
 pub mod images;
 pub mod network;
+pub mod server;
 pub mod terminal;
 pub mod web;
 
 use std::fs;
 use std::io::{BufRead, BufReader};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, ChildStdout, Command, Stdio};
@@ -407,4 +409,20 @@ pub fn in_own_namespaces() -> bool {
 /// After this, programs that an ordinary user's test starts have no privileges.
 pub fn give_up_privileges() {
     rustix::thread::clear_ambient_capability_set().unwrap();
+}
+
+/// `None` if its memory cannot be read.
+pub fn memory_has_secret(pid: u32) -> Option<bool> {
+    let (maps, memory) = (
+        fs::read_to_string(format!("/proc/{pid}/maps")).ok()?,
+        fs::File::open(format!("/proc/{pid}/mem")).ok()?,
+    );
+    let has = |line: &str| {
+        let (start, end) = line.split(' ').next()?.split_once('-')?;
+        let (start, end) = (u64::from_str_radix(start, 16).ok()?, u64::from_str_radix(end, 16).ok()?);
+        let mut bytes = vec![0; (end - start) as usize];
+        memory.read_exact_at(&mut bytes, start).ok()?;
+        memchr::memmem::find(&bytes, SECRET.as_bytes())
+    };
+    Some(maps.lines().filter(|line| line.contains(" rw")).any(|line| has(line).is_some()))
 }

@@ -81,7 +81,11 @@ pub(super) fn add_files(view: &mut View, request: &Request<'_>, links: &Links<'_
         .chain(SETTINGS_VARIABLES.iter().copied().filter_map(path_from_env))
         .chain([cargo.join("config.toml")])
         .collect();
-    for file in files {
+    let (is_anonymous, own) =
+        (request.additions.is_step || request.additions.is_served, path_from_env("GIT_CONFIG_GLOBAL"));
+    for file in
+        files.into_iter().filter(|file| !(is_anonymous && (is_gits(file) || Some(file) == own.as_ref())))
+    {
         add_settings(view, request, links, &file, 0);
     }
 }

@@ -210,7 +210,7 @@ fn add_settings(view: &mut View, inside: &mut Inside, request: &Request<'_>, lin
         let has_place =
             if is_within(path, &view.home) { has_home } else { is_within(path, Path::new("/etc")) };
         let is_taken = || inside.root.has(&inside.place(path)) || inside.files.contains_key(path);
-        has_place && !is_taken() && !((is_step || request.additions.is_served) && dotfiles::is_gits(path))
+        has_place && !is_taken()
     };
     let lacking = own.named_certificates.iter().filter(|path| !inside.root.has(&inside.place(path)));
     let bundles =

@@ -37,6 +37,8 @@ pub struct Build {
     pub arguments: Vec<(String, String)>,
     pub target: Option<String>,
     pub uses_cache: bool,
+    /// Builds share their steps only under the same name. A step may make a secret.
+    pub cache_name: String,
     pub pulls: bool,
 }
 
@@ -336,9 +338,8 @@ impl Builder<'_> {
         make: impl FnOnce(&mut Self) -> Result<Option<Layer>>,
     ) -> Result<(Option<Layer>, Time)> {
         let (images, below) = (&self.library.images, chain(&stage.layers).pop().unwrap_or_default());
-        let key = digest(
-            format!("{below} {} {inputs}", self.library.map == gabion_base::ids::IdMap::Single).as_bytes(),
-        );
+        let is_single = self.library.map == gabion_base::ids::IdMap::Single;
+        let key = digest(format!("{below} {is_single}{} {inputs}", self.build.cache_name).as_bytes());
         let known = self.build.uses_cache.then(|| images.recall_step(&key)).flatten();
         self.announce(instruction, known.is_some());
         if let Some(known) = known {

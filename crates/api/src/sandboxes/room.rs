@@ -1,0 +1,50 @@
+//! Keeps snapshots, forks and reboots from adding to a sandbox's disk without end. Its own limit counts only what it
+//! has written since the last of them.
+
+use gabion_engine::disk_charge_of;
+use gabion_policy::units::show_size;
+
+use super::Served;
+use crate::http::{Failure, Outcome};
+use crate::server::Server;
+use crate::volumes;
+
+/// For what a sandbox writes before its limit stops it, and for tidying up after that.
+const OVERSHOOT: u64 = 1 << 30;
+
+impl Served {
+    fn check_files_within(&self, server: &Server, limit: u64, purpose: &str) -> Outcome<()> {
+        let layers = self
+            .stored
+            .record
+            .areas
+            .iter()
+            .flat_map(|area| &area.layers)
+            .map(|id| server.store.layer_path(id));
+        let directories: Vec<_> = layers.chain([self.stored.sandbox.path().to_owned()]).collect();
+        (tokio::task::block_in_place(|| disk_charge_of(&directories)) <= limit).then_some(()).ok_or_else(|| {
+            Failure::no_space(format!(
+                "the sandbox's files, with those that its snapshots saved, are over {}, so it cannot be {purpose}; \
+                 the operator can raise that: gabion serve --disk",
+                show_size(limit)
+            ))
+        })
+    }
+
+    pub fn check_room_to_save(&self, server: &Server) -> Outcome<()> {
+        self.check_files_within(server, server.ceiling.disk, "saved")
+    }
+
+    pub fn check_room_to_start(&self, server: &Server) -> Outcome<()> {
+        self.check_files_within(
+            server,
+            server.ceiling.disk.saturating_mul(2).saturating_add(OVERSHOOT),
+            "started",
+        )?;
+        self.check_volumes(server)
+    }
+
+    pub fn check_volumes(&self, server: &Server) -> Outcome<()> {
+        self.service.volumes.iter().try_for_each(|(id, _)| volumes::check_room(server, &self.entry.owner, id))
+    }
+}
