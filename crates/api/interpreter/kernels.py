@@ -43,20 +43,28 @@ def setting(language: str, variables: dict[str, str]) -> tuple[str, str]:
     if language == "bash":
         kept = {name: f"_gabion_{name}" for name in variables}
         return (
-            "; ".join(f"{kept[name]}=${{{name}+x}}${{{name}-}}; export {name}={shlex.quote(value)}" for name, value in variables.items()),
-            "; ".join(f'if [ -n "${was}" ]; then {name}=${{{was}#x}}; else unset {name}; fi; unset {was}' for name, was in kept.items()),
+            "; ".join(
+                f"{kept[name]}=${{{name}+x}}${{{name}-}}; export {name}={shlex.quote(value)}"
+                for name, value in variables.items()
+            ),
+            "; ".join(
+                f'if [ -n "${was}" ]; then {name}=${{{was}#x}}; else unset {name}; fi; unset {was}'
+                for name, was in kept.items()
+            ),
         )
     if language == "python":
         environ = "__import__('os').environ"
         return (
-            f"_gabion_was = {{name: {environ}.get(name) for name in {list(variables)!r}}}; {environ}.update({variables!r})",
+            f"_gabion_was = {{name: {environ}.get(name) for name in {list(variables)!r}}}; "
+            f"{environ}.update({variables!r})",
             f"[{environ}.pop(name, None) if value is None else {environ}.update({{name: value}})"
             " for name, value in globals().pop('_gabion_was', {}).items()]; None",
         )
     return (
         f"globalThis._gabionWas = Object.entries({json.dumps(variables)})"
         ".map(([name, value]) => [name, Deno.env.get(name), Deno.env.set(name, value)]); undefined",
-        "_gabionWas.forEach(([name, value]) => value === undefined ? Deno.env.delete(name) : Deno.env.set(name, value))",
+        "_gabionWas.forEach(([name, value]) => "
+        "value === undefined ? Deno.env.delete(name) : Deno.env.set(name, value))",
     )
 
 
@@ -75,6 +83,9 @@ class Context:
     def start(self) -> None:
         self.directory = tempfile.TemporaryDirectory(prefix=".gabion-kernel-")
         self.manager = KernelManager(connection_file=os.path.join(self.directory.name, "kernel.json"))
+        if PROGRAMS[self.language] is not DENO:
+            # Ports can be reached from outside, and would be in the way of the user's own.
+            self.manager.transport, self.manager.ip = "ipc", os.path.join(self.directory.name, "socket")
         mode = "message" if PROGRAMS[self.language] is DENO else "signal"
         self.manager._kernel_spec = KernelSpec(argv=PROGRAMS[self.language], interrupt_mode=mode)
         self.manager.start_kernel(cwd=self.cwd, env={"DENO_NO_UPDATE_CHECK": "1", "NO_COLOR": "1", **os.environ})
@@ -113,7 +124,7 @@ class Context:
         """Passes on the outputs of one request. False if the kernel died, or would not be interrupted."""
         give_up_at: float | None = None
         has_failed = False
-        # Deno may say that it is idle before it has sent all outputs. Those are in order, so a last one marks their end.
+        # Deno may say that it is idle before it has sent all outputs. They are in order, so one more marks their end.
         needs_mark, parents = PROGRAMS[self.language] is DENO, [request]
         while give_up_at is None or time.monotonic() < give_up_at:
             if give_up_at is None and has_gone():
@@ -149,7 +160,9 @@ class Context:
             return {}
         return dict(message["content"])
 
-    def run(self, code: str, variables: dict[str, str], emit: Callable[[Output], None], has_gone: Callable[[], bool]) -> None:
+    def run(
+        self, code: str, variables: dict[str, str], emit: Callable[[Output], None], has_gone: Callable[[], bool]
+    ) -> None:
         with self.turn:
             if has_gone():
                 return

@@ -25,7 +25,12 @@ COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 
 def error(content: dict[str, Any]) -> Output:
     traceback = COLOUR.sub("", "\n".join(content.get("traceback") or []))
-    return {"type": "error", "name": content.get("ename", ""), "value": content.get("evalue", ""), "traceback": traceback}
+    return {
+        "type": "error",
+        "name": content.get("ename", ""),
+        "value": content.get("evalue", ""),
+        "traceback": traceback,
+    }
 
 
 def result(data: dict[str, Any], is_main: bool) -> Output:

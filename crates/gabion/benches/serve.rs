@@ -8,6 +8,7 @@ mod support;
 
 use std::fs;
 use std::io::{self, Read};
+use std::path::{Path, PathBuf};
 use std::process::Child;
 use std::time::{Duration, Instant};
 
@@ -51,21 +52,16 @@ impl<'a> Server<'a> {
         took
     }
 
-    /// The server, its keeper, and each supervisor with all below it.
-    fn processes(&self) -> Vec<u64> {
-        let listed = self.bench.command(self.bench.scratch.path(), "ls --json").output().unwrap().stdout;
-        let listed: Vec<Value> = serde_json::from_slice(&listed).unwrap();
-        let supervisors = listed.iter().map(|sandbox| sandbox["supervisor"].as_u64().unwrap());
-        let mut all: Vec<u64> =
-            supervisors.chain([self.process.id().into()]).flat_map(with_descendants).collect();
-        all.sort_unstable();
-        all.dedup();
-        all
+    /// The server, its keeper, and each supervisor and guest, which all run the one binary.
+    fn processes() -> impl Iterator<Item = PathBuf> {
+        let binary = fs::canonicalize(env!("CARGO_BIN_EXE_gabion")).unwrap();
+        let all = fs::read_dir("/proc").unwrap().map(|entry| entry.unwrap().path());
+        all.filter(move |process| fs::read_link(process.join("exe")).is_ok_and(|program| program == binary))
     }
 
     /// In KiB.
     fn sum(&self, file: &str, field: &str) -> u64 {
-        self.processes().iter().map(|pid| kib(&format!("/proc/{pid}/{file}"), field)).sum()
+        Self::processes().map(|process| kib(process.join(file), field)).sum()
     }
 }
 
@@ -76,17 +72,8 @@ impl Drop for Server<'_> {
     }
 }
 
-fn with_descendants(pid: u64) -> Vec<u64> {
-    let children = fs::read_to_string(format!("/proc/{pid}/task/{pid}/children")).unwrap_or_default();
-    children
-        .split_whitespace()
-        .flat_map(|child| with_descendants(child.parse().unwrap()))
-        .chain([pid])
-        .collect()
-}
-
 /// A process that has ended has none.
-fn kib(path: &str, field: &str) -> u64 {
+fn kib(path: impl AsRef<Path>, field: &str) -> u64 {
     let text = fs::read_to_string(path)
         .or_else(|error| (error.kind() != io::ErrorKind::PermissionDenied).then(String::new).ok_or(error));
     let text = text.expect("the guest's memory needs root");

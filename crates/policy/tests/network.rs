@@ -1,7 +1,7 @@
 //! Host matching and address rules, checked on the decision function with no packet sent.
 #![allow(clippy::unwrap_used, clippy::panic)]
 
-use gabion_policy::{Host, HostName, NetworkPolicy, NetworkRule, Refusal, Rule};
+use gabion_policy::{Host, HostName, Narrowing, NetworkPolicy, NetworkRule, Refusal, Rule};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -23,6 +23,49 @@ fn host(text: &str) -> Host {
 
 fn leads_to(policy: &NetworkPolicy, name: &str, address: &str) -> bool {
     policy.decide_address(&host(name), 443, address.parse().unwrap(), false).is_ok()
+}
+
+fn narrowed(ceiling: &[&str], allow: &[&str], deny: &[&str]) -> NetworkPolicy {
+    let [allow, deny]: [Vec<String>; 2] =
+        [allow, deny].map(|rules| rules.iter().map(|rule| (*rule).into()).collect());
+    NetworkPolicy { narrowing: Narrowing::parse(&allow, &deny).unwrap(), ..policy(ceiling, &[]) }
+}
+
+#[test]
+fn a_clients_allow_beats_its_deny_and_alone_denies_the_rest() {
+    let reached = |allow: &[&str], deny: &[&str]| {
+        let policy = narrowed(&["*.test"], allow, deny);
+        ["a.test", "b.test", "c.test"].map(|name| policy.decide(&host(name), 443).is_ok())
+    };
+    assert_eq!(reached(&[], &[]), [true, true, true]);
+    assert_eq!(reached(&["a.test"], &[]), [true, false, false]);
+    assert_eq!(reached(&["a.test"], &["0.0.0.0/0"]), [true, false, false]);
+    assert_eq!(reached(&["a.test"], &["a.test", "b.test"]), [true, false, true]);
+    assert_eq!(reached(&["a.test:80"], &[]), [false, false, false]);
+    assert_eq!(reached(&["0.0.0.0/0"], &["b.test"]), [true, true, true]);
+}
+
+#[test]
+fn a_clients_denial_of_a_range_holds_for_every_name_and_form_that_leads_there() {
+    let policy = narrowed(&["*.test"], &[], &["8.8.8.0/24"]);
+    assert!(leads_to(&policy, "a.test", "8.8.4.4"));
+    for address in ["8.8.8.8", "::ffff:8.8.8.8", "64:ff9b::808:808"] {
+        assert!(!leads_to(&policy, "a.test", address), "{address}");
+    }
+}
+
+#[test]
+fn what_a_client_names_beyond_the_ceiling_is_found() {
+    let is_beyond = |rule: &str| {
+        let policy = narrowed(&["*.a.test", "b.test:8443", "10.1.0.0/16"], &[rule], &[]);
+        policy.narrowing.beyond(&policy).is_some()
+    };
+    for rule in ["x.a.test", "*.x.a.test", "*.test", "b.test", "b.test:8443", "10.0.0.0/8", "10.1.2.3"] {
+        assert!(!is_beyond(rule), "{rule}");
+    }
+    for rule in ["a.test", "c.test", "*.b.test", "b.test:443", "10.2.0.0/16", "localhost"] {
+        assert!(is_beyond(rule), "{rule}");
+    }
 }
 
 const SENSITIVE: [&str; 13] = [
@@ -143,6 +186,13 @@ proptest! {
     fn deny_beats_allow_and_nothing_is_allowed_by_default(name in NAME, rule in RULE, port in prop::sample::select(vec![22, 80, 443])) {
         prop_assert!(policy(&[], &[]).decide(&host(&name), port).is_err());
         prop_assert!(policy(&[&rule], &[&rule]).decide(&host(&name), port).is_err());
+    }
+
+    #[test]
+    fn a_client_cannot_widen_the_ceiling(name in NAME, [ceiling, allow, deny] in [RULE; 3], port in prop::sample::select(vec![22, 80, 443]),
+                                         address in prop::sample::select(vec!["8.8.8.8", "10.0.0.1", "127.0.0.1"])) {
+        let reaches = |policy: NetworkPolicy| policy.decide_address(&host(&name), port, address.parse().unwrap(), false).is_ok();
+        prop_assert!(reaches(policy(&[&ceiling], &[])) || !reaches(narrowed(&[&ceiling], &[&allow, &name, address], &[&deny])));
     }
 
     #[test]

@@ -8,7 +8,9 @@ import subprocess
 
 
 def e2b(*words, code=0, **options):
-    done = subprocess.run(["e2b", *words], text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **{"input": "", **options})
+    done = subprocess.run(
+        ["e2b", *words], text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **{"input": "", **options}
+    )
     assert done.returncode == code, done.stdout
     return re.sub(r"\x1b\[[0-9;]*m", "", done.stdout)
 

@@ -57,8 +57,21 @@ def public_methods():
 
     names = "Sandbox CommandHandle WatchHandle Template Volume Secret".split()
     classes = [getattr(e2b, prefix + name, None) for name in names for prefix in ["", "Async"]]
-    classes += [e2b_code_interpreter.Sandbox, e2b_code_interpreter.AsyncSandbox, TemplateBuilder, git.Git, async_git.Git]
-    classes += [command.Commands, async_command.Commands, pty.Pty, async_pty.Pty, filesystem.Filesystem, async_files.Filesystem]
+    classes += [
+        e2b_code_interpreter.Sandbox,
+        e2b_code_interpreter.AsyncSandbox,
+        TemplateBuilder,
+        git.Git,
+        async_git.Git,
+    ]
+    classes += [
+        command.Commands,
+        async_command.Commands,
+        pty.Pty,
+        async_pty.Pty,
+        filesystem.Filesystem,
+        async_files.Filesystem,
+    ]
     for owner in {base for known in filter(None, classes) for base in known.__mro__[:-1]}:
         for name, member in list(vars(owner).items()):
             if name[0] != "_" and hasattr(member, "__get__") and not isinstance(member, property):
@@ -97,7 +110,9 @@ def pytest_configure(config):
 def pytest_sessionfinish(session):
     if session.config.getoption("--every-method"):
         documented = set(re.findall(r"\w+", MANUAL.read_text()))
-        missing = [f"{owner.__module__}.{name} was not called" for owner, name, _ in METHODS if (owner, name) not in called]
+        missing = [
+            f"{owner.__module__}.{name} was not called" for owner, name, _ in METHODS if (owner, name) not in called
+        ]
         missing += [f"{name} is not in docs/e2b.md" for _, name, _ in METHODS if name not in documented]
         print("", *sorted(set(missing)), f"{len(called)} of {len(METHODS)} public methods were called", sep="\n")
         session.exitstatus = session.exitstatus or int(bool(missing))

@@ -51,7 +51,9 @@ def test_input_reaches_a_command_whole_and_in_order(sandbox):
 
 
 def test_a_command_outlasts_its_client_and_can_be_attached_to_again(sdk, sandbox):
-    command = sandbox.commands.run("read; echo meanwhile; touch said; read word; echo $word", background=True, stdin=True)
+    command = sandbox.commands.run(
+        "read; echo meanwhile; touch said; read word; echo $word", background=True, stdin=True
+    )
     command.disconnect()
     sandbox.commands.send_stdin(command.pid, "\n")
     eventually(lambda: sandbox.files.exists("said"))

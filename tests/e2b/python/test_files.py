@@ -26,7 +26,10 @@ def test_files_are_written_and_read_in_every_form(sandbox):
 def test_the_user_decides_the_owner_and_the_start_of_a_path(sandbox):
     assert sandbox.files.write("own/file", "x", user="root").path == "/root/own/file"
     sandbox.files.write("/srv/new/file", "x")
-    assert out(sandbox, "sudo stat -c %U /root/own /root/own/file /srv/new /srv/new/file").split() == ["root"] * 2 + ["user"] * 2
+    assert (
+        out(sandbox, "sudo stat -c %U /root/own /root/own/file /srv/new /srv/new/file").split()
+        == ["root"] * 2 + ["user"] * 2
+    )
     with pytest.raises(e2b.AuthenticationException):
         sandbox.files.read("/etc/passwd", user="stranger")
 
@@ -38,7 +41,13 @@ def test_trees_are_listed_moved_and_removed(sandbox):
     assert [entry.name for entry in files.list("tree")] == ["inner", "link"]
     assert [entry.path for entry in files.list("tree", depth=2)][1] == "/home/user/tree/inner/file"
     info = files.get_info("tree/inner/file")
-    assert (info.type, info.size, info.mode, info.permissions, info.owner) == (e2b.FileType.FILE, 4, 0o640, "-rw-r-----", "user")
+    assert (info.type, info.size, info.mode, info.permissions, info.owner) == (
+        e2b.FileType.FILE,
+        4,
+        0o640,
+        "-rw-r-----",
+        "user",
+    )
     assert files.get_info("tree/link").symlink_target == "inner/file"
     assert files.rename("tree", "other/place").type == e2b.FileType.DIR
     assert files.exists("other/place/link") and not files.exists("tree")
@@ -55,7 +64,12 @@ def test_bad_paths_raise_what_the_sdk_documents(sandbox):
     for call in [files.read, files.list, files.get_info, lambda path: files.rename(path, "x")]:
         with pytest.raises(e2b.NotFoundException):
             call("missing")
-    for call in [lambda: files.read("/tmp"), lambda: files.read("pipe"), lambda: files.write("/tmp", bytes(2_000_000)), lambda: files.list("file")]:
+    for call in [
+        lambda: files.read("/tmp"),
+        lambda: files.read("pipe"),
+        lambda: files.write("/tmp", bytes(2_000_000)),
+        lambda: files.list("file"),
+    ]:
         with pytest.raises(e2b.InvalidArgumentException):
             call()
 
@@ -70,7 +84,9 @@ def test_metadata_stays_with_a_file_until_it_is_written_again(sandbox):
 def test_a_watch_reports_changes_below_new_directories_too(sdk, sandbox):
     events = []
     sandbox.files.make_dir("watched")
-    watch = sandbox.files.watch_dir("watched", recursive=True, include_entry=True, **({"on_event": events.append} if sdk.is_async else {}))
+    watch = sandbox.files.watch_dir(
+        "watched", recursive=True, include_entry=True, **({"on_event": events.append} if sdk.is_async else {})
+    )
 
     def saw(kind, name):
         events.extend([] if sdk.is_async else watch.get_new_events())
@@ -89,9 +105,15 @@ def test_a_watch_reports_changes_below_new_directories_too(sdk, sandbox):
 
 def test_signed_urls_need_no_token_and_give_only_what_was_signed(sdk, sandbox):
     sdk.Sandbox.create()
-    assert httpx.post(sandbox.upload_url("up.txt"), files={"file": b"uploaded"}).json()[0]["path"] == "/home/user/up.txt"
+    assert (
+        httpx.post(sandbox.upload_url("up.txt"), files={"file": b"uploaded"}).json()[0]["path"] == "/home/user/up.txt"
+    )
     url = sandbox.download_url("up.txt", use_signature_expiration=100)
     assert urllib.request.urlopen(url).read() == b"uploaded"
-    for bad in [url.replace("up.txt", "other"), sandbox.upload_url("up.txt"), sandbox.download_url("up.txt", use_signature_expiration=-100)]:
+    for bad in [
+        url.replace("up.txt", "other"),
+        sandbox.upload_url("up.txt"),
+        sandbox.download_url("up.txt", use_signature_expiration=-100),
+    ]:
         with pytest.raises(urllib.error.HTTPError, match="401"):
             urllib.request.urlopen(bad)

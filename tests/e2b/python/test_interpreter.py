@@ -22,7 +22,10 @@ def test_python_streams_keeps_state_and_shows_results(sdk):
 
     table = run("import pandas; pandas.DataFrame({'a': [1, 2], 'b': ['x', None]})").results[0]
     assert table.data == {"a": [1, 2], "b": ["x", None]} and "<table" in table.html
-    plot = run("import matplotlib.pyplot as plt; plt.plot([1, 2], [3, 4], label='up'); plt.title('Rise'); plt.xlabel('Time (s)'); plt.show()")
+    plot = run(
+        "import matplotlib.pyplot as plt; plt.plot([1, 2], [3, 4], label='up'); "
+        "plt.title('Rise'); plt.xlabel('Time (s)'); plt.show()"
+    )
     chart = plot.results[0].chart
     assert base64.b64decode(plot.results[0].png).startswith(b"\x89PNG")
     assert (chart.type, chart.title, chart.x_unit, chart.elements[0].points) == ("line", "Rise", "s", [(1, 3), (2, 4)])
@@ -44,8 +47,10 @@ def test_contexts_keep_languages_and_states_apart(sdk):
     assert run("throw new TypeError('bad')", language="javascript").error.name == "TypeError"
     assert run("const y: number = 2; y * 2", language="typescript").text == "4"
     run("x=41", language="bash")
-    assert "".join(run("echo $((x + 1)) $ONCE", language="bash", envs={"ONCE": "it's"}).logs.stdout).strip() == "42 it's"
-    assert run("test -n \"$ONCE\"", language="bash").error.value == "1"
+    assert (
+        "".join(run("echo $((x + 1)) $ONCE", language="bash", envs={"ONCE": "it's"}).logs.stdout).strip() == "42 it's"
+    )
+    assert run('test -n "$ONCE"', language="bash").error.value == "1"
 
     context = sandbox.create_code_context(cwd="/tmp")
     assert run("import os; x = os.getcwd(); x", context=context).text == "/tmp"

@@ -17,7 +17,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         if key := self.headers["Sec-WebSocket-Key"]:
             accept = base64.b64encode(hashlib.sha1((key + "258EAFA5-E914-47DA-95CA-C5AB0DC85B11").encode()).digest())
-            self.wfile.write(b"HTTP/1.1 101 Go\r\nUpgrade: websocket\r\nConnection: upgrade\r\nSec-WebSocket-Accept: %s\r\n\r\n" % accept)
+            self.wfile.write(b"HTTP/1.1 101 Go\r\nUpgrade: websocket\r\nConnection: upgrade\r\n"
+            b"Sec-WebSocket-Accept: %s\r\n\r\n" % accept)
             head = self.rfile.read(6)
             text = bytes(byte ^ head[2 + index % 4] for index, byte in enumerate(self.rfile.read(head[1] & 127)))
             self.close_connection = True
@@ -66,7 +67,11 @@ def test_private_ports_need_the_token_and_a_host_can_be_masked(sdk):
 @pytest.mark.newest
 def test_ports_can_speak_tls_or_stay_on_the_loopback(sdk):
     sandbox = sdk.Sandbox.create(network={"https_ports": [3443], "expose_localhost_ports": False})
-    out(sandbox, "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=x -keyout k -out c; cat k c > tls.pem")
+    out(
+        sandbox,
+        "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=x -keyout k -out c; "
+        "cat k c > tls.pem",
+    )
     assert httpx.get(f"https://{serve(sandbox, '0.0.0.0', 3443, 'tls.pem')}").status_code == 200
     assert httpx.get(f"https://{serve(sandbox, '127.0.0.1', 3000)}").status_code == 502
 

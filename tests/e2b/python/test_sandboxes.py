@@ -70,8 +70,15 @@ def test_lists_have_filters_and_pages(sdk):
 @newest
 def test_lists_have_an_order_a_start_and_a_template(sdk):
     first, second = sdk.Sandbox.create(), sdk.Sandbox.create()
-    assert [info.sandbox_id for info in everything(sdk.Sandbox.list(order="asc"))] == [first.sandbox_id, second.sandbox_id]
-    for query, count in [({"started_after": second.get_info().started_at}, 1), ({"template": "base"}, 2), ({"template": "x"}, 0)]:
+    assert [info.sandbox_id for info in everything(sdk.Sandbox.list(order="asc"))] == [
+        first.sandbox_id,
+        second.sandbox_id,
+    ]
+    for query, count in [
+        ({"started_after": second.get_info().started_at}, 1),
+        ({"template": "base"}, 2),
+        ({"template": "x"}, 0),
+    ]:
         assert len(everything(sdk.Sandbox.list(query=e2b.SandboxQuery(**query)))) == count
 
 
@@ -117,7 +124,9 @@ def test_a_paused_sandbox_goes_when_its_retention_ends(sdk, sandbox):
 
 def test_a_snapshot_is_a_template(sdk, name):
     sandbox = sdk.Sandbox.create(envs={"KEPT": "yes"})
-    sleeper = sandbox.commands.run("echo one > file; sudo cp file /usr/local/bin; sleep 1000", background=True, timeout=0)
+    sleeper = sandbox.commands.run(
+        "echo one > file; sudo cp file /usr/local/bin; sleep 1000", background=True, timeout=0
+    )
     eventually(lambda: sandbox.files.exists("/usr/local/bin/file"))
     snapshot = sandbox.create_snapshot(name=name)
     sandbox.files.write("file", "two")

@@ -9,7 +9,9 @@ from e2b import Template
 
 def build(sdk, template, name, **options):
     lines = []
-    return sdk.Template.build(template, name, on_build_logs=lambda entry: lines.append(entry.message), **options), "\n".join(lines)
+    return sdk.Template.build(
+        template, name, on_build_logs=lambda entry: lines.append(entry.message), **options
+    ), "\n".join(lines)
 
 
 def test_every_kind_of_step_ends_up_in_the_sandbox(sdk, name, tmp_path):
@@ -44,10 +46,14 @@ def test_every_kind_of_step_ends_up_in_the_sandbox(sdk, name, tmp_path):
     )
     assert "said so" in build(sdk, template, name)[1]
     sandbox = sdk.Sandbox.create(name)
-    script = "pwd; echo $MOTTO; echo ${PATH%%:*}; tool; python -m greet; cat /builder; curl -s localhost:3000/note; echo * node_modules/*"
+    script = (
+        "pwd; echo $MOTTO; echo ${PATH%%:*}; tool; python -m greet; cat /builder; "
+        "curl -s localhost:3000/note; echo * node_modules/*"
+    )
     assert out(sandbox, script).splitlines() == [
         *["/srv/app", 'say "hi" \\ twice', "/srv/app/bin", "tool ran", "greetings", "root", "two lines"],
-        "clone greet-1-py3-none-any.whl link node_modules note package package-lock.json package.json two node_modules/shout",
+        "clone greet-1-py3-none-any.whl link node_modules note package package-lock.json package.json two "
+        "node_modules/shout",
     ]
 
 
@@ -61,14 +67,19 @@ def test_steps_are_cached_and_templates_build_on_templates(sdk, name):
     assert stamp(Template().from_template("base").run_cmd(step)) == first
     assert stamp(Template().from_template("base").skip_cache().run_cmd(step)) != first
     last = stamp(Template().skip_cache().from_template("base").run_cmd(step))
-    assert stamp(Template().from_template(name).run_cmd("echo more >> stamp").set_ready_cmd("test -e stamp")) == last + "more\n"
+    assert (
+        stamp(Template().from_template(name).run_cmd("echo more >> stamp").set_ready_cmd("test -e stamp"))
+        == last + "more\n"
+    )
 
 
 def test_tags_name_builds(sdk, name):
     templates = sdk.Template
     assert not templates.exists(name)
     for version in ["v1", "v2"]:
-        started = templates.build_in_background(Template().from_base_image().run_cmd(f"echo -n {version} > version"), f"{name}:{version}")
+        started = templates.build_in_background(
+            Template().from_base_image().run_cmd(f"echo -n {version} > version"), f"{name}:{version}"
+        )
         eventually(lambda started=started: templates.get_build_status(started).status == "ready")
     assert templates.alias_exists(name)
     assert templates.assign_tags(f"{name}:v1", ["default", "stable"]).tags == ["default", "stable"]
@@ -103,7 +114,15 @@ def test_a_failure_names_its_step_and_its_reason(sdk, name):
         (lambda: Template().from_base_image().set_start_cmd("echo oh no; exit 2", "false"), "exited 2: oh no"),
         (lambda: Template().from_image("gabion.invalid/base"), "the server's own"),
         (lambda: Template().from_template("mcp-gateway").add_mcp_server("exa"), "was not found"),
-        (lambda: Template().from_template("devcontainer").beta_dev_container_prebuild("/x").beta_set_dev_container_start("/x"), "was not found"),
+        (
+            lambda: (
+                Template()
+                .from_template("devcontainer")
+                .beta_dev_container_prebuild("/x")
+                .beta_set_dev_container_start("/x")
+            ),
+            "was not found",
+        ),
         (lambda: Template().from_image("registry.test/x", username="name", password="made-up"), "does not support"),
         (lambda: Template().from_aws_registry("registry.test/x", "id", "made-up", "region"), "does not support"),
         (lambda: Template().from_gcp_registry("registry.test/x", {"made": "up"}), "does not support"),
@@ -113,7 +132,10 @@ def test_a_failure_names_its_step_and_its_reason(sdk, name):
 
 
 def test_an_image_is_pulled_only_with_the_operators_leave(name):
-    known = [getattr(Template(), f"from_{kind}_image", None) for kind in "alpine arch bun debian fedora node python ubuntu".split()]
+    known = [
+        getattr(Template(), f"from_{kind}_image", None)
+        for kind in "alpine arch bun debian fedora node python ubuntu".split()
+    ]
     for start in filter(None, known):
         with pytest.raises(e2b.BuildException, match="gabion serve --pull-from docker.io"):
             Template.build(start(), name)
@@ -121,11 +143,27 @@ def test_an_image_is_pulled_only_with_the_operators_leave(name):
 
 @pytest.mark.prepared
 def test_a_stored_image_gets_a_user_and_sudo(sdk, name):
-    template = Template().from_dockerfile("FROM localhost:1/debian\nENV PATH=/extra:$PATH\nRUN echo built > /note\n").apt_install
+    template = (
+        Template()
+        .from_dockerfile("FROM localhost:1/debian\nENV PATH=/extra:$PATH\nRUN echo built > /note\n")
+        .apt_install
+    )
     with pytest.raises(e2b.BuildException, match="was blocked"):
         build(sdk, template("nothing-of-that-name"), name)
     template = Template().from_dockerfile("FROM localhost:1/debian\nENV PATH=/extra:$PATH\nRUN echo built > /note\n")
-    assert "RUN echo built" in sdk.Template.to_dockerfile(template) and "localhost:1/debian" in sdk.Template.to_json(template)
+    assert "RUN echo built" in sdk.Template.to_dockerfile(template) and "localhost:1/debian" in sdk.Template.to_json(
+        template
+    )
     build(sdk, template, name)
-    script = "whoami; sudo whoami; /usr/bin/sudo whoami; cat /note; echo ${PATH%%:*}; command -v python3 || echo no tools of the host"
-    assert out(sdk.Sandbox.create(name), script).splitlines() == ["user", "root", "root", "built", "/extra", "no tools of the host"]
+    script = (
+        "whoami; sudo whoami; /usr/bin/sudo whoami; cat /note; echo ${PATH%%:*}; "
+        "command -v python3 || echo no tools of the host"
+    )
+    assert out(sdk.Sandbox.create(name), script).splitlines() == [
+        "user",
+        "root",
+        "root",
+        "built",
+        "/extra",
+        "no tools of the host",
+    ]

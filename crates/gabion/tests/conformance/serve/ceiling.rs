@@ -7,10 +7,11 @@ use crate::support::client::{Client, Sandbox};
 use crate::support::server::plan_to_run;
 use crate::support::*;
 
-/// It cannot be traced, has a timer that sends it SIGCONT each second, and uses the CPU for a minute.
-const ESCAPE: &str = "import ctypes, time
+/// The child has a tracer already, so a pause can only signal it. Its timer sends SIGCONT, and it spins for a minute.
+const ESCAPE: &str = "import ctypes, os, time
 libc, timer = ctypes.CDLL(None), ctypes.c_void_p()
-assert libc.prctl(4, 0) == 0 and libc.timer_create(1, (ctypes.c_int * 16)(0, 0, 18), ctypes.byref(timer)) == 0
+if os.fork(): time.sleep(1000)
+assert libc.ptrace(0, 0, 0, 0) == 0 and libc.timer_create(1, (ctypes.c_int * 16)(0, 0, 18), ctypes.byref(timer)) == 0
 assert libc.timer_settime(timer, 0, (ctypes.c_long * 4)(1, 0, 1, 0), None) == 0
 print(\"ready\", flush=True)
 while time.process_time() < 60: pass";
@@ -90,6 +91,8 @@ fn a_sandbox_that_undoes_its_pause_is_stopped() {
     }
     // The last of the guest's children holds the others.
     signal(*inside(&unheld).last().unwrap(), Signal::KILL);
+    // A timer could do this from inside too.
+    signal(inside(&loose)[1], Signal::KILL);
     wait_until("both are stopped", || {
         [&loose, &unheld].iter().all(|sandbox| about(sandbox)["state"] == "stopped")
     });

@@ -262,13 +262,20 @@ fn a_key_that_holds_too_much_memory_is_refused_and_the_others_are_not() {
     let (line, most) = ("POST /process.Process/SendInput", vec![b' '; 4 << 20]);
     let unfinished = |_| {
         let mut stream = greedy.inside.open(line, most.len() as u64).unwrap();
-        stream.write_all(&most[1..]).map(|()| stream).unwrap()
+        // The one that passes the limit is cut off.
+        let _ = stream.write_all(&most[1..]);
+        stream
     };
-    let held: Vec<_> = (0..64).map(unfinished).collect();
+    let mut held: Vec<_> = (0..64).map(unfinished).collect();
     let status = |sandbox: &Sandbox| {
         sandbox.inside.send(line, &most[..1 << 20]).and_then(Reply::whole).unwrap().status
     };
-    wait_until("the server has read them all", || status(&greedy) == 429);
+    wait_until("the server has read them all", || {
+        status(&greedy) == 429 || {
+            held.push(unfinished(0));
+            false
+        }
+    });
     assert_eq!(status(&modest), 404);
     drop(held);
     wait_until("they are let go", || status(&greedy) == 404);
