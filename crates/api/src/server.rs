@@ -69,11 +69,15 @@ pub struct Server {
 }
 
 fn domain_of(options: &Options, port: u16) -> Result<String> {
-    let (name, given) = split_port(options.domain.as_deref().unwrap_or(USUAL_DOMAIN));
+    let asked = options.domain.as_deref().unwrap_or(USUAL_DOMAIN);
+    let (name, given) = split_port(asked);
     let invalid = |reason: &str| {
-        Error::new(format!("--domain: `{}` is no domain: {reason}", text::escape(name)))
+        Error::new(format!("--domain: `{}` is no domain: {reason}", text::escape(asked)))
             .fix("write NAME[:PORT], such as sandboxes.example.com")
     };
+    if asked.contains('/') || name.parse::<std::net::IpAddr>().is_ok() {
+        return Err(invalid("it is a URL or an address"));
+    }
     let name = HostName::parse(name).map_err(invalid)?;
     let port = given.map_or(Ok(port), str::parse).map_err(|_| invalid("its port is not a number"))?;
     Ok(if port == 443 { name.to_string() } else { format!("{name}:{port}") })
@@ -98,6 +102,11 @@ fn prepare_base(store: &Store, ceiling: &Ceiling, progress: &dyn Progress) -> Re
                 format!("the template `base` has no {tool}; install it, or name an --image that has it");
             observe::warn("missing-tool", json!({ "message": message }));
         }
+    }
+    if library.map == gabion_base::ids::IdMap::Single {
+        let message =
+            "you have no subordinate ids, so sudo and user=\"root\" keep the one id; see `gabion doctor`";
+        observe::warn("single-id", json!({ "message": message }));
     }
     library.furnish(image, &Reference::parse(BASE_IMAGE)?).map(drop)
 }

@@ -5,10 +5,10 @@ use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use gabion_base::{Context, Error, Result, Time, tree};
+use gabion_base::{Context, Error, Result, tree};
 use gabion_policy::paths::below;
 use gabion_review::{Ledger, Settlement};
-use gabion_store::{Area, AtDeadline, Launch, Lease, Record, Stack, Store};
+use gabion_store::{Area, Launch, Lease, Record, Service, Stack, Store};
 
 use crate::config::Config;
 use crate::news::{Ask, Carried, Started};
@@ -43,13 +43,8 @@ impl Stored {
         }
         let mut config = self.unlocked_config(None)?;
         self.stop(Duration::ZERO)?;
-        // The operator may start one that the API has let run out.
         let launches = self.record.launch.iter_mut().chain([&mut config.launch]);
-        for service in
-            launches.flat_map(|launch| &mut launch.service).filter(|service| service.deadline <= Time::now())
-        {
-            service.at_deadline = AtDeadline::Nothing;
-        }
+        launches.flat_map(|launch| &mut launch.service).for_each(Service::grant_grace);
         self.come_up(config, Restart::Asked).map(Some)
     }
 

@@ -52,6 +52,14 @@ pub enum Piece {
 }
 
 impl Service {
+    /// For one that the operator wakes after its client's time has run out. It goes back to rest by itself.
+    pub fn grant_grace(&mut self) {
+        const GRACE: std::time::Duration = std::time::Duration::from_secs(300);
+        if self.owner.is_some() && self.deadline <= Time::now() {
+            (self.deadline, self.at_deadline) = (Time::now().plus(GRACE), AtDeadline::Pause);
+        }
+    }
+
     pub fn running_deadline(&self) -> Option<Time> {
         (self.at_deadline != AtDeadline::Nothing).then_some(self.deadline)
     }

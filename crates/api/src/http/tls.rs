@@ -13,6 +13,7 @@ use rcgen::{
 use rustls::ServerConfig;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
+use rustls::server::ParsedCertificate;
 use serde::{Deserialize, Serialize};
 use tokio_rustls::TlsAcceptor;
 
@@ -95,6 +96,15 @@ pub fn acceptor(
             (issue(&authority, domain).cannot("make the server's certificate")?, Some(authority.certificate))
         }
     };
+    let covers = |name: String| {
+        let parsed = ParsedCertificate::try_from(chain.first()?).ok()?;
+        Some(rustls::client::verify_server_name(&parsed, &name.try_into().ok()?).is_ok())
+    };
+    if covers(format!("api.{domain}")) == Some(false) {
+        let message =
+            format!("--tls-cert is not for *.{domain}, so clients will refuse it; give its --domain");
+        crate::observe::warn("certificate", serde_json::json!({ "message": message }));
+    }
     let builder = ServerConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()
         .cannot("set TLS up")?;

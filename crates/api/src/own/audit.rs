@@ -53,7 +53,7 @@ pub fn stream(call: &Call, id: &str) -> Outcome<Response> {
             if !lines.is_empty() && !sink.send(lines).await {
                 return;
             }
-            rounds_left -= u8::from(!has_more && !(follows && store.has_sandbox(&id)));
+            rounds_left -= u8::from(!(has_more || (follows && store.has_sandbox(&id))));
             let pause = if has_more || rounds_left == 0 { Duration::ZERO } else { POLL };
             if tokio::time::timeout(pause, sink.closed()).await.is_ok() {
                 return;

@@ -36,12 +36,15 @@ const MOST_OF_A_KEY: usize = 4;
 /// What the SDKs' `from_base_image` names.
 const VENDORS_BASE: &str = "e2bdev/base";
 
+/// How many sandboxes, and when the last.
+type Spawns = (u64, Option<Time>);
+
 pub struct Builds {
     pub since: Time,
     /// By id, each with its key and what cancels it.
     under_way: Mutex<HashMap<String, (String, Arc<Notify>)>>,
-    /// Since the server started, by key and template: how many sandboxes, and when the last.
-    spawns: Mutex<HashMap<(String, String), (u64, Option<Time>)>>,
+    /// Since the server started, by key and template.
+    spawns: Mutex<HashMap<(String, String), Spawns>>,
 }
 
 impl Default for Builds {

@@ -28,6 +28,10 @@ const MOST_OPENED: usize = 400;
 const PROFILE: &str =
     "for script in /etc/profile.d/*.sh; do\n  [ -r \"$script\" ] && . \"$script\"\ndone\nunset script\n";
 
+/// For `su` and `runuser`.
+const ONLY_ROOT_SWITCHES: &str =
+    "auth required pam_rootok.so\naccount required pam_permit.so\nsession required pam_permit.so\n";
+
 #[derive(Default)]
 struct Furniture(BTreeMap<PathBuf, (Member, Vec<u8>)>);
 
@@ -114,6 +118,7 @@ impl Furniture {
         self.file("etc/group", 0o644, format!("root:x:0:\n{USER}:x:1000:\nnogroup:x:65534:\n"));
         self.file("etc/nsswitch.conf", 0o644, "passwd: files\ngroup: files\nhosts: files dns\n");
         self.file("etc/profile", 0o644, PROFILE);
+        self.file("etc/pam.d/other", 0o644, ONLY_ROOT_SWITCHES);
         self.add_home(Ids::ORDINARY);
     }
 

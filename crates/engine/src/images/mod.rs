@@ -217,8 +217,16 @@ impl Config {
             let reaches_host =
                 self.mode().access().into_iter().chain(mounts).any(|access| access == Access::ReadWrite);
             let service = self.launch.service.as_ref();
-            let image =
-                if service.is_some() { library.images.get(name) } else { library.find_or_pull(name) }?;
+            // A client is not told which other images there are.
+            let gone = |_| {
+                Error::new("the template's image has been removed, or is damaged")
+                    .fix("build it again; for `base`, the operator restarts the server")
+            };
+            let image = if service.is_some() {
+                library.images.get(name).map_err(gone)
+            } else {
+                library.find_or_pull(name)
+            }?;
             self.image = Some(library.base(name, &image, reaches_host, service)?);
             self.runtime = image.configuration.config;
         }

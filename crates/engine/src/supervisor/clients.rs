@@ -183,12 +183,16 @@ impl Running<'_> {
             Ask::StopIfIdle => self.dismiss(client, &News::Done),
             Ask::Pause | Ask::Hold => self.pause(client, matches!(ask, Ask::Hold)),
             Ask::Resume => {
-                self.note_paused(false)?;
-                self.dismiss(client, &News::Done);
-                self.go_on_unless_held();
+                if let Some(mut service) =
+                    self.record.launch.as_ref().and_then(|launch| launch.service.clone())
+                {
+                    service.grant_grace();
+                    self.amend(service)?;
+                }
+                self.resume(client)?;
             }
             Ask::Revive(service) => match self.amend(*service)? {
-                News::Done => self.try_to_answer(client, Ask::Resume)?,
+                News::Done => self.resume(client)?,
                 other => self.dismiss(client, &other),
             },
         }

@@ -12,6 +12,8 @@ use rustix::event::EventfdFlags;
 
 use crate::limits::Resource;
 
+// Nearly all are of the large kind.
+#[allow(clippy::large_enum_variant)]
 pub(crate) enum Message {
     Network(Notice),
     /// `fatal` when nothing but ending the sandbox holds the limit.

@@ -84,6 +84,13 @@ impl Running<'_> {
         self.go_on_unless_held();
     }
 
+    pub fn resume(&mut self, client: u32) -> Result<()> {
+        self.note_paused(false)?;
+        self.dismiss(client, &News::Done);
+        self.go_on_unless_held();
+        Ok(())
+    }
+
     pub fn note_paused(&mut self, paused: bool) -> Result<()> {
         if std::mem::replace(&mut self.record.paused, paused) == paused {
             return Ok(());

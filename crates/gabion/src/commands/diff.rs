@@ -141,7 +141,12 @@ pub fn show(stored: &Stored, arguments: &arguments::Diff) -> Result<()> {
         if history.refs().is_empty() { tally.history.commits } else { history.commit_count() };
     let overview = format!(
         "{name}: {}",
-        if tally.is_empty() { "no changes".to_owned() } else { summary::describe(&tally) }
+        match tally.is_empty() {
+            true if stored.service().is_some() =>
+                format!("it has no project; for its files: GET /gabion/v1/sandboxes/{name}/diff"),
+            true => "no changes".to_owned(),
+            false => summary::describe(&tally),
+        }
     );
     if !is_terminal {
         say::line(&overview);

@@ -80,6 +80,15 @@ pub fn keys(store: &Store, command: KeysCommand) -> Result<()> {
             say::report(|out| writeln!(out, "{token}"))
         }
         KeysCommand::Set(asked) => {
+            if asked
+                .max_sandboxes
+                .or(asked.max_templates)
+                .or(asked.max_volumes)
+                .or(asked.max_secrets)
+                .is_none()
+            {
+                return Err(Error::new("no quota was given").fix("add one, such as --max-sandboxes 10"));
+            }
             keys::find(store, &asked.name).and_then(|_| set_quotas(store, &asked)).map(drop)
         }
         KeysCommand::Ls(format) => list(store, format.json),

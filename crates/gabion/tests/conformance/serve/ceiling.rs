@@ -204,3 +204,17 @@ fn a_templates_links_lead_nowhere_on_the_host() {
         assert_eq!(world.host("ls -A ~/decoy").ok(), "note\n");
     }
 }
+
+#[test]
+fn a_sandbox_that_the_operator_wakes_has_a_deadline_again() {
+    let world = World::new();
+    let server = world.serve("");
+    for (keeps_memory, waking) in [(true, "resume"), (false, "start")] {
+        let sandbox = server.api.create(json!({}));
+        sandbox.call("POST", "/pause", json!({ "memory": keeps_memory })).is(204);
+        world.gabion(&format!("{waking} {}", sandbox.id)).ok();
+        let end = sandbox.call("GET", "", "").is(200).json()["endAt"].as_str().map(gabion_base::Time::parse);
+        assert!(end.flatten().unwrap().since(gabion_base::Time::now()).as_secs() > 200);
+        assert_eq!(sandbox.run("sudo su user -c 'id -un'"), "user\n");
+    }
+}
