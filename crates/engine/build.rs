@@ -4,7 +4,7 @@
 use std::process::Command;
 
 fn main() -> std::io::Result<()> {
-    println!("cargo::rerun-if-changed=sudo/main.rs");
+    println!("cargo::rerun-if-changed=sudo");
     let variable = |name: &str| std::env::var(name).unwrap_or_default();
     let compile = |linking: &str| {
         let mut rustc = Command::new(variable("RUSTC"));

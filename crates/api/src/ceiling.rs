@@ -62,7 +62,8 @@ pub fn flag(key: Key, value: impl ToString) -> (String, String) {
 impl Ceiling {
     pub fn new(store: &Store, given: &[(Key, String)], pulls_from: &[String]) -> Result<Self> {
         let given: Vec<_> = given.iter().map(|(key, value)| flag(*key, value)).collect();
-        let ((settings, network), usual) = (served::ceiling(store, &given)?, served::default_limits(store));
+        let (settings, network) = served::ceiling(store, &given)?;
+        let usual = served::default_limits(store, &settings);
         let is_kept = |(name, _): &(String, String)| {
             ![Key::Allow, Key::Deny, Key::Timeout, Key::Image].iter().any(|key| key.name() == name)
         };

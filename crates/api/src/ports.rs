@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use gabion_base::Context;
 use gabion_engine::{Ask, News};
+use gabion_guest::protocol::Inbound;
 use gabion_jail::network::OWN_ADDRESS;
 use http_body_util::BodyExt;
 use hyper::header::{CONNECTION, COOKIE, HOST, HeaderMap, HeaderValue, UPGRADE};
@@ -16,7 +17,7 @@ use hyper_util::rt::TokioIo;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::{DigitallySignedStruct, SignatureScheme};
-use tokio::net::{TcpSocket, TcpStream};
+use tokio::net::TcpStream;
 
 use crate::http::{Failure, Outcome, Request, Response, Wire};
 use crate::keys::is_same;
@@ -71,8 +72,11 @@ fn broken(cause: impl std::fmt::Display) -> Failure {
 
 /// `None` if nothing listens. The sockets are of the sandbox's network, so they can reach nothing else.
 pub async fn dial(served: &Served, port: u16, reaches_loopback: bool) -> Outcome<Option<TcpStream>> {
-    let (mut link, News::Sockets(count)) =
-        served.ask(&Ask::Sockets(port), |error| Failure::too_many(error.message)).await?
+    let (mut link, News::Sockets(count)) = served
+        .ask(&Ask::Sockets(Inbound { port, on_loopback: reaches_loopback }), |error| {
+            Failure::too_many(error.message)
+        })
+        .await?
     else {
         return Err(Failure::gone());
     };
@@ -80,9 +84,10 @@ pub async fn dial(served: &Served, port: u16, reaches_loopback: bool) -> Outcome
     for address in
         if reaches_loopback { loopback.to_vec() } else { vec![OWN_ADDRESS.into()] }.into_iter().take(count)
     {
-        let socket =
-            TcpSocket::from_std_stream(link.descriptor().cannot("get a socket of the sandbox's")?.into());
-        if let Ok(Ok(stream)) = tokio::time::timeout(PATIENCE, socket.connect((address, port).into())).await {
+        let socket = link.descriptor().cannot("get a socket of the sandbox's")?;
+        if let Ok(Ok(stream)) =
+            tokio::time::timeout(PATIENCE, gabion_net::connect_inside(socket, (address, port).into())).await
+        {
             let _ = stream.set_nodelay(true);
             return Ok(Some(stream));
         }

@@ -82,6 +82,10 @@ impl Channel {
         self.write(SendFlags::empty())
     }
 
+    pub fn post_with<T: Serialize>(&mut self, message: &T, descriptors: Vec<OwnedFd>) -> io::Result<()> {
+        self.queue(message, descriptors).and_then(|()| self.flush())
+    }
+
     /// Sends what fits now. [`Self::flush`] sends the rest.
     pub fn post<T: Serialize>(&mut self, message: &T) -> io::Result<()> {
         self.queue(message, Vec::new())?;

@@ -36,7 +36,7 @@ impl Confined {
     pub fn open(&self, path: &Path, flags: OFlags, mode: u32) -> Result<OwnedFd> {
         const MOST_RACES: usize = 64;
         let within = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
-        let open = |_| fs::openat2(&self.0, path, flags | OFlags::CLOEXEC, Mode::from_raw_mode(mode), within);
+        let open = |_| tree::open_inside(self.0.as_fd(), path, flags, Mode::from_raw_mode(mode), within);
         (0..MOST_RACES)
             .map(open)
             .find(|opened| !matches!(opened, Err(Errno::AGAIN)))

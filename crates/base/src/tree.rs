@@ -8,6 +8,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags, RawDir, ResolveFlags, Stat};
 use rustix::io::{Errno, Result};
@@ -24,7 +25,29 @@ pub fn open_root(path: &Path) -> Result<OwnedFd> {
 pub fn open(root: impl AsFd, path: impl AsRef<Path>, flags: OFlags) -> Result<OwnedFd> {
     let path = Some(path.as_ref()).filter(|path| !path.as_os_str().is_empty()).unwrap_or(Path::new("."));
     let confined = ResolveFlags::BENEATH | ResolveFlags::NO_SYMLINKS;
-    fs::openat2(root, path, flags | OFlags::CLOEXEC, Mode::empty(), confined)
+    open_inside(root.as_fd(), path, flags, Mode::empty(), confined)
+}
+
+static LACKS_OPENAT2: AtomicBool = AtomicBool::new(false);
+
+/// For a guest on gVisor. There paths are resolved as usual, and all that they can lead to is the sandbox's own.
+pub fn do_without_openat2() {
+    LACKS_OPENAT2.store(true, Ordering::Relaxed);
+}
+
+/// `openat2`, for code that a guest runs too.
+pub fn open_inside(
+    root: BorrowedFd<'_>,
+    path: &Path,
+    flags: OFlags,
+    mode: Mode,
+    how: ResolveFlags,
+) -> Result<OwnedFd> {
+    if !LACKS_OPENAT2.load(Ordering::Relaxed) {
+        return fs::openat2(root, path, flags | OFlags::CLOEXEC, mode, how);
+    }
+    let last = if how.contains(ResolveFlags::NO_SYMLINKS) { OFlags::NOFOLLOW } else { OFlags::empty() };
+    fs::openat(root, path, flags | last | OFlags::CLOEXEC, mode)
 }
 
 pub fn open_dir(root: impl AsFd, path: impl AsRef<Path>) -> Result<OwnedFd> {

@@ -12,8 +12,8 @@ use gabion_jail::mount_table::MountTable;
 use gabion_jail::{Identity, sys};
 use gabion_net::Secret;
 use gabion_policy::paths::{Anchors, is_within, normalize};
-use gabion_policy::{Key, Settings, Source, WorkspaceMode, agent, file};
-use gabion_store::{Base, Launch, Place, Record, Service, Store};
+use gabion_policy::{Isolation, Key, Settings, Source, VmAccel, WorkspaceMode, agent, file};
+use gabion_store::{Base, Launch, Place, Record, Saved, Service, Store};
 use gabion_tiers::view::{Additions, Past, Request, kept_names, kept_variables};
 
 use crate::agents::{self, Agent};
@@ -177,6 +177,7 @@ impl Config {
             .fix("change gabion.toml or config.toml back, or run `gabion trust` if the file has changed"));
         }
         config.settings.workspace_mode = Some(record.workspace_mode);
+        config.keep_tier(record.isolation, record.vm_accel);
         config.settings.publish.retain(|_| !launch.is_fork);
         config.image = record.image.clone();
         config.has_carried = true;
@@ -245,6 +246,39 @@ impl Config {
         Ok(Self { workspace, home, private, is_named: true, ..Self::default() })
     }
 
+    pub fn isolation(&self) -> Isolation {
+        self.settings.isolation.unwrap_or_default()
+    }
+
+    pub(crate) fn has_flag(&self, key: Key) -> bool {
+        self.launch.flags.iter().any(|(name, _)| name == key.name())
+    }
+
+    /// For files that were written behind these walls. Only a flag gives them weaker ones.
+    pub(crate) fn keep_tier(&mut self, isolation: Isolation, accel: VmAccel) {
+        if !self.has_flag(Key::Isolation) {
+            self.settings.isolation = Some(self.isolation().max(isolation));
+        }
+        if !self.has_flag(Key::VmAccel) && isolation == Isolation::Microvm {
+            self.settings.vm_accel = Some(accel);
+        }
+    }
+
+    /// The same for a snapshot, whose memory also needs the limits that it had.
+    pub(crate) fn follow(&mut self, saved: &Saved) -> Result<()> {
+        self.keep_tier(saved.isolation, saved.vm_accel);
+        for (name, value) in
+            saved.memory.iter().flat_map(|memory| &memory.limits).filter(|_| self.launch.service.is_none())
+        {
+            let key = Key::named(name)?;
+            if !self.has_flag(key) {
+                self.settings.set(key, value, Anchors { base: &self.workspace, home: &self.home })?;
+                self.launch.flags.push((name.clone(), value.clone()));
+            }
+        }
+        Ok(())
+    }
+
     pub fn mode(&self) -> WorkspaceMode {
         self.settings.workspace_mode.unwrap_or_default()
     }
@@ -270,6 +304,7 @@ impl Config {
             past,
             image: self.image.as_ref(),
             additions,
+            own_sudo: crate::images::SUDO,
             authority,
         }
     }

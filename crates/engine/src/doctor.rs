@@ -119,6 +119,7 @@ fn trial(store: &Store) -> Result<Started> {
                 stdio: Stdio::default(),
                 afterwards: Afterwards::Remove,
                 past: Past::None,
+                memory: None,
             },
         )?;
         let mut started = None;

@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use gabion_base::{Error, Result};
 use gabion_jail::cgroup::{Backend, Cgroup, Controller};
-use gabion_policy::Settings;
 use gabion_policy::units::{MIB, show_cpus, show_duration, show_size};
+use gabion_policy::{Isolation, Settings};
+use gabion_tiers::machine::USUAL_VM_MEMORY;
 use serde::{Deserialize, Serialize};
 
 pub(crate) const UNATTENDED_TIMEOUT: Duration = Duration::from_secs(3600);
@@ -40,6 +41,8 @@ pub enum Enforcement {
     Polling,
     /// For CPU without a cgroup.
     Priority,
+    /// For memory without a cgroup, too.
+    Machine,
 }
 
 impl Enforcement {
@@ -52,6 +55,7 @@ impl Enforcement {
             Self::Supervisor => "the supervisor",
             Self::Polling => "polling",
             Self::Priority => "low priority alone",
+            Self::Machine => "the microVM's size",
         }
     }
 
@@ -96,8 +100,9 @@ impl Limits {
 
     pub fn new(settings: &Settings, state: &Path, timeout: Option<Duration>) -> Self {
         let default = Self::of_host(state);
+        let most = if settings.isolation == Some(Isolation::Microvm) { USUAL_VM_MEMORY } else { u64::MAX };
         Self {
-            memory: settings.memory.unwrap_or(default.memory),
+            memory: settings.memory.unwrap_or(default.memory.min(most)),
             cpus: settings.cpus.unwrap_or(default.cpus),
             pids: settings.pids.unwrap_or(default.pids),
             disk: settings.disk.unwrap_or(default.disk),
@@ -116,9 +121,18 @@ impl Limits {
     }
 
     /// What enforces each limit. One that was asked for and that nothing can enforce is an error.
-    pub fn enforcement(&self, settings: &Settings, cgroup: &Cgroup) -> Result<Vec<Limit>> {
+    pub fn enforcement(
+        &self,
+        settings: &Settings,
+        cgroup: &Cgroup,
+        isolation: Isolation,
+    ) -> Result<Vec<Limit>> {
         let fallbacks = [
-            (Enforcement::Polling, settings.memory),
+            if isolation == Isolation::Microvm {
+                (Enforcement::Machine, None)
+            } else {
+                (Enforcement::Polling, settings.memory)
+            },
             (Enforcement::Priority, settings.cpus),
             (Enforcement::Rlimit, None),
         ];

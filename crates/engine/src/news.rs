@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use std::time::Duration;
 
 use gabion_base::{Error, Time, raw};
-use gabion_guest::protocol::{Control, Report, Stdio, Work};
+use gabion_guest::protocol::{Control, Inbound, Report, Stdio, Work};
 use gabion_jail::cgroup::Backend;
 use gabion_review::Tally;
 use gabion_store::{Place, Service};
@@ -42,9 +42,11 @@ pub enum Ask {
     /// For a command that the client is not attached to.
     Steer(u32, Control),
     /// Unconnected sockets of the sandbox's network, with which the client will reach this port.
-    Sockets(u16),
+    Sockets(Inbound),
     /// Resumes it with a new deadline, so that it never runs without one.
     Revive(Box<Service>),
+    /// Of one that another client holds.
+    SaveMemory,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -137,6 +139,8 @@ pub struct Started {
     pub agents: Vec<String>,
     /// The git directory that is shared from outside the project.
     pub outer_git: Option<String>,
+    /// Why it has only the files of what it was started from, and not the processes.
+    pub lost_memory: Option<Error>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

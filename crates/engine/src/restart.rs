@@ -79,6 +79,16 @@ impl Stored {
 
     /// The caller has it locked.
     pub(crate) fn come_up(&mut self, config: Config, restart: Restart) -> Result<(Run, Started)> {
+        self.come_up_with(config, restart, None)
+    }
+
+    /// With the processes that are saved in the layer `memory`.
+    pub(crate) fn come_up_with(
+        &mut self,
+        config: Config,
+        restart: Restart,
+        memory: Option<String>,
+    ) -> Result<(Run, Started)> {
         gabion_jail::reach_own_files(self.store.has_had_images())?;
         let keeps_base = restart.keeps_base(&self.record);
         let known = Ledger::load(self.subject())?.repositories(&self.record);
@@ -96,10 +106,11 @@ impl Stored {
         let record = Record { repositories: known, ..self.record.clone() };
         let directory = record.launch.as_ref().and_then(|launch| Some(launch.workdir.clone()?.0));
         let past = Past::Own { record: Box::new(record), repositories, restart };
-        let run = Run::lasting(config, Some(self.sandbox.name.clone()), directory, past);
+        let mut run =
+            Run { memory, ..Run::lasting(config, Some(self.sandbox.name.clone()), directory, past) };
         self.sandbox.unlock();
         self.is_locked_here = false;
-        let (channel, started) = start_held(&self.store, &run)?;
+        let (channel, started) = start_held(&self.store, &mut run)?;
         self.hold = Some(channel).filter(|_| restart == Restart::Brief);
         self.reload().map(|()| (run, started))
     }

@@ -8,13 +8,17 @@ use gabion_base::{Context, Error, Result, Time, text, tree};
 use gabion_image::Progress;
 use gabion_jail::Identity;
 use gabion_jail::mount_table::MountTable;
-use gabion_policy::WorkspaceMode;
+use gabion_policy::{Isolation, WorkspaceMode};
 use gabion_store::{
-    Area, Base, Copies, Lease, Method, Part, Place, ProjectCopy, Record, Repository, Saved, Stack, Store,
+    Area, Base, Copies, Lease, Memory, Method, Part, Place, ProjectCopy, Record, Repository, Saved, Stack,
+    Store,
 };
 use gabion_tiers::view::{self, Role, View};
+use serde::{Deserialize, Serialize};
 
 use crate::config::Config;
+use crate::limits::{Limit, Resource};
+use crate::news::{Ask, Started};
 use crate::prune::collect_layers;
 use crate::restart::leave_out_of_layers;
 use crate::sandboxes::{State, Stored};
@@ -26,17 +30,34 @@ const TICK: Duration = Duration::from_millis(11);
 /// For each area, the layer of its last capture and what is in it.
 type Captures = BTreeMap<Place, (String, Copies)>;
 
+/// What becomes of the processes of a sandbox that has a kernel of its own.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Processes {
+    Dropped,
+    KeptIfPossible,
+    Kept,
+}
+
+/// With the reason why its processes could not be saved too.
+pub type Taken = (Saved, Option<Error>);
+
 impl Stored {
-    pub fn snapshot(&mut self, name: &str, with_project: bool, may_replace: bool) -> Result<Saved> {
+    pub fn snapshot(
+        &mut self,
+        name: &str,
+        with_project: bool,
+        may_replace: bool,
+        processes: Processes,
+    ) -> Result<Taken> {
         let store = self.store.clone();
         store.check_snapshot_name(name, may_replace)?;
         let lease = store.lease_layers()?;
-        let saved = self.save(&lease).and_then(|(saved, resumed)| {
+        let saved = self.save(&lease, processes).and_then(|((saved, loss), resumed)| {
             let saved = if with_project { self.take_in_project(&lease, saved)? } else { saved };
             let saved = Saved { name: Some(name.to_owned()), ..saved };
             store.save_snapshot(name, &saved, may_replace)?;
             resumed
-                .map(|()| saved)
+                .map(|()| (saved, loss))
                 .map_err(|error| error.at(format!("{name} is saved, but its source is stopped")))
         });
         drop(lease);
@@ -47,7 +68,11 @@ impl Stored {
     }
 
     /// Starts a lasting sandbox for each of `names`, with this one's files and flags.
-    pub fn fork(&mut self, names: Vec<Option<String>>, mut on_start: impl FnMut(&Run, &str)) -> Result<()> {
+    pub fn fork(
+        &mut self,
+        names: Vec<Option<String>>,
+        mut on_start: impl FnMut(&Run, &Started),
+    ) -> Result<()> {
         let store = self.store.clone();
         for name in names.iter().flatten() {
             store.check_free(name)?;
@@ -59,27 +84,28 @@ impl Stored {
         config.disown();
         let directory = self.record.launch.as_ref().and_then(|launch| Some(launch.workdir.clone()?.0));
         let lease = store.lease_layers()?;
-        let saved = self.save_for_forks(&lease)?;
+        let (saved, loss) = self.save_for_forks(&lease)?;
         let mut run = Run::lasting(config, None, directory, Past::Saved(Box::new(saved)));
         for name in names {
             run.name = name;
-            let started = start_lasting(&store, &run)?;
+            let mut started = start_lasting(&store, &mut run)?;
+            started.lost_memory = started.lost_memory.or(loss.clone());
             self.log("forked", Some(started.name.clone()));
-            on_start(&run, &started.name);
+            on_start(&run, &started);
         }
         Ok(())
     }
 
-    pub(crate) fn save_for_forks(&mut self, lease: &Lease) -> Result<Saved> {
-        let (saved, resumed) = self.save(lease)?;
+    pub(crate) fn save_for_forks(&mut self, lease: &Lease) -> Result<Taken> {
+        let (saved, resumed) = self.save(lease, Processes::KeptIfPossible)?;
         resumed?;
         self.busy = None;
         rustix::fs::syncfs(&self.sandbox).cannot_on("sync", self.sandbox.path()).map(|()| saved)
     }
 
     /// Throws its files away for those of a snapshot, or with none for those that it was created with. It is
-    /// running afterwards if it was before.
-    pub fn go_back(&mut self, snapshot: Option<&str>) -> Result<()> {
+    /// running afterwards if it was before, with the snapshot's processes. Returns why it lacks those, if it does.
+    pub fn go_back(&mut self, snapshot: Option<&str>) -> Result<Option<Error>> {
         let store = self.store.clone();
         self.occupy()?;
         let lease = store.lease_layers()?;
@@ -129,24 +155,66 @@ impl Stored {
         self.record = record;
         self.log(if snapshot.is_some() { "rolled-back" } else { "reset" }, snapshot.map(str::to_owned));
         self.sandbox.tidy(&self.record);
+        let memory = saved.memory.map(|memory| memory.layer);
+        let started = config.map(|config| self.come_up_with(config, Restart::Asked, memory)).transpose();
         drop(lease);
         collect_layers(&store);
-        config.map_or(Ok(()), |config| self.come_up(config, Restart::Asked).map(drop))
+        Ok(started?.and_then(|(_, started)| started.lost_memory))
     }
 
     /// A stopped or idle sandbox gives its directories up as layers. One that is at work is copied. Also
     /// returns whether an idle one came back up.
-    fn save(&mut self, lease: &Lease) -> Result<(Saved, Result<()>)> {
+    fn save(&mut self, lease: &Lease, processes: Processes) -> Result<(Taken, Result<()>)> {
         let idle = self.stop_if_idle()?;
         self.hold_still()?;
-        let saved = if self.hold.is_some() { self.capture(lease) } else { self.freeze(lease) };
+        let has_memory = self.hold.is_some()
+            && self.record.isolation != Isolation::Process
+            && processes != Processes::Dropped;
+        // First, since gVisor writes out what it has cached as it saves.
+        let saved = match has_memory.then(|| self.save_memory(lease)).transpose() {
+            Err(loss) if processes == Processes::Kept => Err(loss.at("cannot save its processes")),
+            memory => {
+                let files = if self.hold.is_some() { self.capture(lease) } else { self.freeze(lease) };
+                files.map(|files| (Saved { memory: memory.clone().ok().flatten(), ..files }, memory.err()))
+            }
+        };
         self.hold = None;
         let resumed = idle.map_or(Ok(()), |config| self.come_up(config, Restart::Unnoticed).map(drop));
         saved.map(|saved| (saved, resumed))
     }
 
+    fn save_memory(&self, lease: &Lease) -> Result<Memory> {
+        let is_fixed = |limit: &&Limit| matches!(limit.resource, Resource::Memory | Resource::Pids);
+        let is_asked = |limit: &&Limit| {
+            self.launch()
+                .is_ok_and(|launch| launch.flags.iter().any(|(name, _)| name == limit.resource.name()))
+        };
+        let status = self.status()?.ok_or_else(|| self.not_running())?;
+        let limits = status
+            .limits
+            .iter()
+            .filter(is_fixed)
+            .filter(is_asked)
+            .map(|limit| (limit.resource.name().to_owned(), limit.value.clone()))
+            .collect();
+        let written = tree::open_dir(&self.sandbox, gabion_store::MEMORY).cannot("save its memory")?;
+        let saved = self.ask(&Ask::SaveMemory).and_then(|answer| answer.ok_or_else(|| self.not_running()));
+        let names =
+            tree::entries(&written).unwrap_or_default().into_iter().map(|(name, _)| name).collect::<Vec<_>>();
+        let layer = saved.and_then(|_| {
+            self.store.make_layer(lease, |layer| {
+                // The VMM and the relay may be another user.
+                rustix::fs::fchmod(layer, rustix::fs::Mode::from_raw_mode(0o755))?;
+                Ok(names.iter().try_for_each(|name| rustix::fs::renameat(&written, name, layer, name))?)
+            })
+        });
+        names.iter().for_each(|name| _ = tree::remove(&written, name));
+        layer.map(|layer| Memory { layer, limits })
+    }
+
     fn saved(&self, lease: &Lease, mut areas: Vec<Area>, repositories: Vec<Repository>) -> Result<Saved> {
-        let Record { workspace, workspace_mode, project, image, .. } = self.record.clone();
+        let Record { workspace, workspace_mode, project, image, isolation, vm_accel, .. } =
+            self.record.clone();
         let keep = |ledger: Vec<u8>| self.store.keep_file(lease, |path| std::fs::write(path, ledger));
         // A copy of the project keeps its survey.
         let ledger =
@@ -165,6 +233,9 @@ impl Stored {
             ledger,
             project,
             image,
+            isolation,
+            vm_accel,
+            memory: None,
         })
     }
 

@@ -33,7 +33,19 @@ impl Progress for Silence {
 }
 
 pub(crate) fn narrowing_part(user: Settings) -> Settings {
-    let Settings { deny, mirrors, insecure_registries, layer_limit, memory, cpus, pids, disk, .. } = user;
+    let Settings {
+        deny,
+        mirrors,
+        insecure_registries,
+        layer_limit,
+        memory,
+        cpus,
+        pids,
+        disk,
+        isolation,
+        vm_accel,
+        ..
+    } = user;
     let workspace_mode = Some(WorkspaceMode::None);
     Settings {
         deny,
@@ -44,6 +56,8 @@ pub(crate) fn narrowing_part(user: Settings) -> Settings {
         cpus,
         pids,
         disk,
+        isolation,
+        vm_accel,
         workspace_mode,
         ..Settings::default()
     }
@@ -62,8 +76,9 @@ pub fn ceiling(store: &Store, flags: &[(String, String)]) -> Result<(Settings, N
     Ok((config.settings, policy))
 }
 
-pub fn default_limits(store: &Store) -> Settings {
-    crate::limits::defaults(store.path())
+pub fn default_limits(store: &Store, settings: &Settings) -> Settings {
+    let memory = crate::limits::Limits::new(settings, store.path(), None).memory;
+    Settings { memory: Some(memory), ..crate::limits::defaults(store.path()) }
 }
 
 /// Adds what the client asked for. A header whose secret has been destroyed is left out.
@@ -121,7 +136,7 @@ fn start(store: &Store, Order { name, flags, service }: Order, saved: Option<Sav
     let mut config = Config::load_for(store, &selection(store, &flags, service)?, store.serve_path())?;
     config.choose_image(store, saved.as_ref(), &Silence)?;
     let past = saved.map_or(Past::None, |saved| Past::Saved(Box::new(saved)));
-    start_lasting(store, &Run::lasting(config, Some(name), None, past)).map(drop)
+    start_lasting(store, &mut Run::lasting(config, Some(name), None, past)).map(drop)
 }
 
 impl Stored {
@@ -164,7 +179,7 @@ impl Stored {
     pub fn fork_for(&mut self, orders: Vec<Order>) -> Result<Vec<Option<Error>>> {
         let store = self.store.clone();
         let lease = store.lease_layers()?;
-        let saved = self.save_for_forks(&lease)?;
+        let (saved, _) = self.save_for_forks(&lease)?;
         let fork = |order: Order| {
             let name = order.name.clone();
             start(&store, order, Some(saved.clone())).map(|()| self.log("forked", Some(name))).err()

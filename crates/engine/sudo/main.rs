@@ -1,6 +1,9 @@
 //! The `sudo` of a served sandbox, whose user may be root with no password. The host's own cannot work inside, and
 //! an image may have none. `build.rs` compiles it apart, so that it is small and static.
 
+#[allow(unsafe_code)]
+mod elevate;
+
 use std::ffi::OsString;
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
@@ -120,5 +123,8 @@ fn run() -> Result<(), String> {
 }
 
 fn main() -> ExitCode {
+    if let Some(status) = elevate::through_guest() {
+        return status;
+    }
     run().map_err(|reason| eprintln!("sudo: {reason}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }

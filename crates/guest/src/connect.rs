@@ -4,15 +4,19 @@
 //! one connection, and hands the far end out. The sandbox has no route, so a call that slips past this
 //! reaches nothing.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream};
-use std::os::fd::OwnedFd;
+use std::fs::File;
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream, UdpSocket};
+use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
-use gabion_jail::network::{OWN_ADDRESS, RESOLVER};
+use gabion_jail::network::{NAME_RANGE, OWN_ADDRESS, RESOLVER};
 use rustix::event::PollFlags;
 use rustix::fs::OFlags;
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
+
+use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 use crate::caller::{Caller, descriptor_of};
 use crate::protocol::HostPort;
@@ -22,6 +26,8 @@ pub struct Attempt {
     pub address: SocketAddr,
     pub blocking: bool,
     socket: OwnedFd,
+    /// That of the caller, where there can be several.
+    network: Option<File>,
 }
 
 /// The attempt, unless it stays inside the sandbox or is not TCP.
@@ -31,6 +37,7 @@ pub fn inspect(
     address: u64,
     length: u32,
     host_ports: &[HostPort],
+    may_be_contained: bool,
 ) -> Option<Attempt> {
     let address = parse_address(&caller.bytes(address, length.min(24) as usize).ok()?)?;
     let ip = address.ip().to_canonical();
@@ -38,7 +45,7 @@ pub fn inspect(
     let is_inside = ip.is_loopback() || ip.is_unspecified() || ip == OWN_ADDRESS;
     let is_hosts =
         ip != OWN_ADDRESS && [None, Some(ip)].iter().any(|at| host_ports.contains(&(*at, address.port())));
-    if is_inside && !is_resolver && !is_hosts {
+    if (is_inside && !is_resolver && !is_hosts) || (may_be_contained && !is_inside && is_on_a_bridge(ip)) {
         return None;
     }
     let (pid, _) = caller.lineage();
@@ -48,10 +55,29 @@ pub fn inspect(
         && sockopt::socket_domain(&socket) == Ok(family)
         && net::getpeername(&socket).is_err();
     let blocking = !rustix::fs::fcntl_getfl(&socket).ok()?.contains(OFlags::NONBLOCK);
-    is_new_stream.then_some(Attempt { pid, address, blocking, socket })
+    let network = may_be_contained.then(|| File::open(caller.proc("ns/net")).ok()).flatten();
+    is_new_stream.then_some(Attempt { pid, address, blocking, socket, network })
 }
 
-fn parse_address(bytes: &[u8]) -> Option<SocketAddr> {
+/// There is no default route, so any other that leads somewhere is for a network of the sandbox's own making.
+fn is_on_a_bridge(ip: IpAddr) -> bool {
+    let is_name =
+        matches!(ip, IpAddr::V4(ip) if (u32::from(ip) ^ u32::from(NAME_RANGE.0)) >> (32 - NAME_RANGE.1) == 0);
+    let any: IpAddr = if ip.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    !is_name && UdpSocket::bind((any, 0)).and_then(|probe| probe.connect((ip, 9))).is_ok()
+}
+
+fn in_network<T>(network: Option<&File>, work: impl FnOnce() -> io::Result<T>) -> io::Result<T> {
+    let Some(network) = network else { return work() };
+    let enter = |network: &File| move_into_link_name_space(network.as_fd(), Some(LinkNameSpaceType::Network));
+    let own = File::open("/proc/self/ns/net")?;
+    enter(network)?;
+    let outcome = work();
+    enter(&own)?;
+    outcome
+}
+
+pub fn parse_address(bytes: &[u8]) -> Option<SocketAddr> {
     let ([family @ .., high, low], rest) = bytes.split_first_chunk::<4>()?;
     let ip = match i32::from(u16::from_ne_bytes(*family)) {
         libc::AF_INET => IpAddr::from(*rest.first_chunk::<4>()?),
@@ -63,7 +89,7 @@ fn parse_address(bytes: &[u8]) -> Option<SocketAddr> {
 
 impl Attempt {
     /// Returns the far end of the connection, and what the workload's call should return.
-    pub fn complete(self) -> std::io::Result<(TcpStream, Result<(), Errno>)> {
+    pub fn complete(self) -> io::Result<(TcpStream, Result<(), Errno>)> {
         const PATIENCE: Duration = Duration::from_millis(200);
         let loopback: IpAddr = match self.address.ip() {
             IpAddr::V4(_) => Ipv4Addr::LOCALHOST.into(),
@@ -71,8 +97,9 @@ impl Attempt {
             IpAddr::V6(_) => Ipv6Addr::LOCALHOST.into(),
         };
         // The real port is left free for the workload's servers. The address is kept where it is local.
-        let listener =
-            TcpListener::bind((self.address.ip(), 0)).or_else(|_| TcpListener::bind((loopback, 0)))?;
+        let listen =
+            || TcpListener::bind((self.address.ip(), 0)).or_else(|_| TcpListener::bind((loopback, 0)));
+        let listener = in_network(self.network.as_ref(), listen)?;
         let result = net::connect(&self.socket, &listener.local_addr()?);
         if let Err(errno) = result
             && errno != Errno::INPROGRESS
@@ -81,10 +108,8 @@ impl Attempt {
         }
         let own = SocketAddr::try_from(net::getsockname(&self.socket)?)?;
         loop {
-            let [ready] = gabion_base::channel::wait(
-                [Some((std::os::fd::AsFd::as_fd(&listener), PollFlags::IN))],
-                Some(PATIENCE),
-            )?;
+            let [ready] =
+                gabion_base::channel::wait([Some((listener.as_fd(), PollFlags::IN))], Some(PATIENCE))?;
             if ready.is_empty() {
                 return Err(Errno::TIMEDOUT.into());
             }

@@ -5,9 +5,10 @@
 //! could appear in between and run unrecorded.
 
 use std::ffi::OsString;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{self, Access, AtFlags, FileType};
+use rustix::fs::{self, Access, AtFlags, FileType, Mode, OFlags, ResolveFlags, StatxFlags};
 use rustix::io::{Errno, Result};
 
 use crate::caller::Caller;
@@ -17,7 +18,12 @@ use crate::protocol::Exec;
 const MAX_ARGUMENT_BYTES: usize = 256 * 1024;
 
 /// The record of an `exec` that may go ahead, or the error to fail it with.
-pub fn inspect(mut caller: Caller, (fd, path): (i32, u64), argv: u64) -> Result<Exec> {
+pub fn inspect(
+    mut caller: Caller,
+    (fd, path): (i32, u64),
+    argv: u64,
+    may_be_contained: bool,
+) -> Result<Exec> {
     let mut program = caller.path(path)?;
     if program.as_os_str().is_empty() {
         if fd == libc::AT_FDCWD {
@@ -25,7 +31,10 @@ pub fn inspect(mut caller: Caller, (fd, path): (i32, u64), argv: u64) -> Result<
         }
         program = std::fs::read_link(caller.directory_link(fd)).map_err(|_| Errno::BADF)?;
     } else {
-        check_runnable(&caller, fd, &program)?;
+        match may_be_contained.then(|| own_root(&caller)).flatten() {
+            Some(root) => check_present(&root, &program)?,
+            None => check_runnable(&caller, fd, &program)?,
+        }
         if program.is_relative() && fd != libc::AT_FDCWD {
             program = std::fs::read_link(caller.directory_link(fd)).unwrap_or_default().join(program);
         }
@@ -34,6 +43,27 @@ pub fn inspect(mut caller: Caller, (fd, path): (i32, u64), argv: u64) -> Result<
     let (pid, parent) = caller.lineage();
     let directory = std::fs::read_link(caller.proc("cwd")).unwrap_or_default();
     Ok(Exec { pid, parent, program, argv, truncated, directory })
+}
+
+/// The root of a caller that is in a container.
+fn own_root(caller: &Caller) -> Option<OwnedFd> {
+    let root = fs::open(caller.proc("root"), OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).ok()?;
+    let identify = |dir, path| {
+        let about = fs::statx(dir, path, AtFlags::EMPTY_PATH, StatxFlags::MNT_ID | StatxFlags::INO).ok()?;
+        Some((about.stx_mnt_id, about.stx_ino))
+    };
+    (identify(root.as_fd(), "") != identify(fs::CWD, "/")).then_some(root)
+}
+
+/// In doubt the call is recorded, and left to the kernel.
+fn check_present(root: &OwnedFd, program: &Path) -> Result<()> {
+    if program.is_relative() || ["/proc", "/dev"].iter().any(|own| program.starts_with(own)) {
+        return Ok(());
+    }
+    match fs::openat2(root, program, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::IN_ROOT) {
+        Err(Errno::NOENT) => Err(Errno::NOENT),
+        _ => Ok(()),
+    }
 }
 
 fn check_runnable(caller: &Caller, fd: i32, program: &Path) -> Result<()> {

@@ -1,19 +1,22 @@
 //! PID 1 of a sandbox. It runs commands, owns their terminals, and sees their `exec`, `connect`, `rename`
 //! and `fallocate` calls before the kernel does. The host treats all that it says as untrusted.
 
-mod caller;
+pub mod caller;
 pub mod calls;
-mod connect;
+pub mod connect;
+mod docker;
 mod exec;
 mod files;
 mod pause;
-mod processes;
+pub mod processes;
 pub mod protocol;
-mod rename;
+pub mod rename;
 mod running;
 mod serve;
+mod set_id;
 mod spawn;
 mod streams;
 mod user;
 
 pub use serve::main;
+pub use spawn::OWN_TERMINAL;

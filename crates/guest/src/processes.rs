@@ -2,9 +2,11 @@
 //!
 //! A job's mark is its limit on file locks, which the kernel ignores and every child inherits.
 
+use std::collections::HashSet;
 use std::path::Path;
 
 use gabion_base::tree;
+use gabion_jail::Kernel;
 use rustix::process::{self, Pid, Resource, Rlimit, Signal};
 
 /// The numbers in a directory of `/proc`.
@@ -18,27 +20,42 @@ pub fn others() -> impl Iterator<Item = Pid> {
     numbers_in("/proc").into_iter().filter(|pid| !pid.is_init() && *pid != process::getpid())
 }
 
-fn mark_of(job: u32) -> u64 {
-    process::getrlimit(Resource::Locks).maximum.unwrap_or(1 << 40).saturating_sub(job.into())
+/// With its line in `/proc`.
+fn marker(kernel: Kernel) -> (Resource, &'static str) {
+    // gVisor lets nobody set the other, and ignores this one as Linux does.
+    if kernel == Kernel::Gvisor {
+        (Resource::Rss, "Max resident set")
+    } else {
+        (Resource::Locks, "Max file locks")
+    }
 }
 
-pub fn mark_self(job: u32) -> rustix::io::Result<()> {
-    let mark = Some(mark_of(job));
-    process::setrlimit(Resource::Locks, Rlimit { current: mark, maximum: mark })
+fn first_mark(kernel: Kernel) -> u64 {
+    process::getrlimit(marker(kernel).0).maximum.unwrap_or(1 << 40)
 }
 
-pub fn kill_marked(job: u32) {
+pub(crate) fn mark_self(job: u32, kernel: Kernel) -> rustix::io::Result<()> {
+    let mark = Some(first_mark(kernel).saturating_sub(job.into()));
+    process::setrlimit(marker(kernel).0, Rlimit { current: mark, maximum: mark })
+}
+
+pub(crate) fn job_of(pid: Pid, kernel: Kernel) -> Option<u32> {
+    let limits = std::fs::read_to_string(format!("/proc/{}/limits", pid.as_raw_nonzero())).ok()?;
+    let mark =
+        limits.lines().find_map(|line| line.strip_prefix(marker(kernel).1))?.split_whitespace().nth(1)?;
+    first_mark(kernel).checked_sub(mark.parse().ok()?)?.try_into().ok()
+}
+
+pub(crate) fn jobs_alive(kernel: Kernel) -> HashSet<u32> {
+    others().filter_map(|pid| job_of(pid, kernel)).collect()
+}
+
+pub(crate) fn kill_marked(job: u32, kernel: Kernel) {
     const MOST_PASSES: usize = 100;
-    let mark = mark_of(job).to_string();
-    let is_marked = |pid: &Pid| {
-        let limits =
-            std::fs::read_to_string(format!("/proc/{}/limits", pid.as_raw_nonzero())).unwrap_or_default();
-        let line = limits.lines().find_map(|line| line.strip_prefix("Max file locks"));
-        line.and_then(|line| line.split_whitespace().nth(1)) == Some(&mark)
-    };
-    let mut killed = std::collections::HashSet::new();
+    let mut killed = HashSet::new();
     for _ in 0..MOST_PASSES {
-        let found: Vec<Pid> = others().filter(|pid| !killed.contains(pid)).filter(is_marked).collect();
+        let found: Vec<Pid> =
+            others().filter(|pid| !killed.contains(pid) && job_of(*pid, kernel) == Some(job)).collect();
         found.iter().for_each(|pid| _ = process::kill_process(*pid, Signal::KILL));
         if found.is_empty() {
             return;

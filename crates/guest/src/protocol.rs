@@ -126,10 +126,34 @@ pub enum ToGuest {
         id: u64,
         refusal: Option<i32>,
     },
-    /// Asks for unconnected sockets of the sandbox's network, to reach a published port with.
+    /// Asks for sockets of the sandbox's network, to reach this port with.
     OpenSockets {
         id: u64,
+        port: Inbound,
     },
+    /// To a `Question`.
+    Answer(SocketAddr, #[serde(with = "serde_bytes")] Vec<u8>),
+    /// For a paused sandbox with a kernel of its own. Comes with files for the machine's state and the relay's.
+    Save,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Inbound {
+    pub port: u16,
+    /// Otherwise it is for the sandbox's own address, which a server that listens on loopback does not have.
+    pub on_loopback: bool,
+}
+
+/// What a kernel of the sandbox's own says that the workload uses.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Census {
+    pub processes: u64,
+    pub tasks: u64,
+    pub memory: u64,
+    pub has_shared_memory: bool,
+    /// Since the last one.
+    pub ran_out_of_memory: bool,
+    pub ran_out_of_processes: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -197,7 +221,8 @@ pub enum FromGuest {
         id: u64,
         bytes: u64,
     },
-    /// Comes with an IPv4 socket, and then an IPv6 one if `count` is 2.
+    /// Comes with an IPv4 socket, and then an IPv6 one if `count` is 2. From another kernel, it is one that is
+    /// connected already, or none.
     Sockets {
         id: u64,
         count: u8,
@@ -214,4 +239,8 @@ pub enum FromGuest {
     Spent {
         job: u32,
     },
+    /// For DNS, from another kernel, whose sockets cannot be handed out.
+    Question(SocketAddr, #[serde(with = "serde_bytes")] Vec<u8>),
+    Census(Census),
+    Saved(Result<(), Error>),
 }

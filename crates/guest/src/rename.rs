@@ -48,11 +48,13 @@ pub fn handle(
 
 /// With this process's own rights.
 pub fn here(from: Slot<'_>, to: Slot<'_>) -> Result<()> {
-    let rename = || fs::renameat(from.0, from.1, to.0, to.1);
+    here_with(from, to, RenameFlags::empty())
+}
+
+pub fn here_with(from: Slot<'_>, to: Slot<'_>, flags: RenameFlags) -> Result<()> {
+    let rename = || fs::renameat_with(from.0, from.1, to.0, to.1, flags);
     match rename() {
-        Err(Errno::XDEV) if mount_of(from.0) == mount_of(to.0) => {
-            repair(from, to, RenameFlags::empty(), rename)
-        }
+        Err(Errno::XDEV) if mount_of(from.0) == mount_of(to.0) => repair(from, to, flags, rename),
         result => result,
     }
 }

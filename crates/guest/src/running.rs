@@ -6,12 +6,13 @@ use std::time::{Duration, Instant};
 
 use gabion_base::channel::Channel;
 use gabion_base::{Context, Result};
+use gabion_jail::Kernel;
 use gabion_jail::seccomp::{Answer, Listener, Notification};
 use rustix::event::PollFlags;
 use rustix::process::{self, Pid, Signal, WaitStatus};
 
 use crate::processes;
-use crate::protocol::{Control, FromGuest, Job, Report, Status, Stream};
+use crate::protocol::{Control, FIRST_JOB, FromGuest, Job, Report, Status, Stream};
 use crate::spawn::{self, Inheritance, Progress};
 use crate::streams::Streams;
 
@@ -31,6 +32,9 @@ pub struct Running {
     progress: Option<Channel>,
     /// It hangs up when no process has the job's filter any more, which none can shed.
     listener: Option<Listener>,
+    /// Whether some process of its may be left. gVisor has no listeners, so there the marks say.
+    has_processes: bool,
+    kernel: Kernel,
     status: Option<Status>,
     is_reported: bool,
     pub must_be_gone_by: Option<Instant>,
@@ -38,7 +42,8 @@ pub struct Running {
 
 impl Running {
     pub fn start(id: u32, job: &Job, inheritance: Inheritance) -> Result<Self> {
-        let (streams, ends) = Streams::open(&job.stdio).cannot("make the command's streams")?;
+        let (streams, ends) =
+            Streams::open(&job.stdio, inheritance.confinement).cannot("make the command's streams")?;
         let (child, progress) = spawn::spawn(id, job, ends, inheritance)?;
         Ok(Self {
             id,
@@ -47,6 +52,8 @@ impl Running {
             command: child,
             progress: Some(progress),
             listener: None,
+            has_processes: false,
+            kernel: inheritance.confinement.kernel,
             status: None,
             is_reported: false,
             must_be_gone_by: None,
@@ -89,9 +96,17 @@ impl Running {
             return Ok(self.listener.as_ref().and_then(Listener::receive));
         }
         if !call.is_empty() {
-            (self.listener, self.must_be_gone_by) = (None, None);
+            self.note_gone();
         }
         Ok(None)
+    }
+
+    pub fn due(&self) -> [Option<Instant>; 2] {
+        [self.must_be_gone_by, self.streams.due()]
+    }
+
+    pub fn note_gone(&mut self) {
+        (self.listener, self.must_be_gone_by, self.has_processes) = (None, None, false);
     }
 
     fn report(&self, report: Option<Report>, host: &mut Channel) -> io::Result<()> {
@@ -104,9 +119,13 @@ impl Running {
         while let Some(news) = progress.take()? {
             match news {
                 Progress::Filtered { pid } => {
-                    self.listener = Some(Listener(progress.descriptor()?));
+                    let listener =
+                        (self.kernel != Kernel::Gvisor).then(|| progress.descriptor()).transpose()?;
+                    (self.listener, self.has_processes) = (listener.map(Listener), true);
                     self.command = Pid::from_raw(pid as i32).unwrap_or(self.child);
                     host.send(&FromGuest::Started { job, pid })?;
+                    let claim = self.streams.claim_terminal();
+                    self.report(claim, host)?;
                 }
                 Progress::Failed { code, error } => host.send(&FromGuest::Failed { job, code, error })?,
                 Progress::Stopped => {
@@ -156,9 +175,7 @@ impl Running {
     }
 
     pub fn is_spent(&self) -> bool {
-        self.is_reported
-            && self.listener.is_none()
-            && STREAMS.iter().all(|stream| !self.streams.is_open(*stream))
+        self.is_reported && !self.has_processes && STREAMS.iter().all(|stream| !self.streams.is_open(*stream))
     }
 
     pub fn answer(&self, call: u64, answer: Answer) {
@@ -171,7 +188,18 @@ impl Running {
             Control::Keys(keys) => self.streams.accept_keys(keys),
             Control::Written(stream, count) => self.streams.written(*stream, *count),
             Control::Close(stream) => self.streams.close(*stream),
-            Control::Resize(size) => self.streams.resize(*size),
+            Control::Resize(size) => {
+                self.streams.resize(*size);
+                // gVisor tells nobody, nor who is in the foreground.
+                if self.kernel == Kernel::Gvisor {
+                    let is_own = |pid: &Pid| {
+                        self.id == FIRST_JOB || processes::job_of(*pid, self.kernel) == Some(self.id)
+                    };
+                    processes::others()
+                        .filter(is_own)
+                        .for_each(|pid| _ = process::kill_process(pid, Signal::WINCH));
+                }
+            }
             Control::Signal { number, whole_group } => {
                 Signal::from_named_raw(*number).inspect(|signal| self.signal(*signal, *whole_group));
             }
@@ -194,7 +222,7 @@ impl Running {
     /// Ends all that the job started, and nothing else.
     pub fn kill(&mut self) {
         self.signal(Signal::KILL, false);
-        processes::kill_marked(self.id);
-        self.must_be_gone_by = self.listener.as_ref().map(|_| Instant::now() + KILL_PATIENCE);
+        processes::kill_marked(self.id, self.kernel);
+        self.must_be_gone_by = self.has_processes.then(|| Instant::now() + KILL_PATIENCE);
     }
 }

@@ -3,13 +3,14 @@
 use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::AsFd;
+use std::os::unix::net::UnixListener;
 use std::path::Path;
 use std::time::Instant;
 
 use gabion_base::channel::{Channel, wait_for_any};
 use gabion_base::{Context, Error, Result, tree};
 use gabion_jail::seccomp::{Answer, Call, Notification};
-use gabion_jail::{Settling, Walls};
+use gabion_jail::{Kernel, Settling, Walls};
 use nix::sys::signal::{self, SigSet};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use rustix::event::PollFlags;
@@ -22,7 +23,7 @@ use crate::pause::Pause;
 use crate::protocol::{FIRST_JOB, FromGuest, HostPort, ToGuest, VERSION};
 use crate::running::{Running, SOURCES};
 use crate::spawn::Inheritance;
-use crate::{exec, rename};
+use crate::{docker, exec, processes, rename, set_id};
 
 /// Smaller allocations are no faster than writing, so the disk limit need not be asked.
 const SMALL_ALLOCATION: u64 = 64 * 1024;
@@ -53,7 +54,10 @@ fn serve(host: &mut Channel, walls: Walls) -> Result<()> {
     let first = first.map(|job| Running::start(FIRST_JOB, &job, inheritance)).transpose()?;
     // The kernel takes a while to compile a filter, so this overlaps with the child installing its own.
     // The command cannot start before the loop below answers its `exec`.
-    gabion_jail::seccomp::restrict().cannot("install the seccomp filter")?;
+    if !walls.confinement.owns_kernel() {
+        gabion_jail::seccomp::restrict().cannot("install the seccomp filter")?;
+    }
+    let set_id = set_id::listen(walls.confinement).cannot("listen for sudo")?;
     let (handles, overlays): (Vec<_>, _) = walls.overlays.into_iter().unzip();
     let ready = FromGuest::Ready { version: VERSION, enforced: walls.enforced, overlays };
     let handles = [walls.resolver, processes, shared_memory].into_iter().chain(handles);
@@ -63,8 +67,16 @@ fn serve(host: &mut Channel, walls: Walls) -> Result<()> {
     let _ = process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
 
     let jobs = first.into_iter().map(|first| (FIRST_JOB, first)).collect();
-    let mut guest =
-        Guest { host, host_ports, inheritance, jobs, waiting: BTreeMap::new(), asked: 0, pause: None };
+    let mut guest = Guest {
+        host,
+        host_ports,
+        inheritance,
+        jobs,
+        waiting: BTreeMap::new(),
+        asked: 0,
+        pause: None,
+        set_id,
+    };
     guest.run(&children).cannot("serve the command")
 }
 
@@ -83,6 +95,7 @@ struct Guest<'a> {
     waiting: BTreeMap<u64, Waiting>,
     asked: u64,
     pause: Option<Pause>,
+    set_id: Option<UnixListener>,
 }
 
 impl Guest<'_> {
@@ -95,16 +108,18 @@ impl Guest<'_> {
             if !self.conclude_jobs()? {
                 return Ok(());
             }
+            // Before the sources, since one that waits for a time is left out of those.
+            let due = self.jobs.values().flat_map(Running::due).flatten().min();
             let readable = |fd| Some((fd, PollFlags::IN));
             let mut sources = vec![readable(self.host.as_fd()), readable(children.as_fd())];
             sources.push(self.pause.as_ref().and_then(|pause| readable(pause.as_fd())));
+            sources.push(self.set_id.as_ref().and_then(|listener| readable(listener.as_fd())));
             sources.extend(self.jobs.values().flat_map(Running::sources));
-            let due = self.jobs.values().filter_map(|job| job.must_be_gone_by).min();
             let ready = wait_for_any(
                 &sources,
                 settling.turn(due.map(|due| due.saturating_duration_since(Instant::now()))),
             )?;
-            let Some(([host, exited, pause], of_jobs)) = ready.split_first_chunk() else { continue };
+            let Some(([host, exited, pause, set_id], of_jobs)) = ready.split_first_chunk() else { continue };
             if !host.is_empty() && !self.host.fill()? {
                 return Ok(());
             }
@@ -121,10 +136,23 @@ impl Guest<'_> {
                 self.pause.take_if(|_| !holds);
                 self.host.send(&FromGuest::Paused(holds))?;
             }
+            if let Some(listener) = self.set_id.as_ref().filter(|_| !set_id.is_empty()) {
+                set_id::accept(listener, self.inheritance);
+            }
             if !exited.is_empty() {
                 children.read_signal()?;
                 while let Ok(Some((pid, status))) = process::wait(WaitOptions::NOHANG) {
                     self.jobs.values_mut().try_for_each(|job| job.reaped(pid, status, self.host))?;
+                }
+                // The last process of a job is always the guest's to reap.
+                if self.inheritance.confinement.kernel == Kernel::Gvisor
+                    && !self.jobs.contains_key(&FIRST_JOB)
+                {
+                    let alive = processes::jobs_alive(Kernel::Gvisor);
+                    self.jobs
+                        .iter_mut()
+                        .filter(|(id, _)| !alive.contains(id))
+                        .for_each(|(_, job)| job.note_gone());
                 }
             }
         }
@@ -164,17 +192,22 @@ impl Guest<'_> {
     }
 
     fn audit(&mut self, job: u32, Notification { id, thread, call }: Notification) -> io::Result<()> {
-        let caller = Caller::new(thread);
+        let (caller, owns_kernel) = (Caller::new(thread), self.inheritance.confinement.owns_kernel());
         let answer = match call {
-            Call::Exec { program, argv } => match exec::inspect(caller, program, argv) {
-                Ok(record) => self.host.send(&FromGuest::Exec(record)).map(|()| Answer::Continue)?,
+            Call::Exec { program, argv } => match exec::inspect(caller, program, argv, owns_kernel) {
+                Ok(record) => {
+                    if owns_kernel {
+                        docker::prepare_for(&record, self.host);
+                    }
+                    self.host.send(&FromGuest::Exec(record)).map(|()| Answer::Continue)?
+                }
                 Err(errno) => Answer::Return(Err(errno)),
             },
             Call::Rename { from, to, flags } => {
                 rename::handle(caller, from, to, flags, self.inheritance.confinement)
             }
             Call::Connect { fd, address, length } => {
-                match connect::inspect(caller, fd, address, length, &self.host_ports) {
+                match connect::inspect(caller, fd, address, length, &self.host_ports, owns_kernel) {
                     Some(attempt) => {
                         let Attempt { pid, address, blocking, .. } = attempt;
                         let id = self.ask(job, id, Some(attempt));
@@ -183,7 +216,8 @@ impl Guest<'_> {
                     None => Answer::Continue,
                 }
             }
-            Call::Allocate { mode, length } => {
+            Call::ReadAttribute { .. } | Call::Unlink { .. } => Answer::Continue,
+            Call::Allocate { mode, length, .. } => {
                 let frees = mode & (libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_COLLAPSE_RANGE) != 0;
                 if !frees && length > SMALL_ALLOCATION {
                     let id = self.ask(job, id, None);
@@ -220,7 +254,8 @@ impl Guest<'_> {
                 signal_everyone(signal::SIGCONT);
             }
             ToGuest::Verdict { id, refusal } => return self.conclude(id, refusal),
-            ToGuest::OpenSockets { id } => {
+            ToGuest::Answer(..) | ToGuest::Save => {}
+            ToGuest::OpenSockets { id, .. } => {
                 let sockets = connect::open_sockets();
                 return self.host.send_with(&FromGuest::Sockets { id, count: sockets.len() as u8 }, sockets);
             }

@@ -10,8 +10,8 @@ use std::os::unix::process::CommandExt;
 use gabion_base::accounts::Account;
 use gabion_base::channel::Channel;
 use gabion_base::{Context, Error, Result, text};
-use gabion_jail::seccomp::Listener;
-use gabion_jail::{Confinement, sys};
+use gabion_jail::seccomp::{self, Listener};
+use gabion_jail::{Confinement, Kernel, sys};
 use nix::sys::signal::{SigSet, Signal};
 use rustix::process::{self, Pid, Resource, Rlimit, WaitOptions, WaitStatus};
 use rustix::thread::UnshareFlags;
@@ -20,6 +20,9 @@ use serde::{Deserialize, Serialize};
 use crate::protocol::{FIRST_JOB, Job, Status, Work};
 use crate::streams::Ends;
 use crate::{calls, files, processes, user};
+
+/// gVisor cannot open `/dev/tty`, so there it is a link to this descriptor.
+pub const OWN_TERMINAL: i32 = 200;
 
 /// What every job starts with.
 #[derive(Clone, Copy)]
@@ -116,12 +119,18 @@ fn prepare(
         job.user.as_deref().map(|user| user::find(user, inheritance.confinement.users)).transpose()?;
     account.iter().for_each(|account| user::hand_over(&ends, account));
     if id != FIRST_JOB {
-        processes::mark_self(id)
+        processes::mark_self(id, inheritance.confinement.kernel)
             .and_then(|()| process::setrlimit(Resource::Nofile, inheritance.descriptors))
             .cannot("set resource limits")?;
     }
     if let Some(terminal) = &ends.terminal {
         lead_session(terminal, progress).cannot("give the command its terminal")?;
+        if inheritance.confinement.kernel == Kernel::Gvisor {
+            let kept = rustix::io::fcntl_dupfd_cloexec(terminal, OWN_TERMINAL);
+            let _ = kept.and_then(|kept| {
+                rustix::io::fcntl_setfd(&kept, rustix::io::FdFlags::empty()).map(|()| std::mem::forget(kept))
+            });
+        }
     }
     let [stdin, stdout, stderr] = &ends.standard;
     rustix::stdio::dup2_stdin(stdin)
@@ -138,14 +147,19 @@ fn prepare(
 }
 
 fn be_audited(inheritance: Inheritance, account: Option<&Account>, progress: &mut Channel) -> Result<()> {
-    let listener = Listener::install(inheritance.confinement).cannot("install the audit filter")?;
+    let listener = match inheritance.confinement.kernel {
+        // Its trace points take the listener's place.
+        Kernel::Gvisor => seccomp::restrict_unaudited(inheritance.confinement).map(|()| Vec::new()),
+        _ => Listener::install(inheritance.confinement).map(|listener| vec![listener.0]),
+    };
+    let listener = listener.cannot("install the audit filter")?;
     inheritance.confinement.become_user(account).cannot("become the command's user")?;
     // The guest audits this `exec` like any other, so it must be able to read its arguments.
     process::set_dumpable_behavior(process::DumpableBehavior::Dumpable).cannot("be audited")?;
     // When memory runs out, the kernel should pick the workload, and not the guest or the user's programs.
     std::fs::write("/proc/self/oom_score_adj", "1000").cannot("set the out-of-memory score")?;
     let pid = process::getpid().as_raw_nonzero().get() as u32;
-    progress.send_with(&Progress::Filtered { pid }, vec![listener.0]).cannot("reach the guest")
+    progress.send_with(&Progress::Filtered { pid }, listener).cannot("reach the guest")
 }
 
 /// Forks, and returns in the child alone. The parent stays as a shell would: the kernel ignores Ctrl-Z

@@ -2,10 +2,12 @@
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::{Duration, Instant};
 
-use gabion_jail::sys;
+use gabion_jail::{Confinement, Kernel, Users, sys};
 use rustix::buffer::spare_capacity;
 use rustix::event::PollFlags;
+use rustix::fs::{self, FileType, Mode, OFlags};
 use rustix::io::Errno;
 use rustix::pipe::{PipeFlags, fcntl_setpipe_size, pipe_with};
 use rustix::pty::{self, OpenptFlags};
@@ -17,6 +19,7 @@ use crate::protocol::{
 };
 
 const READ_SIZE: usize = 64 * 1024;
+const LONGEST_RECHECK: Duration = Duration::from_millis(50);
 
 /// The command's ends.
 pub struct Ends {
@@ -30,6 +33,8 @@ pub struct Streams {
     outputs: [Option<OwnedFd>; 3],
     unwritten: [usize; 3],
     terminal_is_shared: bool,
+    has_packets: bool,
+    needs_fifos: bool,
     /// Keeps the terminal from hanging up while the command has it closed.
     terminal_holder: Option<OwnedFd>,
     keys: Vec<u8>,
@@ -40,11 +45,14 @@ pub struct Streams {
     chunk: Option<Vec<u8>>,
     input_received: usize,
     input_has_ended: bool,
+    /// When to look again whether the command has read its input, and how long that wait was.
+    recheck: Option<(Instant, Duration)>,
 }
 
 impl Streams {
-    pub fn open(stdio: &Stdio) -> io::Result<(Self, Ends)> {
-        let mut streams = Self::default();
+    pub fn open(stdio: &Stdio, confinement: Confinement) -> io::Result<(Self, Ends)> {
+        let needs_fifos = confinement.kernel == Kernel::Gvisor && confinement.users == Users::Many;
+        let mut streams = Self { needs_fifos, ..Self::default() };
         let terminal = stdio.terminal.as_ref().map(|terminal| streams.open_terminal(terminal)).transpose()?;
         let on_terminal = |index: usize| {
             terminal.as_ref().filter(|_| stdio.terminal.as_ref().is_some_and(|wanted| wanted.streams[index]))
@@ -57,8 +65,21 @@ impl Streams {
         Ok((streams, Ends { standard: [stdin, stdout, stderr], terminal }))
     }
 
+    /// The mode of gVisor's pipes cannot be changed, and then no other user could open `/dev/stdout`.
+    fn pipe(&self) -> rustix::io::Result<(OwnedFd, OwnedFd)> {
+        if !self.needs_fifos {
+            return pipe_with(PipeFlags::CLOEXEC);
+        }
+        let path = format!("/dev/.pipe-{}", gabion_base::Time::now().0);
+        fs::mknodat(fs::CWD, &path, FileType::Fifo, Mode::RUSR | Mode::WUSR, 0)?;
+        let open = |flags| fs::open(&path, flags | OFlags::CLOEXEC, Mode::empty());
+        let ends = open(OFlags::NONBLOCK).and_then(|reader| Ok((reader, open(OFlags::WRONLY)?)));
+        let (reader, writer) = fs::unlink(&path).and(ends)?;
+        rustix::io::ioctl_fionbio(&reader, false).map(|()| (reader, writer))
+    }
+
     fn open_input(&mut self) -> io::Result<OwnedFd> {
-        let (reader, writer) = pipe_with(PipeFlags::CLOEXEC)?;
+        let (reader, writer) = self.pipe()?;
         // With room for one chunk, "writable" means that the command has read all of the last one.
         fcntl_setpipe_size(&writer, FIRST_INPUT_CHUNK)?;
         rustix::io::ioctl_fionbio(&writer, true)?;
@@ -67,7 +88,7 @@ impl Streams {
     }
 
     fn open_output(&mut self, stream: Stream) -> io::Result<OwnedFd> {
-        let (reader, writer) = pipe_with(PipeFlags::CLOEXEC)?;
+        let (reader, writer) = self.pipe()?;
         rustix::io::ioctl_fionbio(&reader, true)?;
         self.outputs[stream as usize] = Some(reader);
         Ok(writer)
@@ -77,14 +98,16 @@ impl Streams {
         let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
         let master = pty::openpt(flags)?;
         pty::unlockpt(&master)?;
-        let slave = pty::ioctl_tiocgptpeer(&master, flags)?;
+        // gVisor has neither this request nor packets.
+        let slave = pty::ioctl_tiocgptpeer(&master, flags)
+            .or_else(|_| fs::open(pty::ptsname(&master, Vec::new())?, flags.into(), Mode::empty()))?;
+        self.has_packets = sys::set_packet_mode(master.as_fd()).is_ok();
         let mut settings = termios::tcgetattr(&slave)?;
         settings.special_codes[SpecialCodeIndex::VERASE] = wanted.erase;
         settings.input_modes.set(InputModes::IUTF8, wanted.utf8);
         // EXTPROC leaves echo and editing to the host's terminal, and reports any change of settings.
-        settings.local_modes.set(LocalModes::EXTPROC, wanted.shared);
+        settings.local_modes.set(LocalModes::EXTPROC, wanted.shared && self.has_packets);
         termios::tcsetattr(&slave, OptionalActions::Now, &settings)?;
-        sys::set_packet_mode(master.as_fd())?;
         rustix::io::ioctl_fionbio(&master, true)?;
         self.outputs[Stream::Terminal as usize] = Some(master);
         (self.terminal_is_shared, self.terminal_holder) = (wanted.shared, Some(slave.try_clone()?));
@@ -108,7 +131,12 @@ impl Streams {
     }
 
     pub fn input_interest(&self) -> Option<(BorrowedFd<'_>, PollFlags)> {
-        self.chunk.as_ref().and(self.input.as_ref()).map(|input| (input.as_fd(), PollFlags::OUT))
+        let input = self.chunk.as_ref().and(self.input.as_ref()).filter(|_| self.due().is_none());
+        input.map(|input| (input.as_fd(), PollFlags::OUT))
+    }
+
+    pub fn due(&self) -> Option<Instant> {
+        self.recheck.map(|(due, _)| due).filter(|due| *due > Instant::now())
     }
 
     pub fn keys_interest(&self) -> Option<(BorrowedFd<'_>, PollFlags)> {
@@ -128,7 +156,7 @@ impl Streams {
                 }
                 Ok(_) => {}
             }
-            match if stream == Stream::Terminal { data.remove(0) } else { 0 } {
+            match if stream == Stream::Terminal && self.has_packets { data.remove(0) } else { 0 } {
                 0 => {
                     self.unwritten[stream as usize] += data.len();
                     return Some(Report::Output(stream, data));
@@ -139,6 +167,11 @@ impl Streams {
                 _ => {}
             }
         }
+    }
+
+    /// Without packets a change of settings would go unnoticed, so such a terminal needs every key from the start.
+    pub fn claim_terminal(&mut self) -> Option<Report> {
+        (!self.has_packets && self.take_over_terminal()).then_some(Report::TerminalWanted)
     }
 
     /// True the first time. A program that restores the settings it found brings EXTPROC back.
@@ -211,7 +244,16 @@ impl Streams {
     pub fn write_input(&mut self) -> Option<Report> {
         let chunk = self.chunk.as_mut()?;
         if chunk.is_empty() {
-            self.chunk = None;
+            // On gVisor a pipe has room while any is left.
+            let is_unread = |reader| rustix::io::ioctl_fionread(reader).is_ok_and(|unread| unread > 0);
+            if self.input_received < BULK_INPUT_CHUNK && self.input_reader.as_ref().is_some_and(is_unread) {
+                let pause = self
+                    .recheck
+                    .map_or(Duration::from_micros(500), |(_, last)| LONGEST_RECHECK.min(last * 2));
+                self.recheck = Some((Instant::now() + pause, pause));
+                return None;
+            }
+            (self.chunk, self.recheck) = (None, None);
             self.input.take_if(|_| self.input_has_ended);
             return Some(Report::InputTaken);
         }

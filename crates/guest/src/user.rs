@@ -15,7 +15,7 @@ use crate::streams::Ends;
 pub fn read(path: &str) -> Vec<u8> {
     let (flags, mut list) = (OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC, Vec::new());
     let within = ResolveFlags::NO_MAGICLINKS | ResolveFlags::NO_XDEV;
-    let opened = rustix::fs::openat2(rustix::fs::CWD, path, flags, Mode::empty(), within);
+    let opened = gabion_base::tree::open_inside(rustix::fs::CWD, path.as_ref(), flags, Mode::empty(), within);
     let _ = opened.map(|file| std::fs::File::from(file).take(LARGEST_LIST).read_to_end(&mut list));
     list
 }

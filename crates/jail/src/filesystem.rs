@@ -14,7 +14,7 @@ use rustix::io::Errno;
 use rustix::mount::{self, MountAttrFlags, MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags};
 
 use crate::mask::{write_mask, write_new};
-use crate::plan::{Content, Entry, Layer, Overlay, Place, Plan};
+use crate::plan::{Content, Entry, Layer, Overlay, Place, Plan, SANDBOX};
 use crate::sys;
 
 /// Always there, and never the home of anything that a sandbox is given.
@@ -108,7 +108,24 @@ impl Root {
             .filter_map(|path| Some(Path::new(ROOT).join(path.strip_prefix("/").ok()?)))
             .collect();
         self.place_all(&plan.entries)?;
-        enter(plan.root.is_some()).cannot("move into the sandbox's root").map(|()| handles)
+        seal(plan.root.is_some()).cannot("seal the sandbox's root")?;
+        if !plan.outer.is_empty() {
+            self.nest().cannot("make a root for the sandbox's kernel")?;
+            self.place_all(&plan.outer)?;
+            seal(false).cannot("seal the sandbox's root")?;
+        }
+        enter().cannot("move into the sandbox's root").map(|()| handles)
+    }
+
+    /// Begins a new root, with the one so far in it.
+    fn nest(&mut self) -> io::Result<()> {
+        let (aside, place) = (self.spare(), Path::new(ROOT).join(&SANDBOX[1..]));
+        fs::mkdir(&aside, DIRECTORY_MODE)?;
+        mount::mount_move(ROOT, &aside)?;
+        mount::mount("tmpfs", ROOT, "tmpfs", MountFlags::NOSUID | MountFlags::NODEV, c"mode=755")?;
+        (self.plain, self.own) = (vec![ROOT.into()], Vec::new());
+        fs::mkdir(&place, DIRECTORY_MODE)?;
+        Ok(mount::mount_move(&aside, &place)?)
     }
 
     /// Makes an overlay the root, with what has been placed so far.
@@ -346,14 +363,17 @@ fn attach(tree: &OwnedFd, dir: BorrowedFd<'_>, path: &Path) -> rustix::io::Resul
     mount::move_mount(tree, "", dir, path, by_descriptor)
 }
 
-fn enter(is_image: bool) -> io::Result<()> {
+fn seal(is_image: bool) -> io::Result<()> {
     // An image's are parts of the stage.
     let sealed = if is_image {
         vec![Path::new(ROOT).join("dev"), Path::new(ROOT).join("sys")]
     } else {
         vec![ROOT.into()]
     };
-    sealed.iter().try_for_each(|path| sys::set_mount_attributes(CWD, path, READ_ONLY, false, None))?;
+    sealed.iter().try_for_each(|path| sys::set_mount_attributes(CWD, path, READ_ONLY, false, None))
+}
+
+fn enter() -> io::Result<()> {
     rustix::process::chdir(ROOT)?;
     // This stacks the host's root on top of the new one, from where it can be unmounted.
     rustix::process::pivot_root(".", ".")?;

@@ -9,7 +9,7 @@ use rustix::fs::{Gid, Uid};
 use rustix::process::Pid;
 use serde::{Deserialize, Serialize};
 
-use crate::privileges::Users;
+use crate::privileges::{Kernel, Users};
 use crate::reach::{self, IDS_WANTED};
 use crate::sys;
 
@@ -25,6 +25,8 @@ pub struct Identity {
     pub remapped: Option<Ids>,
     /// Only an image has one.
     pub map: Option<IdMap>,
+    /// The workload's. For any but the host's, the jail holds what runs that kernel.
+    pub kernel: Kernel,
 }
 
 /// Whether root has ids to give away. Root of a container's user namespace is an ordinary user of the host.
@@ -56,13 +58,13 @@ pub fn image_ids(owner: Ids) -> Result<Result<IdMap>> {
 
 impl Identity {
     pub fn for_caller() -> Result<Self> {
-        let (caller, map) = (Ids::of_caller(), None);
+        let (caller, map, kernel) = (Ids::of_caller(), None, Kernel::Host);
         if caller.uid != 0 {
-            return Ok(Self { inside: caller, remapped: None, map });
+            return Ok(Self { inside: caller, remapped: None, map, kernel });
         }
         // Agents refuse their unattended modes as uid 0.
         let host = IdMap::Ranged { range: REMAPPED, own: None }.on_host(Ids::ORDINARY, caller);
-        Ok(Self { inside: Ids::ORDINARY, remapped: can_remap()?.then_some(host), map })
+        Ok(Self { inside: Ids::ORDINARY, remapped: can_remap()?.then_some(host), map, kernel })
     }
 
     /// For files that were written under `map`.
@@ -82,10 +84,11 @@ impl Identity {
             inside: owner,
             remapped: is_remapped.then(|| map.on_host(owner, Ids::ROOT)),
             map: Some(map),
+            kernel: Kernel::Host,
         })
     }
 
-    pub(crate) fn users(&self) -> Users {
+    pub fn users(&self) -> Users {
         match self.map {
             None => Users::One,
             Some(IdMap::Single) => Users::Pretended,
@@ -139,6 +142,27 @@ impl Identity {
         })?;
         std::fs::File::open(format!("/proc/{process}/ns/user")).map(OwnedFd::from)
     }
+}
+
+/// Makes PID 1 of a jail uid 0, as runsc has to be, in a network namespace that this uid owns. With one id, that takes
+/// a user namespace in which it is called 0.
+pub fn become_root(users: Users) -> io::Result<()> {
+    use rustix::process::{self, DumpableBehavior, Signal};
+    use rustix::thread::{self, UnshareFlags};
+    if users == Users::Many {
+        thread::set_thread_res_gid(Gid::ROOT, Gid::ROOT, Gid::ROOT)?;
+        thread::set_thread_res_uid(Uid::ROOT, Uid::ROOT, Uid::ROOT)?;
+    } else {
+        let own = Ids::of_caller();
+        process::set_dumpable_behavior(DumpableBehavior::Dumpable)?;
+        sys::unshare(UnshareFlags::NEWUSER | UnshareFlags::NEWNS | UnshareFlags::NEWNET)?;
+        map_one("self", Ids::ROOT, own)?;
+        crate::network::set_up()?;
+    }
+    // runsc opens its network namespace through /proc.
+    process::set_dumpable_behavior(DumpableBehavior::Dumpable)?;
+    // A change of identity clears this.
+    Ok(process::set_parent_process_death_signal(Some(Signal::KILL))?)
 }
 
 /// The first id in a namespace, the first above it, and how many.

@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize};
 use crate::filesystem::Root;
 use crate::identity::{self, Identity};
 use crate::plan::{Entry, Plan};
-use crate::privileges::{self, Confinement};
+use crate::privileges::{self, Confinement, Kernel};
 use crate::{Ids, filesystem, landlock, network, sys};
 
 const NAMESPACES: UnshareFlags = UnshareFlags::NEWUSER.union(UnshareFlags::NEWPID);
@@ -56,6 +56,8 @@ pub struct Walls {
     pub confinement: Confinement,
     /// For the host, and [`crate::forget_lookups`].
     pub overlays: Vec<(OwnedFd, bool)>,
+    /// The kernel that is to be run in here, unless it is the host's.
+    pub hosts: Kernel,
 }
 
 /// The host's handle on a jail. Dropping it ends every process inside.
@@ -221,7 +223,11 @@ fn build(channel: &mut Channel) -> Result<Walls> {
 
     let out_of_order = || Error::new("the launch steps came out of order");
     let Step::Identify(identity) = next_step(channel)? else { return Err(out_of_order()) };
-    privileges::bound(identity.users().of_root()).cannot("drop capabilities")?;
+    // runsc makes namespaces and mounts, which Landlock would forbid, and then confines itself.
+    let runs_gvisor = identity.kernel == Kernel::Gvisor;
+    if !runs_gvisor {
+        privileges::bound(identity.users().of_root()).cannot("drop capabilities")?;
+    }
 
     let Step::Begin(entries) = next_step(channel)? else { return Err(out_of_order()) };
     identity.assume().cannot("take the workload's identity")?;
@@ -239,8 +245,8 @@ fn build(channel: &mut Channel) -> Result<Walls> {
             Some(Step::Tree) => channel.descriptor().map(Some).cannot("receive a mount"),
             Some(_) => Err(out_of_order()),
         })?;
-    let enforced =
-        Enforced { landlock: landlock::restrict(entries.iter().chain(&plan.entries), plan.root.is_some())? };
+    let restrict = || landlock::restrict(entries.iter().chain(&plan.entries), plan.root.is_some());
+    let enforced = Enforced { landlock: if runs_gvisor { 0 } else { restrict()? } };
 
     let Step::Seal { cgroups, process_limit } = next_step(channel)? else {
         return Err(out_of_order());
@@ -250,14 +256,22 @@ fn build(channel: &mut Channel) -> Result<Walls> {
         channel.descriptor().and_then(|tasks| Ok(rustix::io::write(tasks, b"0")?)).cannot("join a cgroup")?;
     }
     sys::unshare(UnshareFlags::NEWCGROUP).cannot("make a cgroup namespace")?;
-    lower(Resource::Fsize, plan.largest_file)
+    // Another kernel has that limit inside, and keeps its memory in files.
+    set_limits(if identity.kernel == Kernel::Host { plan.largest_file } else { u64::MAX }, process_limit)?;
+    let confinement =
+        Confinement { kernel: Kernel::Host, users: identity.users(), forbid_set_id: plan.forbid_set_id };
+    if !runs_gvisor {
+        confinement.become_guest().cannot("drop capabilities")?;
+    }
+    Ok(Walls { enforced, resolver, confinement, overlays, hosts: identity.kernel })
+}
+
+pub fn set_limits(largest_file: u64, processes: Option<u64>) -> Result<()> {
+    lower(Resource::Fsize, largest_file)
         // One byte makes the kernel skip a core dump handler too, which would run on the host as root.
         .and_then(|()| lower(Resource::Core, 1))
-        .and_then(|()| process_limit.map_or(Ok(()), |limit| lower(Resource::Nproc, limit)))
-        .cannot("set resource limits")?;
-    let confinement = Confinement { users: identity.users(), forbid_set_id: plan.forbid_set_id };
-    confinement.become_guest().cannot("drop capabilities")?;
-    Ok(Walls { enforced, resolver, confinement, overlays })
+        .and_then(|()| processes.map_or(Ok(()), |limit| lower(Resource::Nproc, limit)))
+        .cannot("set resource limits")
 }
 
 fn next_step(channel: &mut Channel) -> Result<Step<Plan>> {

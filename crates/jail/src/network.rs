@@ -15,7 +15,7 @@ pub const RESOLVER: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(127, 0, 0, 53
 const LOOPBACK_INDEX: u32 = 1;
 
 /// Raises loopback, and returns the socket on which the sandbox's DNS questions arrive.
-pub(crate) fn set_up() -> io::Result<OwnedFd> {
+pub fn set_up() -> io::Result<OwnedFd> {
     std::fs::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0")?;
     // There is only loopback in here, where one that paces, as a host's BBR does, spends its time on timers.
     let _ = std::fs::write("/proc/sys/net/ipv4/tcp_congestion_control", "reno");
@@ -25,18 +25,32 @@ pub(crate) fn set_up() -> io::Result<OwnedFd> {
     let up = libc::IFF_UP as u32;
     request(&netlink, libc::RTM_NEWLINK, &[0, LOOPBACK_INDEX, up, up].map(u32::to_ne_bytes).concat())?;
 
-    // struct ifaddrmsg, then one attribute. On loopback, the whole range becomes local.
-    let mut address = vec![libc::AF_INET as u8, NAME_RANGE.1, 0, libc::RT_SCOPE_UNIVERSE];
+    add_address(&netlink, OWN_ADDRESS, NAME_RANGE.1)?;
+    listen_for_questions(RESOLVER)
+}
+
+/// runsc copies loopback's addresses at each start and restore. In its stack this makes every address a local one.
+pub fn claim_every_address() -> io::Result<()> {
+    let netlink = net::socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, None)?;
+    add_address(&netlink, NAME_RANGE.0, 0)
+}
+
+/// On loopback, the whole range becomes local.
+fn add_address(netlink: &OwnedFd, own: Ipv4Addr, prefix: u8) -> io::Result<()> {
+    // struct ifaddrmsg, then one attribute.
+    let mut address = vec![libc::AF_INET as u8, prefix, 0, libc::RT_SCOPE_UNIVERSE];
     address.extend(LOOPBACK_INDEX.to_ne_bytes());
     address.extend([8, libc::IFA_LOCAL].map(u16::to_ne_bytes).concat());
-    address.extend(OWN_ADDRESS.octets());
-    request(&netlink, libc::RTM_NEWADDR, &address)?;
+    address.extend(own.octets());
+    request(netlink, libc::RTM_NEWADDR, &address)
+}
 
+pub fn listen_for_questions(address: SocketAddrV4) -> io::Result<OwnedFd> {
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
     let resolver = net::socket_with(AddressFamily::INET, SocketType::DGRAM, flags, None)?;
     // Lets a DNS server of the workload's own listen on every address.
     net::sockopt::set_socket_reuseaddr(&resolver, true)?;
-    net::bind(&resolver, &RESOLVER)?;
+    net::bind(&resolver, &address)?;
     Ok(resolver)
 }
 

@@ -7,6 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::Ids;
 
+/// Where the root is in [`Plan::outer`].
+pub const SANDBOX: &str = "/sandbox";
+
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Plan {
     pub hostname: String,
@@ -16,6 +19,8 @@ pub struct Plan {
     pub root: Option<usize>,
     /// The root filesystem, with each entry after those that contain it.
     pub entries: Vec<Entry>,
+    /// If it has entries, they are the jail's root, and the other is at [`SANDBOX`] in it.
+    pub outer: Vec<Entry>,
     /// Directories of the sandbox's own that it has written to before, and where it may be in the way of a mount.
     #[serde(with = "raw::list")]
     pub inherited: Vec<PathBuf>,

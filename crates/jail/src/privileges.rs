@@ -3,6 +3,7 @@
 use std::io;
 
 use gabion_base::accounts::Account;
+use gabion_base::ids::Ids;
 use rustix::fs::{Gid, Uid};
 use rustix::process::{self, DumpableBehavior};
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
@@ -29,8 +30,18 @@ pub enum Users {
     Many,
 }
 
-#[derive(Clone, Copy, Debug)]
+/// Whose system calls a process makes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Kernel {
+    #[default]
+    Host,
+    Gvisor,
+    Vm,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Confinement {
+    pub kernel: Kernel,
     pub users: Users,
     /// Some file reaches the host directly, where a set-id bit or a capability would outlive the sandbox.
     pub forbid_set_id: bool,
@@ -63,7 +74,15 @@ fn hold(effective: CapabilitySet, permitted: CapabilitySet) -> io::Result<()> {
 }
 
 impl Confinement {
+    /// Root inside is the root of a virtual machine's kernel, which is all that it can wreck. Docker needs that.
+    pub fn owns_kernel(self) -> bool {
+        self.kernel == Kernel::Vm && self.users == Users::Many
+    }
+
     fn of_root(self) -> CapabilitySet {
+        if self.owns_kernel() {
+            return thread::capabilities(None).map_or(OF_ROOT, |sets| sets.permitted);
+        }
         self.users.of_root()
             - if self.forbid_set_id { CapabilitySet::SETFCAP } else { CapabilitySet::empty() }
     }
@@ -74,6 +93,29 @@ impl Confinement {
         let to_filter =
             if self.users == Users::One { CapabilitySet::empty() } else { CapabilitySet::SYS_ADMIN };
         self.of_root() | CapabilitySet::SYS_PTRACE | to_filter
+    }
+
+    /// The same from root of a kernel of the sandbox's own.
+    pub fn become_guest_as(self, Ids { uid, gid }: Ids) -> io::Result<()> {
+        if !self.owns_kernel() {
+            bound(self.of_root())?;
+        }
+        if Ids::of_caller() != (Ids { uid, gid }) {
+            let (uid, gid) = (Uid::from_raw(uid), Gid::from_raw(gid));
+            thread::set_keep_capabilities(true)?;
+            thread::set_thread_res_gid(gid, gid, gid)?;
+            thread::set_thread_res_uid(uid, uid, uid)?;
+        }
+        if self.users == Users::One {
+            thread::set_no_new_privs(true)?;
+        }
+        hold(self.of_guest(), self.of_guest())?;
+        Ok(process::set_dumpable_behavior(DumpableBehavior::NotDumpable)?)
+    }
+
+    /// For a PID 1 that starts no program, and has only the rights to files that root inside would.
+    pub fn become_file_server(self) -> io::Result<()> {
+        hold(self.of_root(), self.of_root())
     }
 
     pub(crate) fn become_guest(self) -> io::Result<()> {
@@ -113,7 +155,7 @@ impl Confinement {
         };
         let for_files = |name: &str| numbers(name)?.pop().ok_or(io::ErrorKind::NotFound);
         let held = u64::from_str_radix(field("CapEff:")?.trim(), 16).map_err(io::Error::other)?;
-        let own = gabion_base::ids::Ids::of_caller();
+        let own = Ids::of_caller();
         let switch = |uid: u32, gid: u32, groups: &[u32], held: CapabilitySet| {
             hold(self.of_guest(), self.of_guest())?;
             if self.users == Users::Many {

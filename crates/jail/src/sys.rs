@@ -95,7 +95,8 @@ pub fn stripped<T: AsFd>(keep: T, child: impl FnOnce(T) -> i32) -> ! {
         // SAFETY: the values that own these descriptors are further up a stack that is never returned to.
         first > last || unsafe { libc::syscall(libc::SYS_close_range, first, last, 0) } == 0
     };
-    let clean = close(3, fd.saturating_sub(1)) && close(fd + 1, c_uint::MAX);
+    // gVisor takes the last for a signed number.
+    let clean = close(3, fd.saturating_sub(1)) && close(fd + 1, c_int::MAX as c_uint);
     exit(if clean { child(keep) } else { 125 })
 }
 
@@ -215,11 +216,12 @@ pub(crate) fn set_mount_attributes(
     .map(drop)
 }
 
+/// Without it some kernels turn on a slow speculation defence that protects only the workload.
+const AT_FULL_SPEED: libc::c_ulong = libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW;
+
 fn seccomp(program: &[libc::sock_filter], flags: libc::c_ulong) -> io::Result<c_long> {
     let len = u16::try_from(program.len()).map_err(io::Error::other)?;
     let header = libc::sock_fprog { len, filter: program.as_ptr().cast_mut() };
-    // Without this flag some kernels turn on a slow speculation defence that protects only the workload.
-    let flags = flags | libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW;
     // SAFETY: the kernel copies `len` instructions, and writes nothing through the pointer.
     checked(unsafe {
         libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &raw const header)
@@ -227,13 +229,14 @@ fn seccomp(program: &[libc::sock_filter], flags: libc::c_ulong) -> io::Result<c_
 }
 
 pub(crate) fn install_filter(program: &[libc::sock_filter]) -> io::Result<()> {
-    seccomp(program, 0).map(drop)
+    // gVisor refuses the flag.
+    seccomp(program, AT_FULL_SPEED).or_else(|_| seccomp(program, 0)).map(drop)
 }
 
 pub(crate) fn install_notifying_filter(program: &[libc::sock_filter]) -> io::Result<OwnedFd> {
     // Once a call has been taken up, a signal must not make the program repeat it.
     let flags = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV;
-    let listener = owned(seccomp(program, flags)?)?;
+    let listener = owned(seccomp(program, flags | AT_FULL_SPEED)?)?;
     const SYNCHRONOUS_WAKE_UP: libc::c_ulong = 1;
     // SAFETY: takes its argument by value. Kernels before 6.6 refuse it, and are only slower.
     unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SET_FLAGS, SYNCHRONOUS_WAKE_UP) };
@@ -260,4 +263,42 @@ pub(crate) fn answer_notification(
         unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_SEND, &raw mut answer) }.into(),
     )
     .map(drop)
+}
+
+/// Replaces a table of iptables. `table` is a `struct ipt_replace` with its entries.
+pub fn replace_firewall_table(raw_socket: BorrowedFd<'_>, table: &[u8]) -> io::Result<()> {
+    const REPLACE: c_int = 64;
+    let (fd, length) = (raw_socket.as_raw_fd(), table.len() as libc::socklen_t);
+    // SAFETY: the kernel reads `length` bytes, and writes no counters, since the callers ask for none.
+    checked(unsafe { libc::setsockopt(fd, libc::SOL_IP, REPLACE, table.as_ptr().cast(), length) }.into())
+        .map(drop)
+}
+
+/// Mixes `seed` into the kernel's pool, and has every generator start over from that.
+pub fn reseed(random: BorrowedFd<'_>, seed: [u8; 32]) -> io::Result<()> {
+    const ADD_ENTROPY: libc::Ioctl = 0x4008_5203;
+    const RESEED: libc::Ioctl = 0x5207;
+    let request = [&256_i32.to_ne_bytes()[..], &32_i32.to_ne_bytes(), &seed].concat();
+    // SAFETY: the first reads two ints and as many bytes as the second of them says. The other takes nothing.
+    unsafe {
+        checked(libc::ioctl(random.as_raw_fd(), ADD_ENTROPY, request.as_ptr()).into())?;
+        checked(libc::ioctl(random.as_raw_fd(), RESEED, 0).into()).map(drop)
+    }
+}
+
+pub fn attach_loop_device(device: BorrowedFd<'_>, file: BorrowedFd<'_>) -> io::Result<()> {
+    const SET_FILE: libc::Ioctl = 0x4c00;
+    // SAFETY: takes its argument by value.
+    checked(unsafe { libc::ioctl(device.as_raw_fd(), SET_FILE, file.as_raw_fd()) }.into()).map(drop)
+}
+
+#[cfg(target_arch = "x86_64")]
+pub fn cycles() -> u64 {
+    // SAFETY: every x86-64 processor has the instruction.
+    unsafe { std::arch::x86_64::_rdtsc() }
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+pub fn cycles() -> u64 {
+    0
 }

@@ -73,6 +73,7 @@ pub enum Notice {
     /// Asks for sockets inside, for [`Gateway::deliver`].
     NeedSockets {
         id: u64,
+        port: u16,
     },
 }
 
@@ -204,6 +205,20 @@ impl Gateway {
         let (mut waiting, mut seen) = (lock(&self.shared.waiting).clone(), std::collections::HashSet::new());
         waiting.retain(|destination| seen.insert(destination.clone()));
         waiting
+    }
+
+    /// Those that have been asked for, in the order of their addresses.
+    pub fn names(&self) -> Vec<String> {
+        lock(&self.shared.names).all().iter().map(ToString::to_string).collect()
+    }
+
+    /// For processes that remember the addresses that another gateway gave them.
+    pub fn adopt_names(&self, names: &[String]) {
+        let mut own = lock(&self.shared.names);
+        names
+            .iter()
+            .flat_map(|name| gabion_policy::HostName::parse(name))
+            .for_each(|name| _ = own.address_of(&name, true));
     }
 
     /// `None` for a packet that is not a question.

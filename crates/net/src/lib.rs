@@ -19,6 +19,6 @@ mod verdict;
 pub use dial::is_own;
 pub use gateway::{Addresses, Blocked, Gateway, Keys, Notice};
 pub use open::ESCAPED;
-pub use publish::Published;
+pub use publish::{Published, connect_inside};
 pub use secret::{Login, Secret};
 pub use tls::{Authority, Roots, certificate_parameters, provider};

@@ -34,6 +34,10 @@ impl Names {
         self.indexes.get(name).map(|index| (self.first + *index as u32).into())
     }
 
+    pub fn all(&self) -> &[HostName] {
+        &self.names
+    }
+
     pub fn name_of(&self, address: IpAddr) -> Option<&HostName> {
         let IpAddr::V4(address) = address else { return None };
         self.names.get(u32::from(address).checked_sub(self.first)? as usize)

@@ -1,6 +1,7 @@
 //! `-p`: ports of the sandbox, offered on the host's loopback.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpListener};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
@@ -66,13 +67,22 @@ async fn carry(shared: Arc<Shared>, mut visitor: TcpStream, port: u16) {
     }
 }
 
+/// With a socket that the guest gave out. One from another kernel's relay is connected already.
+pub async fn connect_inside(socket: OwnedFd, address: SocketAddr) -> std::io::Result<TcpStream> {
+    let socket = std::net::TcpStream::from(socket);
+    match socket.peer_addr() {
+        Ok(_) => socket.set_nonblocking(true).and_then(|()| TcpStream::from_std(socket)),
+        Err(_) => TcpSocket::from_std_stream(socket).connect(address).await,
+    }
+}
+
 async fn reach(shared: &Shared, port: u16) -> Option<TcpStream> {
     static NEXT: AtomicU64 = AtomicU64::new(0);
     let id = NEXT.fetch_add(1, Ordering::Relaxed);
     let delivery = shared.expect(id);
-    (shared.notify)(Notice::NeedSockets { id });
+    (shared.notify)(Notice::NeedSockets { id, port });
     for (socket, address) in delivery.await.ok()?.into_iter().zip(LOOPBACK) {
-        if let Ok(stream) = TcpSocket::from_std_stream(socket.into()).connect((address, port).into()).await {
+        if let Ok(stream) = connect_inside(socket, (address, port).into()).await {
             return Some(stream);
         }
     }

@@ -25,7 +25,7 @@ pub use network::{Decision, NetworkPolicy, Refusal};
 pub use request::{Destination, RefUpdate, Request, RequestPath, RequestRefusal, RequestRule, WEBSOCKET};
 pub use rule::{NetworkRule, Preset, Rule, split_port};
 pub use settings::{Key, LAYER_LIMIT, Settings};
-pub use values::{Access, Isolation, Mount, Publish, Variable, WorkspaceMode};
+pub use values::{Access, Isolation, Mount, Publish, Variable, VmAccel, WorkspaceMode};
 
 /// The candidate that `typed` most likely meant.
 pub fn nearest<'a>(typed: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {

@@ -12,7 +12,7 @@ use crate::image::{Mirror, Reference, Registry};
 use crate::paths::Anchors;
 use crate::rule::NetworkRule;
 use crate::units::{self, MIB};
-use crate::values::{Isolation, Mount, Publish, Variable, WorkspaceMode, one_of, parse_port};
+use crate::values::{Isolation, Mount, Publish, Variable, VmAccel, WorkspaceMode, one_of, parse_port};
 
 /// What one layer of an image may expand to.
 pub const LAYER_LIMIT: u64 = 32 << 30;
@@ -37,6 +37,7 @@ pub enum Key {
     User,
     LayerLimit,
     Isolation,
+    VmAccel,
     WorkspaceMode,
     Memory,
     Cpus,
@@ -46,7 +47,7 @@ pub enum Key {
 }
 
 impl Key {
-    pub const ALL: [(&str, Self); 24] = [
+    pub const ALL: [(&str, Self); 25] = [
         ("allow", Self::Allow),
         ("deny", Self::Deny),
         ("publish", Self::Publish),
@@ -65,6 +66,7 @@ impl Key {
         ("user", Self::User),
         ("layer-limit", Self::LayerLimit),
         ("isolation", Self::Isolation),
+        ("vm-accel", Self::VmAccel),
         ("workspace-mode", Self::WorkspaceMode),
         ("memory", Self::Memory),
         ("cpus", Self::Cpus),
@@ -108,6 +110,7 @@ pub struct Settings {
     pub user: Option<String>,
     pub layer_limit: Option<u64>,
     pub isolation: Option<Isolation>,
+    pub vm_accel: Option<VmAccel>,
     pub workspace_mode: Option<WorkspaceMode>,
     pub memory: Option<u64>,
     /// Thousandths of a core.
@@ -145,6 +148,7 @@ impl Settings {
             Key::LayerLimit => self.layer_limit = Some(size_from(MIB, value)?),
             Key::Env => self.env.push(Variable::parse(value)?),
             Key::Isolation => self.isolation = Some(Isolation::parse(value)?),
+            Key::VmAccel => self.vm_accel = Some(VmAccel::parse(value)?),
             Key::WorkspaceMode => self.workspace_mode = Some(WorkspaceMode::parse(value)?),
             Key::Memory => self.memory = Some(size_from(4 * MIB, value)?),
             Key::Cpus => self.cpus = Some(units::parse_cpus(value)?),
@@ -185,6 +189,7 @@ impl Settings {
             show: union(self.show, upper.show),
             env: [self.env, upper.env].concat(),
             isolation: upper.isolation.or(self.isolation),
+            vm_accel: upper.vm_accel.or(self.vm_accel),
             workspace_mode: upper.workspace_mode.or(self.workspace_mode),
             memory: upper.memory.or(self.memory),
             cpus: upper.cpus.or(self.cpus),
@@ -225,6 +230,12 @@ impl Settings {
         // Even a fixed value can widen: `LD_PRELOAD` or a base URL redirects what the user trusts.
         wider.list(Key::Env, &mut self.env, &base.env, |Variable { name, value }| {
             value.as_ref().map_or(name.clone(), |value| format!("{name}={value}"))
+        });
+        if let Some(weaker) = self.isolation.take_if(|tier| *tier < base.isolation.unwrap_or_default()) {
+            wider.note(Key::Isolation, weaker.name());
+        }
+        wider.single(Key::VmAccel, &mut self.vm_accel, Some(base.vm_accel.unwrap_or_default()), |accel| {
+            accel.name().into()
         });
         let mode = Some(base.workspace_mode.unwrap_or_default());
         wider.single(Key::WorkspaceMode, &mut self.workspace_mode, mode, |mode| mode.to_string());

@@ -17,16 +17,46 @@ pub(crate) fn one_of<T: Copy>(value: &str, kind: &str, choices: &[(&str, T)]) ->
     })
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+/// From the weakest walls to the strongest.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Isolation {
     #[default]
     Process,
+    Gvisor,
+    Microvm,
 }
 
 impl Isolation {
+    const ALL: [(&str, Self); 3] =
+        [("process", Self::Process), ("gvisor", Self::Gvisor), ("microvm", Self::Microvm)];
+
     pub fn parse(value: &str) -> Result<Self> {
-        one_of(value, "an isolation tier of this version", &[("process", Self::Process)])
+        one_of(value, "an isolation tier of this version", &Self::ALL)
+    }
+
+    pub fn name(self) -> &'static str {
+        Self::ALL[self as usize].0
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum VmAccel {
+    #[default]
+    Kvm,
+    Emulated,
+}
+
+impl VmAccel {
+    const ALL: [(&str, Self); 2] = [("kvm", Self::Kvm), ("emulated", Self::Emulated)];
+
+    pub fn parse(value: &str) -> Result<Self> {
+        one_of(value, "a way to run a microVM", &Self::ALL)
+    }
+
+    pub fn name(self) -> &'static str {
+        Self::ALL[self as usize].0
     }
 }
 

@@ -38,6 +38,14 @@ impl Store {
         self.root.join(format!("cache/{kind}-{}", short(key)))
     }
 
+    /// The kernel for microVMs, their saved boots, and the copies of this program that other kernels start.
+    pub fn machines(&self) -> Result<PathBuf> {
+        let path = self.root.join("machines");
+        std::fs::create_dir_all(&path)
+            .cannot_on("make", &path)
+            .and_then(|()| path.canonicalize().cannot_on("use", &path))
+    }
+
     /// An empty directory, which goes when the value is dropped.
     pub fn scratch(&self) -> Result<Scratch> {
         let path = self.root.join(format!("cache/scratch-{}", crate::unique()));

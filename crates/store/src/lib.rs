@@ -33,10 +33,10 @@ pub use layers::{Lease, MOST_LAYERS};
 pub use logs::LogFile;
 pub use names::check_name;
 pub use record::{
-    Area, Branch, Ending, Launch, Part, Place, ProjectCopy, Record, Repository, Saved, Worktree,
+    Area, Branch, Ending, Launch, Memory, Part, Place, ProjectCopy, Record, Repository, Saved, Worktree,
 };
 pub use rooted::Rooted;
-pub use sandbox::{Busy, Sandbox};
+pub use sandbox::{Busy, MEMORY, Sandbox};
 pub use service::{AtDeadline, Header, Piece, Service};
 pub use stack::{ORIGIN, Stack};
 
@@ -188,6 +188,8 @@ pub fn write_once_for_all(path: &Path, content: &[u8]) -> io::Result<()> {
 
 /// Gives a file that never changes a second name.
 pub fn share_file(from: &Path, to: &Path) -> io::Result<()> {
+    // A start that failed may have left a link there, through which a copy would empty the original.
+    let _ = std::fs::remove_file(to);
     std::fs::hard_link(from, to).or_else(|_| std::fs::copy(from, to).map(drop))
 }
 

@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use gabion_base::{Time, raw};
-use gabion_policy::{Isolation, WorkspaceMode, paths};
+use gabion_policy::{Isolation, VmAccel, WorkspaceMode, paths};
 use serde::{Deserialize, Serialize};
 
 use crate::{Base, Service};
@@ -16,6 +16,11 @@ pub struct Record {
     pub id: String,
     pub created: Time,
     pub isolation: Isolation,
+    #[serde(default)]
+    pub vm_accel: VmAccel,
+    /// Its processes went on from saved memory at its latest start.
+    #[serde(default)]
+    pub is_resumed: bool,
     #[serde(with = "raw")]
     pub workspace: PathBuf,
     pub workspace_mode: WorkspaceMode,
@@ -214,7 +219,7 @@ impl Repository {
     }
 }
 
-/// A sandbox's files at one moment.
+/// A sandbox at one moment.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Saved {
     /// The snapshot's, if it has one.
@@ -232,12 +237,28 @@ pub struct Saved {
     pub project: Option<ProjectCopy>,
     #[serde(default)]
     pub image: Option<Base>,
+    #[serde(default)]
+    pub isolation: Isolation,
+    #[serde(default)]
+    pub vm_accel: VmAccel,
+    #[serde(default)]
+    pub memory: Option<Memory>,
+}
+
+/// The processes of a sandbox that had a kernel of its own.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Memory {
+    pub layer: String,
+    /// The flags that gave that kernel its size.
+    pub limits: Vec<(String, String)>,
 }
 
 impl Saved {
     pub fn references(&self) -> impl Iterator<Item = &String> {
         let own = self.areas.iter().flat_map(|area| &area.layers);
-        own.chain(&self.ledger).chain(self.project.iter().flat_map(ProjectCopy::references))
+        own.chain(&self.ledger)
+            .chain(self.memory.iter().map(|memory| &memory.layer))
+            .chain(self.project.iter().flat_map(ProjectCopy::references))
     }
 }
 

@@ -12,6 +12,8 @@ use rustix::io::Errno;
 use crate::record::Record;
 use crate::{Discarded, Store, names};
 
+/// In a sandbox's directory: where its memory is written, on the way to a layer.
+pub const MEMORY: &str = "memory";
 const RECORD: &str = "record.json";
 
 pub struct Sandbox {

@@ -116,6 +116,8 @@ impl Survey {
 
     /// Keeps this very survey at `path`, whatever later ones replace it in the cache.
     pub fn keep_as(&self, path: &Path) -> io::Result<()> {
+        // A start that failed may have left a link there, through which a copy would empty the original.
+        let _ = std::fs::remove_file(path);
         let own = gabion_base::tree::proc_path(&self.file);
         let linked = rustix::fs::linkat(
             rustix::fs::CWD,

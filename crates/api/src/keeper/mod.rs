@@ -40,7 +40,7 @@ pub enum Errand {
     Remove(String),
     Amend(String, Service),
     Deny(String, Vec<String>),
-    Snapshot(String, String),
+    Snapshot(String, String, gabion_engine::Processes),
     Fork(String, Vec<Order>),
     Build(Recipe),
     Release(Vec<Source>),
@@ -153,7 +153,9 @@ fn obey(store: &Store, errand: Errand, server: &Mutex<Channel>) -> Result<Word> 
             let rules = rules.iter().map(|rule| NetworkRule::parse(rule)).collect::<Result<Vec<_>>>()?;
             open(&name)?.change_rules(&rules, false)?;
         }
-        Errand::Snapshot(name, snapshot) => open(&name)?.snapshot(&snapshot, false, false).map(drop)?,
+        Errand::Snapshot(name, snapshot, processes) => {
+            open(&name)?.snapshot(&snapshot, false, false, processes).map(drop)?
+        }
         Errand::Fork(name, orders) => return open(&name)?.fork_for(orders).map(Word::Forked),
         Errand::Build(recipe) => {
             let own = pidfd_open(getpid(), PidfdFlags::empty()).cannot("begin the build")?;

@@ -1,4 +1,4 @@
-//! A template's start command. No memory is saved with a template, so it runs again at each start of a sandbox.
+//! A template's start command. It runs again at each start of a sandbox that does not go on from saved memory.
 
 use std::time::{Duration, Instant};
 
@@ -63,7 +63,11 @@ pub async fn run_to_end(served: &Served, words: &[&str], timeout: Duration) -> O
 }
 
 pub(super) async fn start(served: &Served) -> Outcome<()> {
-    let Some(Start { command, ready }) = &served.notes.start else { return Ok(()) };
+    let Some(Start { command, ready }) =
+        served.notes.start.as_ref().filter(|_| !served.stored.record.is_resumed)
+    else {
+        return Ok(());
+    };
     let began = Instant::now();
     let failed = |what: &str, output: &str| Failure::invalid(format!("the template's {what}: {output}"));
     let has_failed = async {

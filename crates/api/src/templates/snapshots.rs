@@ -1,6 +1,8 @@
-//! Snapshots: templates whose builds are the engine's snapshots of a sandbox's files.
+//! Snapshots: templates whose builds are the engine's snapshots of a sandbox.
 
 use gabion_base::Time;
+use gabion_engine::Processes;
+use gabion_policy::Isolation;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -24,7 +26,7 @@ pub async fn take(call: &Call, id: &str) -> Outcome<Reply> {
     }
     let (server, Asked { name, memory }) = (&call.server, call.json()?);
     let (_turn, served) = Served::for_change(call, id).await?;
-    if memory == Some(true) {
+    if memory == Some(true) && served.stored.record.isolation == Isolation::Process {
         return Err(Failure::unsupported(
             "snapshots of memory in the process tier; they hold the sandbox's files",
         ));
@@ -35,7 +37,9 @@ pub async fn take(call: &Call, id: &str) -> Outcome<Reply> {
     served.check_room_to_save(server)?;
     let build = Build::new(crate::shelf::uuid()?, Time::now());
     let source = format!("api-{}", build.id);
-    server.keeper.run(Errand::Snapshot(id.to_owned(), source.clone())).await?;
+    let processes = memory
+        .map_or(Processes::KeptIfPossible, |keeps| if keeps { Processes::Kept } else { Processes::Dropped });
+    server.keeper.run(Errand::Snapshot(id.to_owned(), source.clone(), processes)).await?;
     let build = Build {
         status: Status::Ready,
         finished: Some(Time::now()),

@@ -17,7 +17,7 @@ use super::Library;
 
 pub const USER: &str = "user";
 pub const HOME: &str = "/home/user";
-const SUDO: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/sudo"));
+pub(crate) static SUDO: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/sudo"));
 /// Outside `/usr`, where set-id programs of the host's must not work.
 const SUDO_PATH: &str = "/opt/gabion/bin/sudo";
 /// So that the same host or image comes to the same layer.

@@ -3,6 +3,8 @@
 pub mod build;
 pub mod furnish;
 
+pub(crate) use furnish::SUDO;
+
 use std::ffi::OsString;
 use std::path::Path;
 
@@ -195,7 +197,8 @@ impl Config {
         saved: Option<&Saved>,
         progress: &dyn Progress,
     ) -> Result<()> {
-        let by_flag = |key: gabion_policy::Key| self.launch.flags.iter().any(|(name, _)| name == key.name());
+        saved.map_or(Ok(()), |saved| self.follow(saved))?;
+        let by_flag = |key| self.has_flag(key);
         if let Some(saved) = saved {
             let (own, asked) = (
                 saved.image.as_ref().map(|base| base.name.clone()),

@@ -6,13 +6,13 @@ use std::time::Duration;
 
 use gabion_base::channel::Channel;
 use gabion_base::{Context, Error, Result};
-use gabion_guest::protocol::{Control, FIRST_JOB, ToGuest};
+use gabion_guest::protocol::{Census, Control, FIRST_JOB, ToGuest};
 
 use super::network::texts;
 use super::observed::Interruption;
 use super::serve::Running;
 use crate::config::{Config, carried_variables};
-use crate::news::{Ask, Carried, CommandStatus, News, Started, Status, VERSION};
+use crate::news::{Ask, Carried, CommandStatus, News, Started, Status, Usage, VERSION};
 
 const MOST_CLIENTS: usize = 512;
 
@@ -35,6 +35,7 @@ pub(super) enum Role {
     /// It waits for the command to take what it has been sent so far.
     Feeding(u32, Control),
     Holding,
+    Saving,
     Stopping,
     /// It has had its last news, and goes when that has been sent.
     Dismissed,
@@ -163,6 +164,7 @@ impl Running<'_> {
                 let news = self.amend(*service)?;
                 self.dismiss(client, &news);
             }
+            Ask::SaveMemory => self.save_memory(client)?,
             Ask::Steer(job, control) => self.steer(client, job, control)?,
             Ask::Sockets(port) => self.ask_for_sockets(client, port),
             Ask::Attach(job) => {
@@ -215,7 +217,12 @@ impl Running<'_> {
             commands: self.commands().into_iter().filter(|command| !command.argv.is_empty()).collect(),
             first_blocked: self.explain(&self.observed.first_blocked).0.pop(),
             limits: self.started.limits.clone(),
-            usage: self.watch.usage(),
+            usage: match (self.watch.usage(), self.census) {
+                (own, Census { memory, processes, tasks, .. }) if self.machine.is_some() => {
+                    Usage { memory, processes, tasks, ..own }
+                }
+                (own, _) => own,
+            },
             allow: self.rules.allow.clone(),
             deny: self.rules.deny.clone(),
             publish: texts(&settings.publish),

@@ -9,6 +9,8 @@ use gabion_policy::WorkspaceMode;
 use gabion_review::{Changes, Subject};
 use gabion_store::{Area, AtDeadline, Ending, Part};
 
+use gabion_tiers::machine::Machine;
+
 use super::clients::Role;
 use super::files::file_event;
 use super::observed::{Interruption, Refusals, first_few};
@@ -29,9 +31,10 @@ impl Running<'_> {
         if self.listener.take().is_some() {
             let _ = std::fs::remove_file(self.sandbox.socket_path());
         }
-        let mut limits_hit = self.watch.counted_hits(self.observed.orphans);
+        let mut limits_hit = self.watch.counted_hits(self.observed.orphans, self.limits.pids);
         if self.sessions.get(&FIRST_JOB).is_none_or(Session::is_running) {
             self.jail.end();
+            self.machine.iter_mut().flat_map(Machine::vmm).for_each(|vmm| vmm.end());
             // What ran just before the end is still on its way.
             while self.hear_guest().unwrap_or(false) {}
         }
@@ -43,6 +46,7 @@ impl Running<'_> {
         self.read_inbox();
         // Nothing runs inside any more, so the kernel can take the namespaces down meanwhile.
         self.jail.kill();
+        self.machine.iter_mut().flat_map(Machine::vmm).for_each(|vmm| vmm.kill());
         if self.run.is_lasting() {
             // The last handle on an overlay syncs it, and the next start needs it gone.
             self.overlays.clear();
@@ -87,6 +91,7 @@ impl Running<'_> {
         let _ = rustix::process::setpriority_process(None, LOWEST_PRIORITY);
         self.overlays.clear();
         self.jail.end();
+        self.machine = None;
         self.cgroup.remove();
         discarded.map(gabion_store::Discarded::delete);
         if housekeeping {

@@ -2,7 +2,7 @@
 //! namespaces while this plans, and mounts while this makes the cgroups and the records.
 
 use std::collections::BTreeMap;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -10,20 +10,22 @@ use std::time::{Duration, Instant};
 use gabion_audit::{Event, Writer};
 use gabion_base::channel::{Channel, wait};
 use gabion_base::{Context, Error, Result, Time, text};
-use gabion_guest::protocol::{Job, ToGuest, Work};
+use gabion_guest::protocol::{Census, Job, ToGuest, Work};
 use gabion_jail::cgroup::{self, Cgroup, Controller};
 use gabion_jail::mount_table::MountTable;
-use gabion_jail::{Identity, Jail, network, sys};
+use gabion_jail::{Identity, Jail, Kernel, network, sys};
 use gabion_net::{Addresses, Authority, Gateway, Keys, Published, Roots};
 use gabion_policy::paths::{Anchors, below};
 use gabion_policy::{Access, NetworkPolicy, Settings, WorkspaceMode};
 use gabion_store::{Sandbox, Store};
+use gabion_tiers::machine::{self, Machine};
 use gabion_tiers::process::{self, Layout, Own, Sizes};
 use gabion_tiers::view::{self, Cover, Reason, Request, Sentry, View};
 use rustix::event::PollFlags;
 use rustix::process::{Resource, Rlimit};
 
 use super::files::FileLog;
+use super::memory::Remembered;
 use super::network::{Rules, policy_event, texts};
 use super::observed::{Observed, first_few};
 use super::serve::Running;
@@ -43,7 +45,7 @@ pub(super) fn launch<'a>(store: &'a Store, run: &'a Run, client: &Channel) -> Re
     if run.is_lasting() { rustix::process::setsid().map(drop) } else { rustix::process::setpgid(None, None) }
         .cannot("start a process group")?;
     sys::restore_default_action(nix::libc::SIGCHLD);
-    let identity = run.config.identity()?;
+    let identity = Identity { kernel: machine::kernel_of(run.config.isolation()), ..run.config.identity()? };
     gabion_jail::reach_own_files(false)?;
     let (config, service) = (&run.config, run.config.launch.service.as_ref());
     let has_secrets = config.has_carried
@@ -114,6 +116,11 @@ impl<'a> Launcher<'a> {
             store.path(),
             record.deadline.filter(|_| !run.is_brief()).map(|deadline| deadline.since(created)),
         );
+        // PID 1, and with a terminal the leader of its session, do not count against the command.
+        let tasks = limits.pids + 1 + u64::from(run.stdio.terminal.is_some());
+        let wanted = cgroup::Limits { memory: limits.memory, cpus: limits.cpus, tasks };
+        let (mut machine, remembered) = self.machine(&sandbox, wanted, limits.disk)?;
+        let wanted = machine.as_ref().map_or(wanted, Machine::outer_limits);
         let mounts = MountTable::read()?;
         let (policy, expansions) = presets::network_policy(store, config)?;
         let authority = policy.needs_authority().then(|| Authority::new(&sandbox.name)).transpose()?;
@@ -124,7 +131,7 @@ impl<'a> Launcher<'a> {
         };
         let sizes = Sizes { largest_file: limits.disk, shared_memory: limits.memory };
         let system = View::of_system(&request);
-        jail.begin(Layout::beginning(&system, sizes));
+        jail.begin(Layout::beginning(&system, sizes, identity.kernel));
         let mut view = system.complete(&request)?;
         let user = (view.user.clone(), identity.inside.uid);
         if let Some(asked) =
@@ -133,24 +140,34 @@ impl<'a> Launcher<'a> {
             super::tasks::check_user(&user, asked)?;
         }
         let own = Own { sandbox: &sandbox, generation: record.generation, is_lasting: run.is_lasting() };
-        let Layout { plan, areas, stored_masks } = Layout::new(&view, &request, own, sizes)?;
+        let Layout { mut plan, areas, stored_masks } = Layout::new(&view, &request, own, sizes)?;
+        machine.as_mut().map_or(Ok(()), |machine| machine.prepare(store, &mut plan))?;
         jail.build(&plan)?;
 
-        // PID 1, and with a terminal the leader of its session, do not count against the command.
-        let tasks = limits.pids + 1 + u64::from(run.stdio.terminal.is_some());
-        let wanted = cgroup::Limits { memory: limits.memory, cpus: limits.cpus, tasks };
+        let mut jails: Vec<&mut Jail> =
+            machine.iter_mut().flat_map(Machine::vmm).chain([&mut jail]).collect();
+        let members: Vec<_> = jails.iter().map(|jail| jail.pid()).collect();
         let to_join;
         (*cgroup, to_join) =
-            Cgroup::create(&format!("gabion-{}-{}", self.id, record.generation), wanted, jail.pid(), &mounts);
+            Cgroup::create(&format!("gabion-{}-{}", self.id, record.generation), wanted, &members, &mounts);
         let (is_soft, unasked) = (
             config.launch.service.as_ref().is_some_and(|service| service.has_soft_limits),
             Settings::default(),
         );
-        let enforcement = limits.enforcement(if is_soft { &unasked } else { settings }, cgroup)?;
-        if !cgroup.enforces(Controller::Cpu) {
-            let _ = rustix::process::setpriority_process(Some(jail.pid()), LOW_PRIORITY);
+        let enforcement =
+            limits.enforcement(if is_soft { &unasked } else { settings }, cgroup, config.isolation())?;
+        for jail in &mut jails {
+            if !cgroup.enforces(Controller::Cpu) {
+                let _ = rustix::process::setpriority_process(Some(jail.pid()), LOW_PRIORITY);
+            }
+            let to_join = to_join
+                .iter()
+                .map(OwnedFd::try_clone)
+                .collect::<std::io::Result<_>>()
+                .cannot("join a cgroup")?;
+            jail.seal(to_join, Some(wanted.tasks).filter(|_| !cgroup.enforces(Controller::Pids)));
         }
-        jail.seal(to_join, Some(tasks).filter(|_| !cgroup.enforces(Controller::Pids)));
+        machine.as_mut().map_or(Ok(()), |machine| machine.begin(&mut jail, &sandbox.name, &plan))?;
 
         let ports =
             settings.publish.iter().map(|port| Published::listen(*port)).collect::<Result<Vec<_>>>()?;
@@ -206,13 +223,16 @@ impl<'a> Launcher<'a> {
         sys::use_built_in_resolver();
         gateway.publish(ports.into_iter().flatten().collect())?;
         let live_paths = live.iter().map(|(path, _)| path.as_path());
-        let watch = Watch::new(limits, settings, cgroup.clone(), sandbox.path(), live_paths, created)?;
+        let mut watch = Watch::new(limits, settings, cgroup.clone(), sandbox.path(), live_paths, created)?;
+        if machine.is_some() {
+            watch.watch_machine(wanted, if identity.kernel == Kernel::Vm { &members } else { &[] })?;
+        }
         if let Past::Own { record: last, .. } = &run.past {
             record.is_over_disk =
                 watch.take_over(last.is_over_disk || last.ending.is_some_and(|ending| ending.code != 0));
         }
         let _ = rustix::process::chdir("/");
-        Ok(Running {
+        let mut running = Running {
             store,
             run,
             started,
@@ -221,6 +241,8 @@ impl<'a> Launcher<'a> {
             sandbox,
             record,
             jail,
+            machine,
+            census: Census::default(),
             cgroup: cgroup.clone(),
             limits,
             gateway,
@@ -250,7 +272,36 @@ impl<'a> Launcher<'a> {
             is_closing: false,
             has_said_behind: false,
             pause_guard: None,
-        })
+        };
+        remembered.into_iter().for_each(|remembered| running.remember(remembered));
+        Ok(running)
+    }
+
+    fn machine(
+        &self,
+        sandbox: &Sandbox,
+        limits: cgroup::Limits,
+        largest_file: u64,
+    ) -> Result<(Option<Machine>, Option<Remembered>)> {
+        let (config, saved) =
+            (&self.run.config, self.run.memory.as_ref().map(|layer| self.store.layer_path(layer)));
+        let remembered = saved.as_deref().map(Remembered::read).transpose()?;
+        let machine = Machine::find(machine::Asked {
+            store: self.store,
+            project: &config.workspace,
+            identity: self.identity,
+            accel: config.settings.vm_accel.unwrap_or_default(),
+            limits,
+            largest_file,
+            saving: self.run.is_lasting().then(|| sandbox.path().join(gabion_store::MEMORY)),
+            saved,
+        })?;
+        match (&machine, &remembered) {
+            (Some(machine), Some(remembered)) => machine.check(&remembered.conditions)?,
+            (None, Some(_)) => return Err(Error::new("the process tier has no kernel to put it in")),
+            _ => {}
+        }
+        Ok((machine, remembered))
     }
 
     fn in_project<'p>(&self, path: &'p Path) -> Option<&'p Path> {

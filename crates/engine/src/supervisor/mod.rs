@@ -6,6 +6,7 @@ mod files;
 mod finish;
 mod inbox;
 mod launch;
+mod memory;
 mod network;
 mod observed;
 mod record;
@@ -45,6 +46,8 @@ pub struct Run {
     pub stdio: Stdio,
     pub afterwards: Afterwards,
     pub past: Past,
+    /// The layer with the processes that it goes on from.
+    pub memory: Option<String>,
 }
 
 /// What becomes of a run's sandbox.
@@ -86,7 +89,13 @@ impl Restart {
 
 impl Run {
     pub fn lasting(config: Config, name: Option<String>, directory: Option<PathBuf>, past: Past) -> Self {
+        let memory = if let Past::Saved(saved) = &past {
+            saved.memory.as_ref().map(|memory| memory.layer.clone())
+        } else {
+            None
+        };
         Self {
+            memory,
             config,
             name,
             command: Vec::new(),
@@ -107,11 +116,24 @@ impl Run {
 }
 
 /// Returns once its walls stand. It then needs no other process.
-pub fn start_lasting(store: &Store, run: &Run) -> Result<Started> {
+pub fn start_lasting(store: &Store, run: &mut Run) -> Result<Started> {
     start_held(store, run).map(|(_, started)| started)
 }
 
-pub(crate) fn start_held(store: &Store, run: &Run) -> Result<(Channel, Started)> {
+/// Memory that this host cannot restore costs it only its processes.
+pub(crate) fn start_held(store: &Store, run: &mut Run) -> Result<(Channel, Started)> {
+    let first = await_start(store, run);
+    let (Err(reason), Some(memory)) = (&first, run.memory.take_if(|_| first.is_err())) else { return first };
+    // The failed start has used up its directories' names.
+    if let Past::Own { record, .. } = &mut run.past {
+        record.generation += 1;
+    }
+    let second = await_start(store, run);
+    run.memory = Some(memory);
+    second.map(|(channel, started)| (channel, Started { lost_memory: Some(reason.clone()), ..started }))
+}
+
+fn await_start(store: &Store, run: &Run) -> Result<(Channel, Started)> {
     let mut channel = start(store, run)?;
     match channel.receive().cannot("hear the supervisor")? {
         Some(News::Started(started)) => Ok((channel, started)),

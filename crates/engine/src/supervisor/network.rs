@@ -2,7 +2,7 @@
 
 use gabion_audit::Event;
 use gabion_base::{Error, Result};
-use gabion_guest::protocol::ToGuest;
+use gabion_guest::protocol::{Inbound, ToGuest};
 use gabion_net::Notice;
 use gabion_policy::NetworkRule;
 
@@ -47,7 +47,9 @@ impl Running<'_> {
             }
             Notice::Trouble(trouble) => concerned.for_each(|session| session.refusals.note_trouble(&trouble)),
             Notice::Verdict { id, refusal } => self.tell_guest(&ToGuest::Verdict { id, refusal }),
-            Notice::NeedSockets { id } => self.tell_guest(&ToGuest::OpenSockets { id }),
+            Notice::NeedSockets { id, port } => {
+                self.tell_guest(&ToGuest::OpenSockets { id, port: Inbound { port, on_loopback: true } })
+            }
             Notice::Asked(host, port) => {
                 let (name, destination) = (&self.sandbox.name, host.with_port(port));
                 self.log.record(Event::lifecycle("asked", name, Some(destination.clone())));

@@ -77,7 +77,6 @@ pub(super) fn begin(run: &Run, id: &str, now: Time) -> Record {
                 id: id.to_owned(),
                 created: now,
                 since: project.as_ref().map_or(now, |copy| copy.since),
-                isolation: config.settings.isolation.unwrap_or_default(),
                 workspace: config.workspace.clone(),
                 workspace_mode: config.mode(),
                 command: run.command.clone(),
@@ -98,6 +97,9 @@ pub(super) fn begin(run: &Run, id: &str, now: Time) -> Record {
         boot: crate::sandboxes::boot_id(),
         remove_afterwards: run.afterwards == Afterwards::Remove,
         lasting: if run.is_brief() { record.lasting } else { run.is_lasting() },
+        isolation: config.isolation(),
+        vm_accel: config.settings.vm_accel.unwrap_or_default(),
+        is_resumed: run.memory.is_some(),
         paused: false,
         ending: None,
         ..record

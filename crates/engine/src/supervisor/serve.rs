@@ -11,12 +11,13 @@ use std::time::{Duration, Instant};
 use gabion_audit::{Event, MAX_LOG_SIZE, Writer};
 use gabion_base::channel::{Channel, wait_for_any};
 use gabion_base::{Context, Error, Result, Time, text};
-use gabion_guest::protocol::{Exec, FIRST_JOB, FromGuest, Job, Status, ToGuest, VERSION};
+use gabion_guest::protocol::{Census, Exec, FIRST_JOB, FromGuest, Job, Status, ToGuest, VERSION};
 use gabion_jail::cgroup::Cgroup;
 use gabion_jail::{Jail, Settling};
 use gabion_net::Gateway;
 use gabion_store::{CachedDirectory, Record, Sandbox, Store};
 use gabion_survey::Survey;
+use gabion_tiers::machine::Machine;
 use gabion_tiers::view::Sentry;
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
@@ -47,6 +48,9 @@ pub(super) struct Running<'a> {
     pub record: Record,
     pub started: Started,
     pub jail: Jail,
+    /// Unless it runs on the host's kernel.
+    pub machine: Option<Machine>,
+    pub census: Census,
     pub cgroup: Cgroup,
     pub limits: Limits,
     pub gateway: Gateway,
@@ -170,7 +174,7 @@ impl Running<'_> {
             if dns || inbox {
                 self.read_inbox();
             }
-            let is_emptied = || self.watch.is_empty() && !self.sessions.values().any(Session::is_running);
+            let is_emptied = || self.is_empty() && !self.sessions.values().any(Session::is_running);
             if ending || self.stop_by.is_some_and(|due| self.began.elapsed() >= due || is_emptied()) {
                 self.observed.interruption.get_or_insert(Interruption::Abandoned);
             }
@@ -208,11 +212,7 @@ impl Running<'_> {
 
     /// The kernel may have picked the guest when memory ran out.
     fn lost_guest(&mut self) -> Result<()> {
-        if self.cgroup.hits(gabion_jail::cgroup::Controller::Memory) == 0 {
-            return Err(Error::new("the sandbox's first process was killed"));
-        }
-        self.hit(Resource::Memory, true);
-        Ok(())
+        self.blame_a_limit().then_some(()).ok_or_else(|| Error::new("the sandbox's first process was killed"))
     }
 
     pub fn tell_guest(&mut self, message: &ToGuest) {
@@ -265,7 +265,19 @@ impl Running<'_> {
                     .for_each(|id| self.dismiss(id, &started));
             }
             FromGuest::Ready { .. } => return Err(Error::new("the guest speaks another protocol")),
-            FromGuest::Broken(error) => return Err(error),
+            FromGuest::Broken(error) => {
+                return (self.machine.is_some() && self.observed.is_ready && self.blame_a_limit())
+                    .then_some(())
+                    .ok_or(error);
+            }
+            FromGuest::Question(asker, packet) => {
+                self.gateway
+                    .answer_dns(&packet)
+                    .into_iter()
+                    .for_each(|reply| self.tell_guest(&ToGuest::Answer(asker, reply)));
+            }
+            FromGuest::Census(census) => self.hear_census(census),
+            FromGuest::Saved(outcome) => self.hear_saved(outcome),
             FromGuest::Refused { job, error } => {
                 self.handle(FromGuest::Failed { job, code: 125, error })?;
                 self.handle(FromGuest::Exited {

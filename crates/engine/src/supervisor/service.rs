@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use gabion_audit::Event;
 use gabion_base::{Error, Result};
-use gabion_guest::protocol::{Control, OUTPUT_WINDOW, ToGuest};
+use gabion_guest::protocol::{Control, Inbound, OUTPUT_WINDOW, ToGuest};
 use gabion_store::{AtDeadline, Service};
 
 use super::clients::Role;
@@ -127,19 +127,19 @@ impl Running<'_> {
         }
     }
 
-    pub fn ask_for_sockets(&mut self, client: u32, port: u16) {
+    pub fn ask_for_sockets(&mut self, client: u32, port: Inbound) {
         let host = "localhost".to_owned();
         self.log.record(Event::Connect {
             pid: None,
             host,
-            port,
+            port: port.port,
             allowed: true,
             inbound: true,
             address: None,
             reason: None,
         });
         self.set_role(client, Role::Dismissed);
-        self.tell_guest(&ToGuest::OpenSockets { id: FOR_CLIENT | u64::from(client) });
+        self.tell_guest(&ToGuest::OpenSockets { id: FOR_CLIENT | u64::from(client), port });
     }
 
     pub fn hand_out_sockets(&mut self, id: u64, sockets: Vec<OwnedFd>) {

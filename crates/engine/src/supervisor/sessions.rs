@@ -9,6 +9,7 @@ use gabion_guest::protocol::{Control, FIRST_JOB, Job, OUTPUT_WINDOW, Report, Sta
 use gabion_jail::cgroup::Controller;
 use gabion_policy::WorkspaceMode;
 use gabion_policy::units::show_duration;
+use serde::{Deserialize, Serialize};
 
 use super::clients::Role;
 use super::observed::Refusals;
@@ -54,14 +55,56 @@ pub(super) struct Session {
     is_spent: bool,
 }
 
+/// Of one that has processes in saved memory.
+#[derive(Serialize, Deserialize)]
+pub(super) struct SavedSession {
+    argv: Vec<String>,
+    label: Option<String>,
+    has_terminal: bool,
+    is_input_closed: bool,
+    pid: u32,
+    started: Time,
+    time_left: Option<Duration>,
+    status: Option<Status>,
+}
+
 impl Session {
+    pub fn saved(&self) -> SavedSession {
+        let Self { has_terminal, is_input_closed, pid, started, status, .. } = *self;
+        let (argv, label, time_left) = (self.argv.clone(), self.label.clone(), self.time_left());
+        SavedSession { argv, label, has_terminal, is_input_closed, pid, started, time_left, status }
+    }
+
+    pub fn resumed(saved: SavedSession) -> Self {
+        let SavedSession { argv, label, has_terminal, is_input_closed, pid, started, time_left, status } =
+            saved;
+        Self {
+            label,
+            is_input_closed,
+            pid,
+            started,
+            status,
+            is_concluded: status.is_some(),
+            ..Self::of(argv, has_terminal, time_left, None)
+        }
+    }
+
     pub fn new(job: &Job, timeout: Option<Duration>, client: Option<u32>) -> Self {
         let words = if let Work::Program(argv) = &job.work { argv.as_slice() } else { &[] };
         let shorten =
             |word: &std::ffi::OsString| text::lossy(&word.as_encoded_bytes()[..word.len().min(LONGEST_WORD)]);
+        Self::of(
+            words.iter().take(MOST_WORDS).map(shorten).collect(),
+            job.stdio.terminal.is_some(),
+            timeout,
+            client,
+        )
+    }
+
+    fn of(argv: Vec<String>, has_terminal: bool, timeout: Option<Duration>, client: Option<u32>) -> Self {
         Self {
-            argv: words.iter().take(MOST_WORDS).map(shorten).collect(),
-            has_terminal: job.stdio.terminal.is_some(),
+            argv,
+            has_terminal,
             label: None,
             unread: 0,
             is_input_closed: false,

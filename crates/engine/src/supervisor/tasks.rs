@@ -41,8 +41,12 @@ impl Running<'_> {
             && self.live.is_empty()
             && !self.record.paused
             && !has_commands
-            && self.watch.is_empty()
-            && self.shared_memory.as_ref().is_some_and(is_empty)
+            && self.is_empty()
+            && if self.machine.is_some() {
+                !self.census.has_shared_memory
+            } else {
+                self.shared_memory.as_ref().is_some_and(is_empty)
+            }
     }
 
     pub fn run_task(&mut self, client: u32, task: Task, may_be_stale: bool) -> Result<()> {

@@ -91,7 +91,7 @@ impl DiskMeter {
     pub fn take_over(&mut self, may_be_over: bool) -> bool {
         self.next_walk = Instant::now();
         let limit = std::mem::replace(&mut self.limit, UNLIMITED);
-        let used = if may_be_over { self.walk(&Processes(None)) } else { 0 };
+        let used = if may_be_over { self.walk(&Processes::Unknown) } else { 0 };
         self.limit = if used >= limit { used + ROOM_TO_TIDY } else { limit };
         used >= limit
     }
@@ -179,8 +179,9 @@ impl Tally {
             if with_files {
                 tree::stat_entry(directory, &name).iter().for_each(|stat| self.file(stat, since));
             }
-            if let Some(Ok(inner)) =
-                (file_type == FileType::Directory).then(|| tree::open_dir(directory, &name))
+            if let Some(Ok(inner)) = (file_type == FileType::Directory
+                && (with_files || name != gabion_store::MEMORY))
+                .then(|| tree::open_dir(directory, &name))
             {
                 self.directory(inner.as_fd(), since, depth + 1, true);
             }

@@ -36,6 +36,8 @@ struct Gauges {
     reports_throttling: bool,
     /// A limit that was asked for is measured at the end, however little seems to have been written.
     measures_at_end: bool,
+    /// Another kernel does not survive the loss of one of its processes.
+    is_machine: bool,
     disk: DiskMeter,
     processes: Processes,
 }
@@ -65,11 +67,18 @@ impl Watch {
     ) -> Result<Self> {
         let disk = DiskMeter::new(limits.disk, own, live, since)?;
         let (reports_throttling, measures_at_end) = (asked.cpus.is_some(), asked.disk.is_some());
-        let gauges =
-            Gauges { limits, cgroup, reports_throttling, measures_at_end, disk, processes: Processes(None) };
+        let gauges = Gauges {
+            limits,
+            cgroup,
+            reports_throttling,
+            measures_at_end,
+            is_machine: false,
+            disk,
+            processes: Processes::Unknown,
+        };
         Ok(Self {
             gauges: Arc::new(Mutex::new(gauges)),
-            processes: Processes(None),
+            processes: Processes::Unknown,
             thread: None,
             is_busy: true,
         })
@@ -77,8 +86,34 @@ impl Watch {
 
     /// Takes the sandbox's own `/proc`.
     pub fn show_processes(&mut self, proc: Option<OwnedFd>) {
-        self.processes = Processes(proc.map(Arc::new));
+        if let (Processes::Unknown, Some(proc)) = (&self.processes, proc) {
+            self.processes = Processes::Of(Arc::new(proc));
+        }
         lock(&self.gauges).processes = self.processes.clone();
+    }
+
+    /// For a sandbox with a kernel of its own, which is held to `outer` as a whole. `members` are its processes, if
+    /// the jail's `/proc` will not show them.
+    pub fn watch_machine(
+        &mut self,
+        outer: gabion_jail::cgroup::Limits,
+        members: &[rustix::process::Pid],
+    ) -> Result<()> {
+        let open = |pid: &rustix::process::Pid| {
+            gabion_base::tree::open_root(Path::new(&format!("/proc/{}", pid.as_raw_nonzero())))
+        };
+        if !members.is_empty() {
+            self.processes = Processes::These(Arc::new(
+                members
+                    .iter()
+                    .map(open)
+                    .collect::<std::result::Result<_, _>>()
+                    .cannot("watch the microVM")?,
+            ));
+        }
+        let gauges = &mut *lock(&self.gauges);
+        (gauges.limits.memory, gauges.limits.pids, gauges.is_machine) = (outer.memory, outer.tasks, true);
+        Ok(())
     }
 
     /// How long after the start the thread is due, until it runs.
@@ -106,7 +141,7 @@ impl Watch {
                         let gauges = &mut *lock(&gauges);
                         due = Instant::now()
                             + gauges.check(|resource, fatal| inbox.post(Message::Limit { resource, fatal }));
-                        is_asleep = !is_busy;
+                        is_asleep = !is_busy && !gauges.is_machine;
                     }
                 }
             }
@@ -145,10 +180,10 @@ impl Watch {
     }
 
     /// The limits that the kernel held. Must be asked while the guest lives, or the counters may be gone.
-    pub fn counted_hits(&self, orphans: u64) -> Vec<Resource> {
+    pub fn counted_hits(&self, orphans: u64, most: u64) -> Vec<Resource> {
         let gauges = lock(&self.gauges);
-        let out_of_processes =
-            !gauges.cgroup.enforces(Controller::Pids) && orphans > 0 && orphans + 1 >= gauges.limits.pids;
+        let is_uncounted = gauges.is_machine || !gauges.cgroup.enforces(Controller::Pids);
+        let out_of_processes = is_uncounted && orphans > 0 && orphans + 1 >= most;
         gauges.counted_hits().chain(out_of_processes.then_some(Resource::Pids)).collect()
     }
 
@@ -157,7 +192,7 @@ impl Watch {
         self.thread = None;
         let gauges = &mut *lock(&self.gauges);
         // It holds the sandbox's mounts.
-        (self.processes, gauges.processes) = (Processes(None), Processes(None));
+        (self.processes, gauges.processes) = (Processes::Unknown, Processes::Unknown);
         gauges.disk.headroom(&gauges.processes, gauges.measures_at_end).is_none().then_some(Resource::Disk)
     }
 }
@@ -172,7 +207,8 @@ impl Gauges {
 
     /// Returns how long the next check can wait.
     fn check(&mut self, report: impl Fn(Resource, bool)) -> Duration {
-        self.counted_hits().for_each(|resource| report(resource, false));
+        self.counted_hits()
+            .for_each(|resource| report(resource, self.is_machine && resource != Resource::Cpus));
         let mut headrooms = vec![(Resource::Disk, self.disk.headroom(&self.processes, false))];
         if !self.cgroup.enforces(Controller::Memory) || !self.cgroup.enforces(Controller::Pids) {
             let usage = self.processes.usage(self.limits.memory);

@@ -13,12 +13,26 @@ use rustix::fs::{AtFlags, FileType, Stat};
 use crate::news::Usage;
 
 #[derive(Clone)]
-pub(super) struct Processes(pub Option<Arc<OwnedFd>>);
+pub(super) enum Processes {
+    Unknown,
+    /// The jail's `/proc`.
+    Of(Arc<OwnedFd>),
+    /// The directories of a microVM's file server and VMM.
+    These(Arc<Vec<OwnedFd>>),
+}
 
 impl Processes {
     /// Their directories, without the guest's own.
     fn all(&self) -> impl Iterator<Item = OwnedFd> {
-        self.0.iter().flat_map(|proc| numbered(proc, ""))
+        let these = if let Self::These(these) = self { &these[..] } else { &[] };
+        self.proc()
+            .into_iter()
+            .flat_map(|proc| numbered(proc, ""))
+            .chain(these.iter().flat_map(OwnedFd::try_clone))
+    }
+
+    fn proc(&self) -> Option<&OwnedFd> {
+        if let Self::Of(proc) = self { Some(proc) } else { None }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -32,7 +46,7 @@ impl Processes {
             let fields = stat.rsplit(')').next().unwrap_or_default().split_whitespace();
             fields.skip(11).take(4).filter_map(|field| field.parse::<u64>().ok()).sum()
         };
-        let guest = self.0.iter().filter_map(|proc| tree::open_dir(proc, "1").ok());
+        let guest = self.proc().and_then(|proc| tree::open_dir(proc, "1").ok());
         let millis =
             self.all().chain(guest).map(ticks).sum::<u64>() * 1000 / rustix::param::clock_ticks_per_second();
         Usage { cpu: Duration::from_millis(millis), ..self.usage(0) }
@@ -85,7 +99,9 @@ fn numbered(root: &OwnedFd, path: &'static str) -> impl Iterator<Item = OwnedFd>
         .unwrap_or_default()
         .into_iter()
         .map(|(name, _)| name);
-    let is_workload = |name: &OsString| name != "1" && name.as_encoded_bytes().iter().all(u8::is_ascii_digit);
+    let is_workload = |name: &OsString| {
+        (name != "1" || !path.is_empty()) && name.as_encoded_bytes().iter().all(u8::is_ascii_digit)
+    };
     names.filter(is_workload).filter_map(move |name| tree::open_dir(root, Path::new(path).join(name)).ok())
 }
 

@@ -132,6 +132,9 @@ pub struct Snapshot {
     /// Also copy the project, without its secrets, so that the snapshot stands alone
     #[arg(long)]
     pub with_project: bool,
+    /// Leave out the processes and memory, which the gvisor and microvm tiers save too
+    #[arg(long)]
+    pub files_only: bool,
     /// Replace a snapshot of that name
     #[arg(short, long)]
     pub force: bool,

@@ -13,9 +13,12 @@ pub struct Policy {
     /// Set a variable, or pass on its current value [default: a clean environment]
     #[arg(short, long, value_name = "NAME[=VALUE]")]
     env: Vec<String>,
-    /// The kind of walls [default: process]
-    #[arg(long, value_name = "TIER", value_parser = ["process"])]
+    /// The kind of walls: the host's kernel, gVisor's, or a microVM's [default: process]
+    #[arg(long, value_name = "TIER", value_parser = ["process", "gvisor", "microvm"])]
     isolation: Option<String>,
+    /// What runs a microVM. Emulation is for tests: it is slow, and no security boundary [default: kvm]
+    #[arg(long, value_name = "HOW", value_parser = ["kvm", "emulated"])]
+    vm_accel: Option<String>,
 
     /// The project [default: the current directory]
     #[arg(long, value_name = "DIR", help_heading = "Files", value_hint = ValueHint::DirPath)]
@@ -127,6 +130,7 @@ impl From<Policy> for Selection {
             (Key::Image, Vec::from_iter(policy.image)),
             (Key::User, Vec::from_iter(policy.user)),
             (Key::Isolation, Vec::from_iter(policy.isolation)),
+            (Key::VmAccel, Vec::from_iter(policy.vm_accel)),
             (Key::WorkspaceMode, Vec::from_iter(policy.workspace_mode)),
         ]);
         let flags = [own, policy.walls.flags(), policy.registries.flags()].concat();

@@ -23,9 +23,12 @@ pub struct Serve {
     /// Its key
     #[arg(long, value_name = "FILE", requires = "tls_cert", value_hint = ValueHint::FilePath)]
     pub tls_key: Option<PathBuf>,
-    /// The kind of walls [default: process]
-    #[arg(long, value_name = "TIER", value_parser = ["process"])]
+    /// The kind of walls: the host's kernel, gVisor's, or a microVM's [default: process]
+    #[arg(long, value_name = "TIER", value_parser = ["process", "gvisor", "microvm"])]
     isolation: Option<String>,
+    /// What runs a microVM. Emulation is for tests: it is slow, and no security boundary [default: kvm]
+    #[arg(long, value_name = "HOW", value_parser = ["kvm", "emulated"])]
+    vm_accel: Option<String>,
 
     /// Let sandboxes reach this; the rules are those of `gabion run` [default: nothing]
     #[arg(long, value_name = "RULE", help_heading = "Network")]
@@ -80,6 +83,7 @@ impl Serve {
     pub fn flags(self) -> Vec<(Key, String)> {
         let own = flags_of([
             (Key::Isolation, Vec::from_iter(self.isolation)),
+            (Key::VmAccel, Vec::from_iter(self.vm_accel)),
             (Key::Allow, self.allow),
             (Key::Deny, self.deny),
             (Key::HostPort, self.host_port),
@@ -149,9 +153,15 @@ pub struct KeyQuotas {
 
 #[derive(Args)]
 pub struct Prepare {
-    /// The template that `run_code` needs
-    #[arg(value_name = "WHAT", value_parser = ["code-interpreter"])]
+    /// The template that `run_code` needs, or the kernel of the microvm tier
+    #[arg(value_name = "WHAT", value_parser = ["code-interpreter", "microvm"])]
     pub what: String,
+    /// For microvm: this vmlinuz [default: the distribution's, through apt, or else the host's own]
+    #[arg(long, value_name = "FILE", requires = "modules", conflicts_with_all = ["image", "allow"])]
+    pub kernel: Option<PathBuf>,
+    /// Its directory of modules, as it would be below /lib/modules
+    #[arg(long, value_name = "DIR", requires = "kernel")]
+    pub modules: Option<PathBuf>,
     /// Build it on this image, which needs bash and Python 3.11 or later [default: the host's /usr]
     #[arg(long, value_name = "REF")]
     image: Option<String>,

@@ -18,8 +18,9 @@ pub fn create(store: &Store, arguments: arguments::Create) -> Result<()> {
     let (config, past) =
         gabion_engine::prepare(store, policy.into(), snapshot.as_deref(), &Teller { is_quiet: quiet })?;
     summary::warn(&config);
-    let run = Run::lasting(config, name, workdir, past);
-    let started = gabion_engine::start_lasting(store, &run)?;
+    let mut run = Run::lasting(config, name, workdir, past);
+    let started = gabion_engine::start_lasting(store, &mut run)?;
+    summary::lost_memory(started.lost_memory.as_ref());
     if !quiet {
         summary::banner(&run.config, &started);
     }
@@ -67,9 +68,10 @@ pub fn go_back(store: &Store, name: &str, snapshot: Option<&str>, force: bool) -
     }) {
         return Err(Error::new(format!("{name} stays as it is")));
     }
-    stored.go_back(snapshot)?;
+    summary::lost_memory(stored.go_back(snapshot)?.as_ref());
+    let processes = if stored.record.is_resumed && stored.record.ending.is_none() { "" } else { " no" };
     let place = snapshot.map_or("as it was created".to_owned(), |snapshot| {
-        format!("back at {snapshot}, with its files and no processes")
+        format!("back at {snapshot}, with its files and{processes} processes")
     });
     let dropped = at_stake.map(|tally| format!("; until now it had {}", summary::describe(&tally)));
     say::line(format!("{name} is {place}{}", dropped.unwrap_or_default()));

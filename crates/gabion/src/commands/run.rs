@@ -22,6 +22,7 @@ pub fn run(store: &Store, arguments: arguments::Run) -> Result<u8> {
     summary::warn(&config);
     let attachment = Attachment::new()?;
     let run = Run {
+        memory: None,
         command: config.command(arguments.entrypoint, arguments.command)?,
         config,
         name,

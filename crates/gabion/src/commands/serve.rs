@@ -56,8 +56,29 @@ pub fn export(variables: Vec<(&str, Option<String>)>) -> Result<()> {
     say::report(|out| out.write_all(variables.into_iter().map(line).collect::<String>().as_bytes()))
 }
 
-pub fn prepare(store: &Store, arguments: arguments::Prepare) -> Result<()> {
-    let teller = Teller { is_quiet: arguments.quiet };
+pub fn prepare(store: &Store, mut arguments: arguments::Prepare) -> Result<()> {
+    let (teller, kernel) =
+        (Teller { is_quiet: arguments.quiet }, arguments.kernel.take().zip(arguments.modules.take()));
+    let misplaced =
+        |flag: &str, what: &str| Err(Error::new(format!("--{flag} is not for {what}")).fix("leave it out"));
+    if arguments.what == "microvm" {
+        if let Some((key, _)) = arguments.flags().first() {
+            return misplaced(key.name(), "microvm");
+        }
+        let release = gabion_engine::prepare_kernel(
+            &store.machines()?,
+            kernel,
+            &|note| teller.note(note),
+            teller.is_quiet,
+        )?;
+        teller.note(&format!(
+            "the kernel {release} is ready; try it: gabion run --isolation microvm -- uname -r"
+        ));
+        return Ok(());
+    }
+    if kernel.is_some() {
+        return misplaced("kernel", &arguments.what);
+    }
     gabion_engine::allow_many_descriptors();
     gabion_api::prepare_interpreter(store, &arguments.flags(), &teller)?;
     teller.note("the template code-interpreter-v1 is ready, also for a server that is running");

@@ -4,7 +4,7 @@ use std::io::Write;
 
 use gabion_base::{Result, Time, text};
 use gabion_engine::sandboxes::Stored;
-use gabion_engine::{prune, snapshot_size};
+use gabion_engine::{Processes, prune, snapshot_size};
 use gabion_policy::units::show_duration;
 use gabion_store::{Saved, Store};
 use serde_json::{Value, json};
@@ -14,7 +14,9 @@ use super::{for_each, lifecycle, listing, summary};
 use crate::arguments::{self, SnapshotsAction};
 use crate::say;
 
-const FILES_ALONE: &str = "files, and no processes or memory";
+fn contents(has_memory: bool) -> &'static str {
+    if has_memory { "files, processes and memory" } else { "files, and no processes or memory" }
+}
 
 fn describe(store: &Store, saved: &Saved) -> Value {
     json!({
@@ -24,17 +26,21 @@ fn describe(store: &Store, saved: &Saved) -> Value {
         "workspace": listing::lossy(&saved.workspace),
         "image": saved.image.as_ref().map(|base| &base.name),
         "with_project": saved.project.is_some(),
-        "memory": false,
+        "isolation": saved.isolation,
+    "memory": saved.memory.is_some(),
         "size_bytes": snapshot_size(store, saved),
     })
 }
 
 pub fn snapshot(store: &Store, arguments: &arguments::Snapshot) -> Result<()> {
-    let arguments::Snapshot { name, snapshot, with_project, force, .. } = arguments;
-    let saved = Stored::open(store, name)?.snapshot(snapshot, *with_project, *force)?;
+    let arguments::Snapshot { name, snapshot, with_project, force, files_only, .. } = arguments;
+    let processes = if *files_only { Processes::Dropped } else { Processes::KeptIfPossible };
+    let (saved, loss) = Stored::open(store, name)?.snapshot(snapshot, *with_project, *force, processes)?;
+    summary::lost_memory(loss.as_ref());
+    let contents = contents(saved.memory.is_some());
     let project = if saved.project.is_some() { ", with a copy of the project" } else { "" };
     say::line(format!(
-        "{snapshot} holds {name}'s {FILES_ALONE}{project}; start from it with: gabion create --snapshot {snapshot}"
+        "{snapshot} holds {name}'s {contents}{project}; start from it with: gabion create --snapshot {snapshot}"
     ));
     if arguments.format.json { say::json(&describe(store, &saved)) } else { Ok(()) }
 }
@@ -82,10 +88,16 @@ pub fn fork(store: &Store, arguments: &arguments::Fork) -> Result<()> {
     let mut made = Vec::new();
     let forked = Stored::open(store, &arguments.source)?.fork(
         (1..=arguments.count).map(name).collect(),
-        |run, name| {
+        |run, started| {
+            let name = &started.name;
+            summary::lost_memory(started.lost_memory.as_ref());
             if made.is_empty() {
                 summary::warn(&run.config);
-                say::line(format!("a fork has {}'s {FILES_ALONE}", arguments.source));
+                say::line(format!(
+                    "a fork has {}'s {}",
+                    arguments.source,
+                    contents(run.memory.is_some() && started.lost_memory.is_none())
+                ));
             }
             if !arguments.format.json {
                 let _ = say::report(|out| writeln!(out, "{name}"));

@@ -7,7 +7,7 @@ use gabion_engine::agents::Agent;
 use gabion_engine::prune::EXPIRY;
 use gabion_engine::{Config, Resource, Run, Started, Summary};
 use gabion_policy::units::show_duration;
-use gabion_policy::{Binding, NetworkRule, Rule, WorkspaceMode};
+use gabion_policy::{Binding, Isolation, NetworkRule, Rule, VmAccel, WorkspaceMode};
 use gabion_review::Tally;
 
 use crate::say::{self, some_of};
@@ -58,7 +58,11 @@ pub fn banner(config: &Config, started: &Started) {
         total => format!("network {}", some_of(&rules[..total.min(4)], total)),
     };
     let image = config.image.as_ref().map(|base| format!(" in {}", base.name)).unwrap_or_default();
-    let mut parts = vec![format!("{}: process isolation{image}", started.name), files.to_owned(), network];
+    let mut parts = vec![
+        format!("{}: {} isolation{image}", started.name, config.isolation().name()),
+        files.to_owned(),
+        network,
+    ];
     parts.extend(
         settings.publish.iter().map(|port| format!("port {} at 127.0.0.1:{}", port.port, port.host_port)),
     );
@@ -75,6 +79,12 @@ pub fn banner(config: &Config, started: &Started) {
     lines.extend((!secrets.is_empty()).then(|| {
         format!("it has only placeholders for {}", some_of(&secrets[..secrets.len().min(4)], secrets.len()))
     }));
+    if config.isolation() == Isolation::Microvm && settings.vm_accel == Some(VmAccel::Emulated) {
+        lines.push(
+            "the microVM is emulated, so it is slow, and no security boundary beyond the process tier's"
+                .to_owned(),
+        );
+    }
     lines.extend(config.notes.iter().cloned().chain(started.needless_rules.iter().take(3).map(needless)));
     lines.extend((settings.ask == Some(true)).then(|| {
         format!("other connections wait; decide in another terminal with: gabion ask {}", started.name)
@@ -251,5 +261,11 @@ pub fn history(tally: &Tally) -> Option<String> {
     match tally.history.commits {
         0 => tally.history.changed.then(|| "git refs moved".to_owned()),
         commits => Some(count(commits, "commit")),
+    }
+}
+
+pub fn lost_memory(reason: Option<&gabion_base::Error>) {
+    if let Some(reason) = reason {
+        say::line(format!("the files are there, but not the processes: {}", reason.message));
     }
 }

@@ -41,7 +41,20 @@ fn programs_run_by_descriptor_or_through_proc_are_logged() {
         .run("-q", &format!("{by_descriptor}; /dev/fd/6 nothing 6< $(command -v probe); /proc/self/exe -c :"))
         .ok();
     let paths: Vec<Value> = world.log("exec").iter().skip(2).map(|record| record["path"].clone()).collect();
-    assert_eq!(paths, ["/usr/bin/true", "/dev/fd/6", "/proc/self/exe"]);
+    let probe = world.path(if is_in_image() { "/usr/local/bin/probe" } else { "~/bin/probe" });
+    let rest = if differs(Difference::ResolvedPrograms) {
+        [probe.to_str().unwrap(), "/usr/bin/dash"]
+    } else {
+        ["/dev/fd/6", "/proc/self/exe"]
+    };
+    assert_eq!(paths, ["/usr/bin/true", rest[0], rest[1]]);
+}
+
+#[test]
+fn a_program_is_logged_whatever_its_arguments() {
+    let world = World::new();
+    let script = r"/bin/true $(printf '\377'); A=$(printf '\377') /bin/true; a=$(printf %0100000d); probe nothing $a $a $a $a; true";
+    world.run("", script).exits(0).says("4 commands");
 }
 
 #[test]
@@ -63,7 +76,7 @@ fn output_status_and_files_are_logged_and_outlive_the_sandbox() {
         json!([["deleted", "gone"], ["modified", "edit"], ["added", "new"]])
     );
     assert_eq!(fields("output", ["stream", "base64"]), json!([["stdout", "b3V0/w=="], ["stderr", null]]));
-    assert_eq!(fields("exit", ["pid", "code"]), json!([[2, 3]]));
+    assert_eq!(fields("exit", ["pid", "code"]), json!([[world.log("exec")[0]["pid"], 3]]));
     world.gabion("log box").says("stderr: err").says("box removed");
 }
 

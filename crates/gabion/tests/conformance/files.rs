@@ -181,6 +181,7 @@ fn an_existing_directory_can_be_renamed() {
     let world = World::new();
     world.host("mkdir -p a/b/locked a/empty x y; echo 1 > a/b/file; echo 2 > a/b/locked/file; echo 3 > x/x; echo 4 > y/y; ln -s b a/link; chmod 555 a/b/locked").ok();
     let exchange = format!("probe syscall {} -100 x -100 y {}", libc::SYS_renameat2, libc::RENAME_EXCHANGE);
+    let exchange = if differs(Difference::MissingCalls) { "true".to_owned() } else { exchange };
     let script = format!(
         "probe rename a moved; {exchange}; ! probe rename x y; ! probe rename moved moved/b/in; find . -printf '%p %y %m\\n' | sort"
     );

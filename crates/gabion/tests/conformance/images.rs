@@ -117,7 +117,12 @@ fn root_has_several_users_and_none_is_the_hosts_root() {
         ]));
         as_user("bob", denied).fails();
     }
-    as_user("bob", "root-probe rename /a /c; root-probe rename /home /people").ok();
+    if differs(Difference::NoSetId) {
+        as_user("bob", "root-probe rename /a /c").fails();
+        world.exec("box", "probe rename /a /c; probe rename /home /people").ok();
+    } else {
+        as_user("bob", "root-probe rename /a /c; root-probe rename /home /people").ok();
+    }
     assert_eq!(world.exec("box", "stat -c %u /c /people/alice").ok(), "123\n1000\n");
 
     let running = world.start("--image base", "su bob -c 'echo up; cat'");
@@ -127,7 +132,7 @@ fn root_has_several_users_and_none_is_the_hosts_root() {
         .collect();
     assert!(
         users.len() >= 2
-            && users[0] != users[1]
+            && (users[0] != users[1] || has_own_kernel())
             && users.iter().all(|ids| ids.split('\t').all(|id| id != "0")),
         "{users:?}"
     );
@@ -148,32 +153,51 @@ fn root_cannot_take_a_wall_down() {
     world.write("~/shared/file", "old");
     world.write(".git/hooks/pre-commit", "");
     let flags = "--image base --mount ~/shared:/shared --workspace-mode live";
+    let owns_kernel = differs(Difference::RootOwnsKernel);
+    let capabilities = world.run(flags, "grep -E 'CapEff|CapBnd' /proc/self/status").ok();
     assert_eq!(
-        world.run(flags, "grep -E 'CapEff|CapBnd' /proc/self/status").ok(),
-        "CapEff:\t00000000000005fb\nCapBnd:\t00000000000005fb\n"
+        capabilities == "CapEff:\t00000000000005fb\nCapBnd:\t00000000000005fb\n",
+        !owns_kernel,
+        "{capabilities}"
     );
     for attempt in [
         "cat .env",
         "umount /workspace/.env",
+        "mv .env moved",
+        "rm .env",
+        "echo new > /shared/file",
+        "mount -o remount,bind,rw /shared || :; umount /shared || :; echo new > /shared/file",
+        "echo new > .git/hooks/pre-commit",
+        "mv .git/hooks .git/aside",
+        "touch made; chmod u+s made",
+        "mknod /disk b 8 0",
+        "probe greeting blocked.test:443",
+    ] {
+        world.run(flags, attempt).fails();
+    }
+    let on_kernel = [
         "mount -t tmpfs none /tmp",
         "mount -o remount,rw /shared",
-        "echo new > /shared/file",
-        "echo new > .git/hooks/pre-commit",
-        "touch made; chmod u+s made",
         "unshare -m true",
         "chroot / true",
-        "mknod /disk b 8 0",
         "ip link set lo down",
         "hostname other",
         "echo 1 > /proc/sys/kernel/shmmni",
-        "chmod 600 /dev/null",
-        "cat /proc/1/environ",
-        "ls -l /proc/1/fd/0 | grep /dev",
+        if has_own_kernel() { "exec 3< /proc/1/mem" } else { "chmod 600 /dev/null || cat /proc/1/environ" },
+        if differs(Difference::OpenProc) {
+            "exec 3< /proc/2/fd/0 || kill -0 2"
+        } else {
+            "ls -l /proc/1/fd/0 | grep /dev"
+        },
         "ulimit -f unlimited",
-        "probe greeting blocked.test:443",
         &format!("probe syscall {} {} 1", libc::SYS_ptrace, libc::PTRACE_SEIZE),
-    ] {
-        world.run(flags, attempt).fails();
+    ];
+    if owns_kernel {
+        // Past the guest's own limits, the host's still hold.
+        let fill = "ulimit -f unlimited; head -c 40000000 /dev/zero > /large";
+        world.run("--image base --disk 16m", fill).never_says("exited 0");
+    } else {
+        on_kernel.into_iter().for_each(|attempt| drop(world.run(flags, attempt).fails()));
     }
     assert_eq!(
         world.run(flags, "kill -KILL 1; kill -STOP 1; /bin/echo alive; cat /shared/file").ok(),

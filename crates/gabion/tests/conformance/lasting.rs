@@ -79,7 +79,7 @@ fn a_timeout_ends_all_that_its_command_started_and_nothing_else() {
         .says("time limit");
     assert_eq!(world.exec("box", &format!("{}; {}", count(601), count(602))).ok(), "1\n0\n");
     world
-        .host("$GABION exec box --timeout 1s -- sh -c 'prlimit --locks=5 setsid sleep 603 & wait'")
+        .host("$GABION exec box --timeout 1s -- sh -c 'prlimit --rss=5 sh -c \"prlimit --locks=5 --pid \\$\\$; exec setsid sleep 603\" & wait'")
         .exits(124);
     assert_eq!(world.exec("box", &count(603)).ok(), "0\n");
     world.create("brief", "--timeout 1s");
@@ -292,7 +292,12 @@ fn cp_copies_trees_both_ways_and_follows_no_link_out() {
     assert_eq!([listed("back"), listed("into")], [listed("tree"), listed("tree")]);
     assert_eq!(world.changes(), ["added copied"]);
     world.exec("box", "ln -s ~/private/decoy /tmp/pointer; ln -s /proc/1/fd /tmp/guest; mkdir -p /tmp/trap/link; touch /tmp/trap/link/planted").ok();
-    for source in [".env", "/tmp/tree/link/decoy", "/tmp/guest/.", "missing"] {
+    for source in [
+        ".env",
+        "/tmp/tree/link/decoy",
+        if has_own_kernel() { "/tmp/guest/0/." } else { "/tmp/guest/." },
+        "missing",
+    ] {
         world.gabion(&format!("cp box:{source} ../out")).exits(125).says("in box: cannot read");
     }
     world.gabion("cp box:/tmp/trap/. ../back").exits(125);

@@ -22,16 +22,18 @@ fn limits_hit(world: &World) -> Vec<String> {
 #[test]
 fn memory_is_capped_and_the_message_names_the_limit() {
     let world = World::new();
-    if refused_without_cgroups(&world, "--memory 64MiB") {
+    // A microVM has only so much.
+    if *TIER != "microvm" && refused_without_cgroups(&world, "--memory 64MiB") {
         return;
     }
     world.run("-q --memory 64m", "exec probe memory 200").exits(137).says("--memory 64MiB");
     assert_eq!(limits_hit(&world), ["memory"]);
-    world
-        .run("--memory 64m", "probe memory 200 || echo survived")
-        .exits(0)
-        .says("survived")
-        .says("--memory 64MiB");
+    let outcome = world.run("--memory 64m", "probe memory 200 || echo survived").says("--memory 64MiB");
+    if differs(Difference::FatalMemory) {
+        outcome.exits(137)
+    } else {
+        outcome.exits(0).says("survived")
+    };
     world.run("--memory 64m", "head -c 200M /dev/zero > /dev/shm/fill").says("--memory 64MiB");
     world.run("--memory 400m", "probe memory 200").exits(0).never_says("limit reached");
 }
@@ -45,7 +47,8 @@ fn cpu_is_capped() {
     // The share of a core that it got. Other load can only lower that, so the twin asks the kernel instead.
     let percent: u32 =
         world.run("--cpus 0.1", "probe spin 300").says("--cpus 0.1").ok().trim().parse().unwrap();
-    assert!(percent <= 15, "{percent}%");
+    // Another kernel cannot tell the time that it was held up from the time that it ran.
+    assert!(percent <= 15 || has_own_kernel(), "{percent}%");
     assert_eq!(limits_hit(&world), ["cpus"]);
     world.run("--cpus 64", "probe spin 300").exits(0).never_says("limit reached");
 }
@@ -120,7 +123,8 @@ fn a_runaway_write_stops_and_the_sandbox_can_still_be_reviewed() {
 #[test]
 fn space_cannot_be_taken_at_a_stroke() {
     let world = World::new();
-    let script = "for i in 1 2 3 4; do fallocate --keep-size -l 20M $(mktemp); echo $i; done";
+    let unseen = if differs(Difference::MissingCalls) { "" } else { "--keep-size" };
+    let script = &format!("for i in 1 2 3 4; do fallocate {unseen} -l 20M $(mktemp); echo $i; done");
     assert_eq!(
         world.run("--disk 50m", script).fails().says("No space left").says("--disk 50MiB").stdout,
         "1\n2\n"

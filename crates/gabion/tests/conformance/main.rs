@@ -13,6 +13,7 @@ mod git;
 mod history;
 mod images;
 mod injection;
+mod kernels;
 mod lasting;
 mod layers;
 mod limits;

@@ -19,7 +19,7 @@ fn a_name_is_blocked_and_never_looked_up_until_it_is_allowed() {
         world
             .run(flags, &get("site.test"))
             .fails()
-            .says("Permission denied")
+            .says(refusal())
             .says("1 blocked (site.test:80)")
             .says("add: --allow site.test\n");
     }
@@ -94,7 +94,12 @@ fn udp_and_icmp_have_no_way_out() {
     let Some((world, upstream)) = Upstream::start() else { return };
     let flags = format!("--allow {PUBLIC}:9999 --allow {PUBLIC}:53 --allow site.test:9999");
     for address in [format!("{PUBLIC}:9999"), format!("{PUBLIC}:53")] {
-        world.run(&flags, &format!("probe udp {address}")).fails().says("unreachable");
+        let sent = world.run(&flags, &format!("probe udp {address}"));
+        if differs(Difference::SilentDatagrams) {
+            sent.exits(0)
+        } else {
+            sent.fails().says("unreachable")
+        };
     }
     world.run(&flags, "probe udp site.test:9999").ok();
     for kind in [libc::SOCK_DGRAM, libc::SOCK_RAW] {

@@ -8,8 +8,18 @@ use crate::support::*;
 #[test]
 fn every_namespace_is_its_own() {
     let world = World::new();
-    let script = "for kind in user mnt pid net ipc uts cgroup; do readlink /proc/self/ns/$kind; done";
-    let (inside, outside) = (world.run("-q", script).ok(), world.host(script).ok());
+    let script = |pid: &str| {
+        format!("for kind in user mnt pid net ipc uts cgroup; do readlink /proc/{pid}/ns/$kind; done")
+    };
+    let inside = if has_own_kernel() {
+        let running = world.start("-q", "echo up; cat");
+        assert_ne!(world.run("-q", "uname -rv").ok(), world.host("uname -rv").ok());
+        // The last of what runs that kernel.
+        world.host(&script(&descendants(running.pid()).last().unwrap().to_string())).ok()
+    } else {
+        world.run("-q", &script("self")).ok()
+    };
+    let outside = world.host(&script("self")).ok();
     assert_eq!(inside.lines().count(), 7);
     assert!(inside.lines().all(|namespace| !outside.contains(namespace)), "{inside}{outside}");
     assert_eq!(world.run("-q --name box", "hostname; cat /proc/1/comm").ok(), "box\ngabion-guest\n");
@@ -35,7 +45,11 @@ fn the_workload_has_no_privileges() {
         .run("-q", "grep -E '^(Cap|NoNewPrivs|Seccomp:)' /proc/self/status; grep Seccomp: /proc/1/status")
         .ok();
     // In an image, `sudo` can gain what root has there.
-    assert_eq!(status.matches("\t0000000000000000\n").count(), 5 - usize::from(is_in_image()), "{status}");
+    let sets = if differs(Difference::MissingCalls) { 4 } else { 5 };
+    assert_eq!(status.matches("\t0000000000000000\n").count(), sets - usize::from(is_in_image()), "{status}");
+    if differs(Difference::NoSetId) {
+        return assert!(status.ends_with("Seccomp:\t2\nSeccomp:\t2\n"), "{status}");
+    }
     assert!(
         status.ends_with(&format!("NoNewPrivs:\t{}\nSeccomp:\t2\nSeccomp:\t2\n", u8::from(!is_in_image()))),
         "{status}"
@@ -91,12 +105,12 @@ fn dangerous_system_calls_are_refused() {
 fn the_guest_is_out_of_the_workloads_reach() {
     let world = World::new();
     let seize = format!("probe syscall {} {} $pid", libc::SYS_ptrace, libc::PTRACE_SEIZE);
-    for probe in [
-        "cat /proc/$pid/environ",
-        "readlink /proc/$pid/fd/0",
-        "head -c1 /proc/$pid/exe",
-        "prlimit --pid $pid --nofile=3:3",
-    ] {
+    let on_linux = ["cat /proc/$pid/environ", "readlink /proc/$pid/fd/0", "head -c1 /proc/$pid/exe"];
+    let on_linux = on_linux.into_iter().filter(|_| !differs(Difference::OpenProc));
+    if differs(Difference::OpenProc) {
+        world.run("-q", "grep -q tunnel /proc/2/comm || exit 125; ! (: < /proc/2/fd/0) && ! (: > /proc/2/fd/1) && ! kill -0 2").ok();
+    }
+    for probe in on_linux.chain(["exec 3< /proc/$pid/mem", "prlimit --pid $pid --nofile=3:3"]) {
         world.run("-q", &format!("pid=1; {probe}")).fails();
         world.run("-q", &format!("pid=$$; {probe}")).ok();
     }
@@ -106,7 +120,10 @@ fn the_guest_is_out_of_the_workloads_reach() {
         "alive\n"
     );
     // Running the host's binary would let the workload get at that file.
-    world.gabion("run -q -- /proc/self/exe --version").exits(126);
+    if !has_own_kernel() {
+        world.gabion("run -q -- /proc/self/exe --version").exits(126);
+    }
+    assert_eq!(world.run("-q", "kill -KILL -1 || true; /bin/echo alive").ok(), "alive\n");
 }
 
 #[test]
@@ -184,7 +201,7 @@ fn signals_reach_the_command() {
 fn nothing_outlives_the_command() {
     let world = World::new();
     let mut running = world.start("-q", "setsid probe wait & (trap '' TERM HUP; probe wait) & echo up; cat");
-    wait_until("both have started", || descendants(running.pid()).len() >= 6);
+    wait_until("both have started", || has_own_kernel() || descendants(running.pid()).len() >= 6);
     let processes = descendants(running.pid());
     running.finish().exits(0);
     wait_until_gone(&processes);
@@ -245,7 +262,12 @@ fn a_wall_that_cannot_be_built_stops_the_run() {
         libc::SYS_seccomp,
         libc::SYS_close_range,
     ];
-    for call in steps {
+    // runsc confines itself, and cannot under Landlock.
+    let is_needed = |call: &i64| {
+        *TIER != "gvisor"
+            || ![libc::SYS_landlock_create_ruleset, libc::SYS_landlock_restrict_self].contains(call)
+    };
+    for call in steps.into_iter().filter(is_needed) {
         run(call).exits(125).says("gabion: ");
         assert!(!world.has("ran"), "without call {call}");
     }

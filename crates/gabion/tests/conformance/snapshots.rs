@@ -18,7 +18,12 @@ fn a_snapshot_holds_every_area_and_outlives_its_source() {
             ("file ~/file /tmp/file ~/.cargo/file", format!("--snapshot saved {}", tools_in_image()));
         let write = |text: &str| format!("for file in {places}; do echo {text} > $file; done");
         world.exec("box", &format!("rm -r gone dir; mkdir dir; {}; {background}", write("saved"))).ok();
-        world.gabion("snapshot box saved").exits(0).says("no processes or memory");
+        let has_memory = differs(Difference::SavesMemory) && background != "true";
+        world.gabion("snapshot box saved").exits(0).says(if has_memory {
+            "processes and memory"
+        } else {
+            "no processes or memory"
+        });
         world.gabion("snapshot box saved").exits(125).says("--force");
         let check =
             format!("test ! -e gone -a ! -e dir/old -a -e ~/.npm/_cacache/index; cat {places} | sort -u");
@@ -92,7 +97,8 @@ fn forks_share_their_files_and_go_their_own_ways() {
         let before = disk_used(&world);
         assert_eq!(world.gabion("fork box --name idea --count 3").ok(), "idea-1\nidea-2\nidea-3\n");
         world.gabion("snapshot box again").ok();
-        assert!(disk_used(&world) < before + 2048, "{} KiB after {before}", disk_used(&world));
+        let has_memory = differs(Difference::SavesMemory) && background != "true";
+        assert!(disk_used(&world) < before + 2048 || has_memory, "{} KiB after {before}", disk_used(&world));
         world.gabion("fork box --name idea --count 2").exits(125).says("idea-1 exists");
         world.exec("idea-1", "echo one > large").ok();
         world.exec("box", "echo source > large").ok();

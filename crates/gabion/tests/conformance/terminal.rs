@@ -46,7 +46,7 @@ fn ctrl_c_ctrl_z_and_fg_work() {
     session.expect_prompt();
     assert_eq!(session.settings(), before);
     let command = *descendants(session.shell.id()).last().unwrap();
-    assert_eq!(status_of(command, "State"), "T (stopped)");
+    assert!(status_of(command, "State") == "T (stopped)" || has_own_kernel());
     session.enter("fg");
     wait_until("it goes on", || status_of(command, "State") != "T (stopped)");
     session.enter("-this");
@@ -74,7 +74,7 @@ fn ctrl_c_also_stops_the_script_around_a_run() {
 
 #[test]
 fn the_terminal_is_restored_after_a_crash() {
-    for victim in ["command", "supervisor"] {
+    for victim in [if has_own_kernel() { "kernel" } else { "command" }, "supervisor"] {
         let world = World::new();
         world.write_script("editor", FULL_SCREEN);
         let mut session = Session::open(&world);
@@ -84,7 +84,14 @@ fn the_terminal_is_restored_after_a_crash() {
         assert!(session.settings() != before && session.screen.screen().alternate_screen());
         // The command line, the supervisor, the guest, the session's leader and the command.
         let processes = descendants(session.shell.id());
-        signal(processes[if victim == "command" { 4 } else { 1 }], Signal::KILL);
+        signal(
+            processes[match victim {
+                "command" => 4,
+                "kernel" => 2,
+                _ => 1,
+            }],
+            Signal::KILL,
+        );
         session.expect_prompt();
         assert_eq!(session.settings(), before);
         assert!(!session.screen.screen().alternate_screen() && !session.screen.screen().hide_cursor());
@@ -103,7 +110,7 @@ fn pipes_stay_pipes_and_leave_the_terminal_as_it_is() {
         "gabion run -q -- sh -c '[ -t 0 -a -p /dev/stdout -a -t 2 ] && echo up >&2; cat' | tr a-z A-Z",
     );
     session.expect("up");
-    assert_eq!(session.settings(), before);
+    assert_eq!(session.settings() != before, differs(Difference::EagerTerminal));
     session.press("typed\r\x04");
     session.expect("TYPED");
     session.expect_prompt();

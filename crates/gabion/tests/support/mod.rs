@@ -18,6 +18,8 @@ use std::process::{Child, ChildStdout, Command, Stdio};
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
+use gabion_tiers::differences;
+pub use gabion_tiers::differences::Difference;
 use serde_json::Value;
 
 /// The content of every decoy that a sandbox must not read.
@@ -38,11 +40,32 @@ pub static PROBE: LazyLock<PathBuf> =
 /// With this, every sandbox runs in an image of that `images` directory. Its name leads no pull off this machine.
 static IMAGES: LazyLock<Option<PathBuf>> =
     LazyLock::new(|| std::env::var_os("GABION_TEST_IMAGES").map(PathBuf::from));
+/// The tier of every sandbox. A microVM is emulated.
+pub static TIER: LazyLock<String> =
+    LazyLock::new(|| std::env::var("GABION_TEST_TIER").unwrap_or("process".to_owned()));
+/// A `machines` directory with a kernel in it, which all tests share, and so its saved boots too.
+static MACHINES: LazyLock<Option<PathBuf>> =
+    LazyLock::new(|| std::env::var_os("GABION_TEST_MACHINES").map(PathBuf::from));
 const SETTINGS: &str = "~/.config/gabion/config.toml";
 
 /// The flags that give an image the toolchain and the cache that some tests make.
 pub fn tools_in_image() -> &'static str {
     if is_in_image() { "--mount ~/.cargo:cow --mount ~/.npm:cow" } else { "" }
+}
+
+/// Whether the tier under test declares this.
+pub fn differs(difference: Difference) -> bool {
+    differences::of(gabion_policy::Isolation::parse(&TIER).unwrap()).any(|(known, _)| known == difference)
+}
+
+/// The host then sees none of the workload's processes.
+pub fn has_own_kernel() -> bool {
+    differs(Difference::OwnKernel)
+}
+
+/// What a program is told of a connection that is not allowed.
+pub fn refusal() -> &'static str {
+    if differs(Difference::LateRefusal) { "failed: " } else { "Permission denied" }
 }
 
 pub fn is_in_image() -> bool {
@@ -167,7 +190,7 @@ impl World {
             "~/.gitconfig",
             "[user]\n\tname = Test\n\temail = test@example.test\n[init]\n\tdefaultBranch = main\n",
         );
-        is_in_image().then(|| world.write(SETTINGS, ""));
+        (is_in_image() || has_own_kernel()).then(|| world.write(SETTINGS, ""));
         world
     }
 
@@ -190,7 +213,13 @@ impl World {
     pub fn write(&self, path: &str, content: impl AsRef<[u8]>) {
         fs::create_dir_all(self.path(path).parent().unwrap()).unwrap();
         let image = if path == SETTINGS && is_in_image() { "\nimage = 'localhost:1/suite'\n" } else { "" };
-        fs::write(self.path(path), [content.as_ref(), image.as_bytes()].concat()).unwrap();
+        let tier = (path == SETTINGS && has_own_kernel())
+            .then(|| format!("\nisolation = '{}'\nvm-accel = 'emulated'\n", *TIER));
+        fs::write(
+            self.path(path),
+            [content.as_ref(), image.as_bytes(), tier.unwrap_or_default().as_bytes()].concat(),
+        )
+        .unwrap();
     }
 
     pub fn write_script(&self, path: &str, body: &str) {
@@ -208,10 +237,12 @@ impl World {
     }
 
     pub fn command(&self, program: impl AsRef<Path>) -> Command {
-        if let Some(images) = IMAGES.as_ref().filter(|_| !self.state.join("images").exists()) {
-            fs::create_dir_all(&self.state)
-                .and_then(|()| std::os::unix::fs::symlink(images, self.state.join("images")))
-                .unwrap();
+        for (shared, name) in [(&*IMAGES, "images"), (&*MACHINES, "machines")] {
+            if let Some(shared) = shared.as_ref().filter(|_| !self.state.join(name).exists()) {
+                fs::create_dir_all(&self.state)
+                    .and_then(|()| std::os::unix::fs::symlink(shared, self.state.join(name)))
+                    .unwrap();
+            }
         }
         let mut command = Command::new(program.as_ref());
         command
@@ -368,7 +399,9 @@ pub fn signal(pid: u32, signal: rustix::process::Signal) {
 
 /// The processes below `pid`, each before its own children.
 pub fn descendants(pid: u32) -> Vec<u32> {
-    let children = fs::read_to_string(format!("/proc/{pid}/task/{pid}/children")).unwrap_or_default();
+    let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    let children: String =
+        threads.flat_map(|thread| fs::read_to_string(thread.path().join("children"))).collect();
     let children = children.split_whitespace().map(|child| child.parse().unwrap());
     children.flat_map(|child| std::iter::once(child).chain(descendants(child))).collect()
 }

@@ -66,9 +66,9 @@ pub struct Cgroup {
 }
 
 impl Cgroup {
-    /// Puts `limits` on `guest`, as far as this host allows. On v1, the guest joins by writing to the
+    /// Puts `limits` on `members` together, as far as this host allows. On v1, each joins by writing to the
     /// files returned.
-    pub fn create(name: &str, limits: Limits, guest: Pid, mounts: &MountTable) -> (Self, Vec<OwnedFd>) {
+    pub fn create(name: &str, limits: Limits, members: &[Pid], mounts: &MountTable) -> (Self, Vec<OwnedFd>) {
         let membership = std::fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
         if Controller::ALL
             .iter()
@@ -76,7 +76,7 @@ impl Cgroup {
         {
             return v1::create(name, limits, &membership, mounts);
         }
-        (v2::create(name, limits, guest, &membership, mounts), Vec::new())
+        (v2::create(name, limits, members, &membership, mounts), Vec::new())
     }
 
     pub fn enforces(&self, controller: Controller) -> bool {

@@ -25,12 +25,12 @@ pub(super) fn connect() -> Option<UnixStream> {
     (peer.pid() != 0).then_some(manager)
 }
 
-/// Returns once the process has been moved, which is later than the reply.
+/// Returns once the processes have been moved, which is later than the reply.
 pub(super) fn start_scope(
     mut manager: UnixStream,
     scope: &str,
     limits: Limits,
-    process: Pid,
+    members: &[Pid],
 ) -> io::Result<()> {
     manager.set_read_timeout(Some(PATIENCE))?;
     dbus::authenticate(&mut manager)?;
@@ -40,7 +40,9 @@ pub(super) fn start_scope(
     body.string("fail");
     body.array(8, |properties| {
         properties.property("Description", "s").string("Gabion sandbox");
-        properties.property("PIDs", "au").array(4, |pids| pids.u32(process.as_raw_nonzero().get() as u32));
+        properties
+            .property("PIDs", "au")
+            .array(4, |pids| members.iter().for_each(|pid| pids.u32(pid.as_raw_nonzero().get() as u32)));
         properties.property("CollectMode", "s").string("inactive-or-failed");
         // Without this, newer versions stop the whole scope when one process runs out of memory.
         properties.property("Delegate", "b").u32(1);

@@ -19,7 +19,7 @@ fn directory_of(membership: &str, mounts: &MountTable) -> Option<PathBuf> {
 pub(super) fn create(
     name: &str,
     limits: Limits,
-    guest: Pid,
+    members: &[Pid],
     membership: &str,
     mounts: &MountTable,
 ) -> Cgroup {
@@ -30,17 +30,21 @@ pub(super) fn create(
     };
     let scope = format!("{name}.scope");
     let joined = match systemd::connect() {
-        Some(manager) => systemd::start_scope(manager, &scope, limits, guest)
-            .and_then(|()| std::fs::read_to_string(format!("/proc/{}/cgroup", guest.as_raw_nonzero())))
-            .and_then(|membership| {
-                let directory =
-                    directory_of(&membership, mounts).filter(|directory| directory.ends_with(&scope));
-                directory.ok_or_else(|| io::Error::other("the sandbox was not moved into it"))
+        Some(manager) => systemd::start_scope(manager, &scope, limits, members)
+            .and_then(|()| {
+                let of = |pid: &Pid| {
+                    let membership =
+                        std::fs::read_to_string(format!("/proc/{}/cgroup", pid.as_raw_nonzero())).ok()?;
+                    directory_of(&membership, mounts).filter(|directory| directory.ends_with(&scope))
+                };
+                let all = members.iter().map(of).collect::<Option<Vec<_>>>();
+                all.and_then(|mut all| all.pop())
+                    .ok_or_else(|| io::Error::other("the sandbox was not moved into it"))
             })
             .map_err(|error| format!("systemd did not start a scope: {error}")),
         None => {
             cgroup.backend = Backend::V2;
-            beneath(&own, name, limits, guest, &mut cgroup.made).map_err(|error| {
+            beneath(&own, name, limits, members, &mut cgroup.made).map_err(|error| {
                 format!("no systemd manager answers, and {} cannot be divided: {error}", own.display())
             })
         }
@@ -66,7 +70,7 @@ fn beneath(
     own: &Path,
     name: &str,
     limits: Limits,
-    guest: Pid,
+    members: &[Pid],
     made: &mut Vec<PathBuf>,
 ) -> io::Result<PathBuf> {
     // Memory goes first. The other two would be accepted by a cgroup with processes, and make it threaded.
@@ -81,6 +85,6 @@ fn beneath(
     write_if_present(&directory, "memory.swap.max", 0)?;
     write_if_present(&directory, "cpu.max", format!("{} {CPU_PERIOD_MICROS}", limits.cpu_quota_micros()))?;
     write_if_present(&directory, "pids.max", limits.tasks)?;
-    write(&directory, "cgroup.procs", guest.as_raw_nonzero())?;
+    members.iter().try_for_each(|pid| write(&directory, "cgroup.procs", pid.as_raw_nonzero()))?;
     Ok(directory)
 }

@@ -197,7 +197,7 @@ mod tests {
 
         #[test]
         fn a_program_means_what_its_table_says(random in table(), arguments in arguments()) {
-            for table in [random, rules::allow_list(), rules::audited(Confinement { users: Users::Pretended, forbid_set_id: true })] {
+            for table in [random, rules::allow_list(), rules::audited(Confinement { kernel: crate::Kernel::Host, users: Users::Pretended, forbid_set_id: true })] {
                 let program = compile(&table);
                 for number in (0..520).chain([0x4000_0000, 0x4000_003b, u32::MAX]) {
                     prop_assert_eq!(run(&program, ARCHITECTURE, number, arguments), meaning(&table, number, arguments));
@@ -207,7 +207,7 @@ mod tests {
 
         #[test]
         fn no_argument_opens_what_is_closed(mut arguments in arguments(), number in 0..520_u32) {
-            let program = compile(&rules::audited(Confinement { users: Users::One, forbid_set_id: false }));
+            let program = compile(&rules::audited(Confinement { kernel: crate::Kernel::Host, users: Users::One, forbid_set_id: false }));
             let allowed = |number: i64, arguments| run(&program, ARCHITECTURE, number as u32, arguments) == libc::SECCOMP_RET_ALLOW;
             prop_assert!(allowed(libc::SYS_read, arguments));
             for closed in [libc::SYS_mount, libc::SYS_bpf, libc::SYS_keyctl, libc::SYS_io_uring_setup, libc::SYS_setns, libc::SYS_clone3] {

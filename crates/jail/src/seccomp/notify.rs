@@ -17,7 +17,9 @@ pub enum Call {
     Exec { program: PathAt, argv: u64 },
     Rename { from: PathAt, to: PathAt, flags: u32 },
     Connect { fd: i32, address: u64, length: u32 },
-    Allocate { mode: i32, length: u64 },
+    Unlink { entry: PathAt, flags: u32 },
+    ReadAttribute { fd: i32 },
+    Allocate { fd: i32, mode: i32, length: u64 },
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -42,6 +44,11 @@ impl Listener {
         sys::install_notifying_filter(&bpf::compile(&rules::audited(confinement))).map(Self)
     }
 
+    /// The same for runsc, which has allow-lists of its own.
+    pub fn install_around_gvisor(confinement: Confinement) -> io::Result<Self> {
+        sys::install_notifying_filter(&bpf::compile(&rules::around_gvisor(confinement))).map(Self)
+    }
+
     /// `None` if the caller was interrupted or killed first.
     pub fn receive(&self) -> Option<Notification> {
         let notification = sys::receive_notification(self.0.as_fd()).ok()?;
@@ -52,7 +59,9 @@ impl Listener {
             libc::SYS_execve => Call::Exec { program: (libc::AT_FDCWD, first), argv: second },
             libc::SYS_execveat => Call::Exec { program: (first as i32, second), argv: third },
             libc::SYS_connect => Call::Connect { fd: first as i32, address: second, length: third as u32 },
-            libc::SYS_fallocate => Call::Allocate { mode: second as i32, length: fourth },
+            libc::SYS_fallocate => Call::Allocate { fd: first as i32, mode: second as i32, length: fourth },
+            libc::SYS_unlinkat => Call::Unlink { entry: (first as i32, second), flags: third as u32 },
+            libc::SYS_fgetxattr => Call::ReadAttribute { fd: first as i32 },
             libc::SYS_renameat => rename_at(0),
             libc::SYS_renameat2 => rename_at(fifth as u32),
             // The one call left is the old `rename`.

@@ -7,7 +7,7 @@ use libc::*;
 use super::bpf::Action::{Allow, Fail, Notify};
 use super::bpf::Test::{HasAny, Is};
 use super::bpf::{Action, Rule, Table, Test};
-use crate::{Confinement, Users};
+use crate::{Confinement, Kernel, Users};
 
 // Newer than some of libc's tables. From 424 on, every architecture has the same numbers.
 const SYS_CACHESTAT: c_long = 451;
@@ -173,20 +173,39 @@ const PRETENDED: &[c_long] = &[
     #[cfg(target_arch = "x86_64")] SYS_lchown,
 ];
 
+const OF_PROGRAMS: [c_long; 3] = [SYS_execve, SYS_execveat, SYS_connect];
+#[rustfmt::skip]
+const OF_FILES: &[c_long] = &[
+    SYS_fallocate, SYS_renameat, SYS_renameat2,
+    #[cfg(target_arch = "x86_64")] SYS_rename,
+];
+
 /// The workload's filter: the allow-list, the calls that PID 1 sees first, and any ban on set-id files.
-pub(super) fn audited(Confinement { users, forbid_set_id }: Confinement) -> Table {
-    let calls = [
-        SYS_execve,
-        SYS_execveat,
-        SYS_connect,
-        SYS_fallocate,
-        SYS_renameat,
-        SYS_renameat2,
-        #[cfg(target_arch = "x86_64")]
-        SYS_rename,
-    ];
-    let mut table = allow_list();
-    table.rules.extend(calls.map(|call| (call, Notify.into())));
+pub(super) fn audited(confinement: Confinement) -> Table {
+    let mut table =
+        if confinement.owns_kernel() { Table { rules: Vec::new(), default: Allow } } else { allow_list() };
+    // A virtual machine's file server sees to those.
+    let of_files = OF_FILES.iter().filter(|_| confinement.kernel == Kernel::Host);
+    table.rules.extend(OF_PROGRAMS.iter().chain(of_files).map(|call| (*call, Notify.into())));
+    on_files(table, confinement)
+}
+
+pub(super) fn around_gvisor(confinement: Confinement) -> Table {
+    let mut rules: Vec<(c_long, Rule)> = OF_FILES.iter().map(|call| (*call, Notify.into())).collect();
+    rules.push((SYS_fgetxattr, Notify.into()));
+    rules.extend(confinement.forbid_set_id.then(|| (SYS_unlinkat, Notify.into())));
+    // That is how it gives memory back, all the time.
+    let frees = vec![HasAny(1, FALLOC_FL_PUNCH_HOLE as u32)];
+    rules.push((SYS_fallocate, Rule { cases: vec![(frees, Allow)], otherwise: Notify }));
+    // A process can have only one listener. Told that the kernel has none to offer, gVisor does without.
+    let wants_listener =
+        vec![Is(0, SECCOMP_SET_MODE_FILTER), HasAny(1, SECCOMP_FILTER_FLAG_NEW_LISTENER as u32)];
+    rules.push((SYS_seccomp, Rule { cases: vec![(wants_listener, Fail(EINVAL))], otherwise: Allow }));
+    // It changes its own ids in earnest.
+    on_files(Table { rules, default: Allow }, Confinement { users: Users::One, ..confinement })
+}
+
+pub(super) fn on_files(mut table: Table, Confinement { users, forbid_set_id, .. }: Confinement) -> Table {
     if users == Users::Pretended {
         table.rules.extend(PRETENDED.iter().map(|call| (*call, Fail(0).into())));
     }

@@ -64,8 +64,6 @@ pub(super) fn rebase(entries: &mut Vec<Entry>, inside: &Inside) -> Vec<MaskEntry
             layer.directory(&real);
         }
     }
-    // Root inside owns some of the settings of the sandbox's namespaces.
-    entries.push(Entry { path: "/proc/sys".into(), content: Content::Pin { read_only: true } });
     let has_owners = inside.base.map != IdMap::Single;
     let entry = |(path, (kind, owner))| MaskEntry { path, kind, owner: has_owners.then_some(owner) };
     layer.entries.into_iter().map(entry).collect()

@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use gabion_base::{Context, Error, Result, text};
-use gabion_jail::{Content, Entry, Ids, Layer, MaskKind, Overlay, Place, Plan, Source};
+use gabion_jail::{Content, Entry, Ids, Kernel, Layer, MaskKind, Overlay, Place, Plan, Source};
 use gabion_policy::paths::{self, below, is_within};
 use gabion_policy::{Access, secrets};
 use gabion_store::{Area, CachedDirectory, Shelf};
@@ -43,7 +43,7 @@ pub struct Layout {
 
 impl Layout {
     /// The entries that the rest of the view has no bearing on.
-    pub fn beginning(system: &View, sizes: Sizes) -> Vec<Entry> {
+    pub fn beginning(system: &View, sizes: Sizes, kernel: Kernel) -> Vec<Entry> {
         let configuration =
             system.shares.iter().filter(|share| share.role == Role::Configuration).map(|share| {
                 let from = Place::Public(share.source.clone());
@@ -61,11 +61,18 @@ impl Layout {
             // It lists the caller's kernel keys, which no namespace hides.
             ("/proc/keys", Content::Blank { is_directory: false }),
         ];
-        let all = configuration
-            .chain(devices)
-            .chain(links)
-            .chain(kernels.map(|(path, content)| (path.into(), content)));
-        all.map(|(path, content)| Entry { path, content }).collect()
+        let own: Vec<_> = match kernel {
+            Kernel::Host => devices
+                .into_iter()
+                .chain(links)
+                .chain(kernels.map(|(path, content)| (path.into(), content)))
+                .collect(),
+            // Another kernel mounts its own on these directories.
+            _ => [gabion_machine::gvisor::GUEST, "/proc/.keep", "/sys/.keep"]
+                .map(|path| (path.into(), Content::File(Vec::new())))
+                .into(),
+        };
+        configuration.chain(own).map(|(path, content)| Entry { path, content }).collect()
     }
 
     pub fn new(view: &View, request: &Request<'_>, own: Own<'_>, sizes: Sizes) -> Result<Self> {
@@ -191,6 +198,10 @@ impl<'a> Builder<'a> {
     fn add_image(&mut self, inside: &Inside) -> Result<()> {
         let (top, index) = (Path::new("/"), self.layout.plan.overlays.len());
         let additions = image::rebase(&mut self.layout.plan.entries, inside);
+        if self.request.identity.kernel == Kernel::Host {
+            // Root inside owns some of the settings of the sandbox's namespaces.
+            self.entry("/proc/sys", Content::Pin { read_only: true });
+        }
         let shelf = self.source(&self.request.store.shelf(Shelf::Unpacked), true, None, false);
         let unpacked = inside.base.layers.iter().map(|id| Layer::Stored(Place::Source(shelf, id.into())));
         let layers =

@@ -78,7 +78,7 @@ impl Inside {
     }
 
     fn add_system(&mut self, request: &Request<'_>) {
-        for (name, content) in system::network_files(request.name) {
+        for (name, content) in system::network_files(request) {
             self.offer(&format!("/etc/{name}"), 0o644, content);
         }
         if !self.root.has(Path::new("/etc/mtab")) {
@@ -95,6 +95,11 @@ impl Inside {
             || (!is_step && (is_root || is_single) && !has_sudo() && self.root.has(Path::new("/bin/sh")))
         {
             self.offer("/usr/bin/sudo", 0o755, SUDO);
+        } else if request.identity.kernel == gabion_jail::Kernel::Gvisor
+            && has_sudo()
+            && !self.base.has_host_tools
+        {
+            self.offer("/usr/bin/sudo", 0o4755, request.own_sudo);
         }
         if !is_step && !self.root.has(Path::new("/etc/gitconfig")) {
             // The project may be another user's than the one who runs git.

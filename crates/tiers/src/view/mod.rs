@@ -58,6 +58,8 @@ pub struct Request<'a> {
     /// Without one, it has the host's system and tools.
     pub image: Option<&'a Base>,
     pub additions: &'a Additions,
+    /// It replaces an image's on gVisor, where set-id programs gain nothing by themselves.
+    pub own_sudo: &'a [u8],
     /// The certificate of the sandbox's CA, in DER.
     pub authority: Option<&'a [u8]>,
 }

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use gabion_base::tree;
-use gabion_jail::network::RESOLVER;
+use gabion_jail::Kernel;
+use gabion_jail::network::{OWN_ADDRESS, RESOLVER};
 use gabion_policy::paths::is_within;
 use rustix::fs::FileType;
 
@@ -121,17 +122,20 @@ fn user_name() -> String {
 }
 
 /// By their names in `/etc`.
-pub(super) fn network_files(name: &str) -> [(&'static str, String); 3] {
+pub(super) fn network_files(request: &Request<'_>) -> [(&'static str, String); 3] {
+    // Docker leaves out the first for its containers, which could not reach it.
+    let (name, second) = (request.name, (request.identity.kernel == Kernel::Vm).then_some(OWN_ADDRESS));
+    let resolvers = [*RESOLVER.ip()].into_iter().chain(second);
     [
         ("hostname", format!("{name}\n")),
         ("hosts", format!("127.0.0.1 localhost\n::1 localhost ip6-localhost\n127.0.0.1 {name}\n")),
-        ("resolv.conf", format!("nameserver {}\n", RESOLVER.ip())),
+        ("resolv.conf", resolvers.map(|address| format!("nameserver {address}\n")).collect()),
     ]
 }
 
 fn add_generated(view: &mut View, request: &Request<'_>) {
     view.user = user_name();
-    let (user, name, ids) = (&view.user, request.name, request.identity.inside);
+    let (user, ids) = (&view.user, request.identity.inside);
     let home = request.home.to_string_lossy().replace([':', '\n'], "_");
     let files = [
         ("group", format!("root:x:0:\n{user}:x:{}:\nnogroup:x:65534:\n", ids.gid)),
@@ -148,7 +152,7 @@ fn add_generated(view: &mut View, request: &Request<'_>) {
     view.files.extend(
         files
             .into_iter()
-            .chain(network_files(name))
+            .chain(network_files(request))
             .map(|(file, content)| (Path::new("/etc").join(file), content.into_bytes())),
     );
     let symlinks = [("/etc/mtab", "/proc/self/mounts"), ("/var/tmp", "/tmp")];
