@@ -80,13 +80,22 @@ def main():
             "PATH": os.environ["PATH"],
             "GABION": " ".join([*prefix, gabion]),
             "PYTHONDONTWRITEBYTECODE": "1",
+            "GABION_TEST_TIER": os.environ.get("GABION_TEST_TIER", "process"),
         }
 
         def run(*words, **options):
             return subprocess.run([*prefix, gabion, *words], env=environment, cwd=home, check=True, **options)
 
         with open(f"{home}/serve.log", "w+") as log:
-            serve = [*prefix, gabion, "serve", "--host-port", str(UPSTREAM)]
+            serve = [
+                *prefix,
+                gabion,
+                "serve",
+                "--host-port",
+                str(UPSTREAM),
+                "--isolation",
+                environment["GABION_TEST_TIER"],
+            ]
             server = subprocess.Popen(serve, env=environment, cwd=home, stderr=log)
             try:
                 environment |= json.loads(run("env", "--json", "--mode", arguments.mode, stdout=subprocess.PIPE).stdout)

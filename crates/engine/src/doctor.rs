@@ -4,6 +4,7 @@ use std::path::Path;
 
 use gabion_base::{Context, Error, Result, text};
 use gabion_guest::protocol::Stdio;
+use gabion_policy::{Isolation, VmAccel};
 use gabion_store::Store;
 use serde::Serialize;
 
@@ -55,7 +56,10 @@ pub fn examine() -> Vec<Check> {
         Err(error) => return vec![kernel, Check::failed("state", error)],
     };
     let mut checks = vec![kernel, state(store.path())];
-    checks.push(match Config::load(&store, &Selection::default()) {
+    let config = Config::load(&store, &Selection::default());
+    let (chosen, accel) =
+        config.as_ref().map(|config| (config.isolation(), config.settings.vm_accel)).unwrap_or_default();
+    checks.push(match config {
         Ok(Config { untrusted: Some(file), .. }) => Check {
             status: Status::Limited,
             fix: Some("read it, then run: gabion trust".into()),
@@ -67,11 +71,38 @@ pub fn examine() -> Vec<Check> {
         Ok(_) => Check::ok("settings", "valid"),
         Err(error) => Check::failed("settings", error),
     });
-    match trial(&store) {
+    match trial(&store, Isolation::Process, None) {
         Ok(started) => checks.extend(walls(&started).into_iter().chain([users()])),
-        Err(error) => checks.push(Check::failed("sandbox", error)),
+        Err(error) => return checks.into_iter().chain([Check::failed("sandbox", error)]).collect(),
     }
+    checks.extend(
+        [Isolation::Gvisor, Isolation::Microvm].map(|tier| stronger(&store, tier, accel, tier == chosen)),
+    );
     checks
+}
+
+/// One that the settings do not choose is no failure.
+fn stronger(store: &Store, tier: Isolation, accel: Option<VmAccel>, is_chosen: bool) -> Check {
+    let began = std::time::Instant::now();
+    match trial(store, tier, accel) {
+        Ok(_) if tier == Isolation::Microvm && accel == Some(VmAccel::Emulated) => Check {
+            status: Status::Limited,
+            fix: Some("take vm-accel out of the settings".into()),
+            ..Check::ok(tier.name(), "it runs emulated, which is slow, and no security boundary")
+        },
+        Ok(_) => {
+            let differences: Vec<_> = gabion_tiers::differences::of(tier).map(|(_, name)| name).collect();
+            let took = began.elapsed().as_secs_f64();
+            Check::ok(
+                tier.name(),
+                format!("a trial ran in {took:.1}s; it differs in {}", differences.join(", ")),
+            )
+        }
+        Err(error) => Check {
+            status: if is_chosen { Status::Failed } else { Status::Limited },
+            ..Check::failed(tier.name(), error)
+        },
+    }
 }
 
 fn users() -> Check {
@@ -104,10 +135,11 @@ fn state(path: &Path) -> Check {
 }
 
 /// Runs a command with the default settings, in an empty project.
-fn trial(store: &Store) -> Result<Started> {
+fn trial(store: &Store, tier: Isolation, accel: Option<VmAccel>) -> Result<Started> {
     let project = std::env::temp_dir().join(format!("gabion-doctor-{}", gabion_base::Time::now().0));
     std::fs::create_dir(&project).cannot_on("make", &project)?;
-    let tried = Config::plain(store, &project).and_then(|config| {
+    let tried = Config::plain(store, &project).and_then(|mut config| {
+        (config.settings.isolation, config.settings.vm_accel) = (Some(tier), accel);
         let command = ["sh", "-c", "mkdir a && mv a b && rmdir b"].map(Into::into).into();
         let mut news = start(
             store,

@@ -3,9 +3,8 @@
 
 mod support;
 
-use std::process::{Child, Stdio};
-
 use serde_json::Value;
+use support::registry::RealRegistry;
 use support::*;
 
 /// `someone`, with the password `made-up-secret`.
@@ -15,38 +14,6 @@ const DESCRIBE: &str = r#"cd /; all() { find . -mindepth 1 -regextype posix-exte
     './(dev|proc|sys|root/.gitconfig|etc/(gabion|gitconfig|hostname|hosts|maven|mtab|npmrc|pip.conf|resolv.conf|uv|xdg))' -prune -o "$@"; }
     { all -type d -printf '%p %m %U:%G %Ts\n' -o -printf '%p %y %m %U:%G %Ts %n %l\n'; all -type f -exec cksum {} +; } | sort
     getfattr -d /extra/marked; getcap /extra/marked"#;
-
-struct Registry {
-    child: Child,
-    address: String,
-}
-
-impl Registry {
-    /// `more` are further settings, after those of `http`.
-    fn start(world: &World, more: &str) -> Self {
-        let address = std::net::TcpListener::bind("127.0.0.1:0")
-            .and_then(|free| free.local_addr())
-            .unwrap()
-            .to_string();
-        let storage = world.path("~/registry").display().to_string();
-        world.write("~/registry.yml", format!("version: 0.1\nstorage: {{filesystem: {{rootdirectory: {storage}}}}}\nhttp:\n  addr: {address}\n{more}"));
-        let mut serve = world.command("docker-registry");
-        let child = serve
-            .args(["serve", "../registry.yml"])
-            .stdout(Stdio::null())
-            .stderr(Stdio::null())
-            .spawn()
-            .unwrap();
-        wait_until("the registry listens", || std::net::TcpStream::connect(&address).is_ok());
-        Self { child, address }
-    }
-}
-
-impl Drop for Registry {
-    fn drop(&mut self) {
-        let _ = self.child.kill().and_then(|()| self.child.wait());
-    }
-}
 
 fn debian() -> String {
     std::env::var("GABION_TEST_DEBIAN").unwrap()
@@ -61,7 +28,7 @@ fn as_root(world: &World, script: &str) -> Outcome {
 #[test]
 fn what_is_pulled_equals_what_umoci_unpacks() {
     let world = World::new();
-    let (registry, long) = (Registry::start(&world, ""), "n".repeat(200));
+    let (registry, long) = (RealRegistry::start(&world, ""), "n".repeat(200));
     let (debian, address) = (debian(), &registry.address);
     let script = format!(
         "umoci init --layout oci; umoci new --image oci:two; umoci raw add-layer --image oci:two {debian}; umoci unpack --image oci:two bundle
@@ -103,7 +70,7 @@ fn what_is_built_and_pushed_with_a_login_is_taken_by_skopeo_and_run_by_runc() {
     world.write("~/logins", LOGINS);
     world.host("cd; openssl req -x509 -newkey rsa:2048 -nodes -days 2 -subj /CN=registry -addext subjectAltName=IP:127.0.0.1 -keyout key -out ca.crt").ok();
     let home = world.home.display();
-    let registry = Registry::start(
+    let registry = RealRegistry::start(
         &world,
         &format!(
             "  tls: {{certificate: {home}/ca.crt, key: {home}/key}}\nauth: {{htpasswd: {{realm: test, path: {home}/logins}}}}"

@@ -41,6 +41,10 @@ fn finish(layer: BorrowedFd<'_>, entry: &MaskEntry, owner: Option<Ids>) -> io::R
     let path = if entry.path.as_os_str().is_empty() { Path::new(".") } else { &entry.path };
     if let Some((uid, gid)) = entry.owner.or(owner).map(Ids::typed) {
         fs::chownat(layer, path, uid, gid, AtFlags::SYMLINK_NOFOLLOW)?;
+        // That has cleared the set-id bit.
+        if let MaskKind::File { mode: mode @ 0o4000.., .. } = entry.kind {
+            fs::chmodat(layer, path, Mode::from_raw_mode(mode), AtFlags::empty())?;
+        }
     }
     let times = Timestamps { last_access: modified.timespec(), last_modification: modified.timespec() };
     Ok(fs::utimensat(layer, path, &times, AtFlags::SYMLINK_NOFOLLOW)?)

@@ -9,10 +9,12 @@
 //! tunnel stand in for them, and carry everything over one stream of bytes. The jail is still the wall.
 
 mod conduits;
+mod console;
 mod files;
 pub mod gvisor;
 pub mod program;
 mod relay;
+mod state;
 mod tunnel;
 pub mod vm;
 mod wire;

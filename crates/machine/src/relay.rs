@@ -8,16 +8,16 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use gabion_base::channel::{Channel, Source, frame, unframe, wait_for_any};
-use gabion_base::{Context, Error, Result, raw, text, tree};
+use gabion_base::channel::{Channel, Source, wait_for_any};
+use gabion_base::{Context, Error, Result, raw, tree};
 use gabion_guest::protocol::{FromGuest, ToGuest, VERSION};
 use gabion_jail::{Kernel, Walls};
 use rustix::event::PollFlags;
 use rustix::process::{self, Resource, Rlimit};
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::conduits::{Conduits, Flow};
+use crate::state::{read_state, write_state};
 use crate::wire::{Down, Mounts, Setup, Up, Waking, Wire};
 use crate::{gvisor, vm};
 
@@ -27,7 +27,6 @@ pub(crate) const OWN: u64 = 1 << 62;
 const MOST_QUEUED: usize = 4 << 20;
 /// A guest that does not come to rest by then is stopped as it is.
 const FREEZE_PATIENCE: Duration = Duration::from_secs(8);
-const LAST_WORDS: usize = 2000;
 
 /// The supervisor's first message. It comes with the relay's saved state, if it `resumes`, and then with those of a
 /// microVM.
@@ -51,6 +50,8 @@ pub(crate) struct Outlets {
     pub wire: Wire,
 }
 
+pub(crate) type Started = (Box<dyn Machine>, Wire);
+
 /// What runs the other kernel.
 pub(crate) trait Machine {
     fn sources(&self) -> Vec<Source<'_>>;
@@ -68,69 +69,6 @@ pub(crate) trait Machine {
     fn save(&mut self, machine: File, relay: &mut dyn Write) -> Result<()>;
     /// Says why it has gone.
     fn obituary(&mut self) -> Error;
-}
-
-/// The end of what a kernel and its runner have printed.
-pub(crate) struct Console {
-    source: Option<OwnedFd>,
-    tail: Vec<u8>,
-}
-
-impl Console {
-    pub fn new(source: OwnedFd) -> Self {
-        Self { source: rustix::io::ioctl_fionbio(&source, true).ok().map(|()| source), tail: Vec::new() }
-    }
-
-    pub fn source(&self) -> Source<'_> {
-        self.source.as_ref().map(|source| (source.as_fd(), PollFlags::IN))
-    }
-
-    pub fn read(&mut self) {
-        let mut bytes = vec![0; 64 * 1024];
-        match self.source.as_ref().map(|source| rustix::io::read(source, &mut bytes)) {
-            Some(Ok(count @ 1..)) => self.tail.extend(&bytes[..count]),
-            Some(Err(rustix::io::Errno::AGAIN)) => {}
-            _ => self.source = None,
-        }
-        self.tail.drain(..self.tail.len().saturating_sub(LAST_WORDS * 16));
-    }
-
-    pub fn mentions(&self, words: &str) -> bool {
-        String::from_utf8_lossy(&self.tail).contains(words)
-    }
-
-    /// The line that best says what went wrong, after a colon.
-    pub fn reason(&mut self) -> String {
-        for _ in 0..10 {
-            if self.source.is_some()
-                && gabion_base::channel::wait([self.source()], Some(Duration::from_millis(50))).is_ok()
-            {
-                self.read();
-            }
-        }
-        let all = String::from_utf8_lossy(&self.tail);
-        if all.len() > 20000 {
-            return all.to_string();
-        }
-        let lines = || all.lines().map(str::trim).filter(|line| !line.is_empty());
-        let is_telling =
-            |line: &&str| ["cannot ", "panic:", "panic -", "failed:"].iter().any(|word| line.contains(word));
-        let line = lines().find(is_telling).or(lines().next_back());
-        line.map(|line| format!(": {}", text::escape(line.chars().take(LAST_WORDS).collect::<String>())))
-            .unwrap_or_default()
-    }
-}
-
-pub(crate) fn write_state<T: Serialize>(out: &mut dyn Write, state: &T) -> io::Result<()> {
-    out.write_all(&frame(state)?)
-}
-
-pub(crate) fn read_state<T: DeserializeOwned>(from: &mut dyn Read) -> io::Result<T> {
-    let mut bytes = vec![0; 4];
-    from.read_exact(&mut bytes)?;
-    let length = u32::from_le_bytes([bytes[0], bytes[1], bytes[2], bytes[3]]);
-    from.take(length.into()).read_to_end(&mut bytes)?;
-    unframe(&bytes, usize::MAX)?.map(|(state, _)| state).ok_or(io::ErrorKind::UnexpectedEof.into())
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -174,7 +112,7 @@ pub fn main(mut host: Channel, walls: Walls) -> i32 {
     let _ = rustix::thread::set_name(c"gabion-relay");
     let (mut host, outcome) = match begin(&mut host, &walls) {
         Err(error) => (host, Err(error)),
-        Ok((brief, machine, wire, saved, pairer)) => {
+        Ok((brief, (machine, wire), saved, pairer)) => {
             let mut relay = Relay {
                 phase: Phase::Starting(Instant::now() + brief.patience),
                 brief,
@@ -200,7 +138,7 @@ pub fn main(mut host: Channel, walls: Walls) -> i32 {
     0
 }
 
-fn begin(host: &mut Channel, walls: &Walls) -> Result<(Brief, Box<dyn Machine>, Wire, Saved, TcpListener)> {
+fn begin(host: &mut Channel, walls: &Walls) -> Result<(Brief, Started, Saved, TcpListener)> {
     let brief: Brief =
         host.receive().cannot("hear the supervisor")?.ok_or_else(|| Error::new("the supervisor has gone"))?;
     let maximum = process::getrlimit(Resource::Nofile).maximum;
@@ -209,7 +147,7 @@ fn begin(host: &mut Channel, walls: &Walls) -> Result<(Brief, Box<dyn Machine>, 
     let mut state =
         brief.resumes.then(&mut descriptor).transpose()?.map(|file| BufReader::new(File::from(file)));
     let saved = state.as_mut().map(|state| read_state(state)).transpose().cannot("read the saved memory")?;
-    let (machine, wire) = match walls.hosts {
+    let started = match walls.hosts {
         Kernel::Vm => {
             let ends = [descriptor()?, descriptor()?, descriptor()?];
             vm::start(&brief, walls.confinement, ends, state.as_mut().map(|state| state as &mut dyn Read))?
@@ -217,7 +155,7 @@ fn begin(host: &mut Channel, walls: &Walls) -> Result<(Brief, Box<dyn Machine>, 
         _ => gvisor::start(&brief, walls.confinement)?,
     };
     let pairer = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).cannot("listen on loopback")?;
-    Ok((brief, machine, wire, saved.unwrap_or_default(), pairer))
+    Ok((brief, started, saved.unwrap_or_default(), pairer))
 }
 
 impl Relay {

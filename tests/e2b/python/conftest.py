@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import inspect
+import os
 import re
 import threading
 import time
@@ -17,6 +18,7 @@ import pytest
 LOOP = asyncio.new_event_loop()
 threading.Thread(target=LOOP.run_forever, daemon=True).start()
 MANUAL = Path(__file__).parents[3] / "docs/e2b.md"
+TIER = os.environ["GABION_TEST_TIER"]
 called = set()
 
 

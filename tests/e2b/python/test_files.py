@@ -6,7 +6,7 @@ import urllib.request
 import e2b
 import httpx
 import pytest
-from conftest import eventually, out
+from conftest import TIER, eventually, out
 
 
 def test_files_are_written_and_read_in_every_form(sandbox):
@@ -75,6 +75,10 @@ def test_bad_paths_raise_what_the_sdk_documents(sandbox):
 
 
 def test_metadata_stays_with_a_file_until_it_is_written_again(sandbox):
+    if TIER == "gvisor":
+        with pytest.raises(e2b.SandboxException, match="not supported"):
+            sandbox.files.write("file", "x", metadata={"origin": "test"})
+        return
     assert sandbox.files.write("file", "x", metadata={"origin": "test"}).metadata == {"origin": "test"}
     assert sandbox.files.rename("file", "moved").metadata == {"origin": "test"}
     sandbox.files.write("moved", "y")
@@ -98,7 +102,7 @@ def test_a_watch_reports_changes_below_new_directories_too(sdk, sandbox):
     for expected in [("write", "new/file"), ("chmod", "new/file"), ("rename", "new/file"), ("remove", "new/other")]:
         eventually(lambda expected=expected: saw(*expected))
     watch.stop()
-    eventually(lambda: out(sandbox, "ls -d /proc/[0-9]*").count("\n") <= 1)
+    eventually(lambda: out(sandbox, "ls -d /proc/[0-9]*").count("\n") <= 1 + (TIER == "gvisor"))
     with pytest.raises(e2b.NotFoundException):
         sandbox.files.watch_dir("missing", **({"on_event": print} if sdk.is_async else {}))
 

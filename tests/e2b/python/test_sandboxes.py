@@ -5,7 +5,7 @@ import subprocess
 
 import e2b
 import pytest
-from conftest import eventually, everything, out
+from conftest import TIER, eventually, everything, out
 
 newest = pytest.mark.newest
 COUNTER = "i=0; while :; do i=$((i + 1)); echo $i > /tmp/next; mv /tmp/next /tmp/count; sleep 0.02; done"
@@ -161,9 +161,12 @@ def test_metrics_follow_what_it_uses(sandbox):
 def test_a_sandbox_gets_the_size_that_it_asks_for(sdk):
     sandbox = sdk.Sandbox.create(cpu_count=1, memory_mb=128)
     assert (sandbox.get_info().cpu_count, sandbox.get_info().memory_mb) == (1, 128)
-    with pytest.raises(e2b.CommandExitException) as failure:
+    with pytest.raises(e2b.SandboxException) as failure:
         sandbox.commands.run("python -c 'b\"x\" * (256 << 20)'")
-    assert "memory limit" in failure.value.error
+    if TIER == "gvisor":
+        eventually(lambda: sandbox.get_info().state.value == "paused")
+    else:
+        assert "memory limit" in failure.value.error
     with pytest.raises(e2b.SandboxException, match="ceiling"):
         sdk.Sandbox.create(cpu_count=4096)
 
@@ -189,5 +192,20 @@ def test_what_is_not_supported_in_the_newest_says_so(sdk, sandbox):
     ]:
         with pytest.raises(e2b.SandboxException, match="does not support"):
             sdk.Sandbox.create(**options)
-    with pytest.raises(e2b.SandboxException, match="does not support snapshots of memory"):
-        sandbox.create_snapshot(mode="full")
+
+
+@newest
+def test_a_full_snapshot_keeps_commands_where_the_tier_can(sdk, sandbox):
+    if TIER == "process":
+        with pytest.raises(e2b.SandboxException, match="does not support snapshots of memory"):
+            sandbox.create_snapshot(mode="full")
+        return
+    script = "n=41; touch up; read -r line; echo $((n + 1)) $line"
+    waiting = sandbox.commands.run(script, background=True, stdin=True, timeout=0)
+    eventually(lambda: sandbox.files.exists("up"))
+    snapshot = sandbox.create_snapshot(mode="full").snapshot_id
+    for word, copy in [("saved", sdk.Sandbox.create(snapshot)), ("forked", sandbox.fork()[0])]:
+        handle = copy.commands.connect(waiting.pid)
+        copy.commands.send_stdin(waiting.pid, word + "\n")
+        assert handle.wait().stdout == f"42 {word}\n"
+    assert sdk.Sandbox.create(sandbox.create_snapshot(mode="filesystem").snapshot_id).commands.list() == []

@@ -107,7 +107,12 @@ impl Running<'_> {
     /// Whether nothing runs but the guest.
     pub fn is_empty(&self) -> bool {
         if self.machine.is_some() {
-            !self.sessions.values().any(Session::is_alive)
+            // A job is said to be spent a moment after its end, and the census comes with that.
+            !self.sessions.values().any(if self.census.processes == 0 {
+                Session::is_running
+            } else {
+                Session::is_alive
+            })
         } else {
             self.watch.is_empty()
         }

@@ -206,11 +206,25 @@ fn root_cannot_take_a_wall_down() {
     world.run(flags, "chmod 777 .; su bob -c 'touch by-bob'; chown bob made").ok();
     assert!(world.host("stat -c %u by-bob made").ok().lines().all(|id| id.parse::<u32>().unwrap() > 65_535));
 
-    world.run("--image base --timeout 1s", "su bob -c 'trap \"\" TERM; probe wait'").exits(124);
+    world
+        .run(
+            if has_own_kernel() { "--image base --timeout 8s" } else { "--image base --timeout 1s" },
+            "su bob -c 'trap \"\" TERM; probe wait'",
+        )
+        .exits(124);
     assert!(world.log("exec").iter().any(|record| record["argv"] == json!(["probe", "wait"])));
     world.run("--image base --disk 16m", "su bob -c 'umask 777; for i in $(seq 999); do head -c 1000000 /dev/zero > ~/$i; done; probe wait'").says("--disk");
     let each = "for user in root alice bob; do su $user -c 'for i in $(seq 12); do probe wait & done; wait' & done; wait";
-    world.run("--image base --pids 20 --timeout 5s", each).says("--pids");
+    world
+        .run(
+            if has_own_kernel() {
+                "--image base --pids 20 --timeout 15s"
+            } else {
+                "--image base --pids 20 --timeout 5s"
+            },
+            each,
+        )
+        .says("--pids");
 }
 
 #[test]

@@ -61,7 +61,16 @@ fn exec_has_the_streams_statuses_and_walls_of_run() {
     );
     world.host("for i in $(seq 20); do $GABION exec box -- sh -c \"echo $i > $i\" & done; wait").ok();
     assert_eq!(world.changes().len(), 20);
-    wait_until("the files are in the log", || world.log("file").len() == 20);
+    wait_until("the files are in the log", || {
+        // One that was looked at between its creation and its writing has two records.
+        world
+            .log("file")
+            .iter()
+            .map(|record| record["path"].to_string())
+            .collect::<std::collections::HashSet<_>>()
+            .len()
+            == 20
+    });
     assert!(world.log("exit").iter().any(|record| record["code"] == 7));
 }
 

@@ -5,6 +5,7 @@
 pub mod client;
 pub mod images;
 pub mod network;
+pub mod registry;
 pub mod server;
 pub mod terminal;
 pub mod web;

@@ -10,7 +10,7 @@ use rustix::io::Errno;
 
 use super::nodes::Nodes;
 use super::{Files, Handle};
-use crate::relay::{read_state, write_state};
+use crate::state::{read_state, write_state};
 
 const CHUNK: usize = 1 << 20;
 

@@ -25,7 +25,8 @@ use rustix::mount::MountFlags;
 use rustix::pipe::{PipeFlags, pipe_with};
 use serde_json::json;
 
-use crate::relay::{Brief, Console, Machine, OWN, Outlets};
+use crate::console::Console;
+use crate::relay::{Brief, Machine, OWN, Outlets, Started};
 use crate::wire::{Up, Wire};
 use calls::Handling;
 use trace::Trace;
@@ -53,7 +54,7 @@ struct Gvisor {
     asked: u64,
 }
 
-pub(crate) fn start(brief: &Brief, confinement: Confinement) -> Result<(Box<dyn Machine>, Wire)> {
+pub(crate) fn start(brief: &Brief, confinement: Confinement) -> Result<Started> {
     gabion_jail::become_root(confinement.users).cannot("become root of a user namespace")?;
     network::claim_every_address().cannot("set up the sandbox's network")?;
     // runsc takes a setting in there for the sign of the host's own network, and since Linux 6.10 every one has it.
@@ -72,9 +73,6 @@ pub(crate) fn start(brief: &Brief, confinement: Confinement) -> Result<(Box<dyn 
         trace::FLAG,
         "--panic-log=/proc/self/fd/2",
     ];
-    if brief.name.starts_with("dbg") {
-        flags.extend(["--debug-log=/proc/self/fd/2", "--debug", "--strace"]);
-    } //DBG
     // A name that the sentry keeps open, the overlay cannot forget, and the next command would miss the user's edit.
     flags.extend((brief.is_lasting && !brief.shared.is_empty()).then_some("--dcache=0"));
     let pipe = || pipe_with(PipeFlags::CLOEXEC).cannot("make a pipe");

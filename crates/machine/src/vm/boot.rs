@@ -18,8 +18,8 @@ use serde::{Deserialize, Serialize};
 
 use super::vmm::{self, Chosen, Ends, FROM, KERNEL, Origin, Shape, Vmm};
 use super::{initramfs, kernel};
+use crate::console::Console;
 use crate::program;
-use crate::relay::Console;
 use crate::wire::{Up, Wire};
 
 const KVM: &str = "/dev/kvm";

@@ -25,8 +25,9 @@ use rustix::io::Errno;
 pub use boot::{Host, Running};
 pub use vmm::{Origin, Shape};
 
+use crate::console::Console;
 use crate::files::{Files, Outcome};
-use crate::relay::{Brief, Console, Machine, OWN, Outlets};
+use crate::relay::{Brief, Machine, OWN, Outlets, Started};
 use crate::wire::{Down, Up, Wire};
 use vmm::Control;
 
@@ -63,7 +64,7 @@ pub(crate) fn start(
     confinement: Confinement,
     [wire, control, console]: [OwnedFd; 3],
     state: Option<&mut dyn Read>,
-) -> Result<(Box<dyn Machine>, Wire)> {
+) -> Result<Started> {
     let confined = seccomp::restrict_unaudited(Confinement { users: gabion_jail::Users::One, ..confinement });
     confined.and_then(|()| confinement.become_file_server()).cannot("confine the file server")?;
     rustix::process::umask(rustix::fs::Mode::empty());

@@ -1,0 +1,55 @@
+//! Debian's Docker daemon in an emulated microVM. `GABION_TEST_DOCKER` is a root filesystem that has it, from
+//! `tests/debian-image`.
+#![allow(clippy::unwrap_used, clippy::panic)]
+
+mod support;
+
+use support::images::SYSTEM;
+use support::network::{OWN, Upstream};
+use support::registry::RealRegistry;
+use support::*;
+
+#[test]
+fn containers_are_built_and_run_and_obey_the_policy() {
+    let Some((world, upstream)) = Upstream::start() else { return };
+    let registry = RealRegistry::start_at(&world, &format!("{OWN}:5000"), "");
+    let (address, docker) = (&registry.address, std::env::var("GABION_TEST_DOCKER").unwrap());
+    world.write("~/base.tar", &*SYSTEM);
+    world
+        .host(&format!(
+            "$GABION image import {docker} -t docker; $GABION image import ~/base.tar -t {address}/base
+            $GABION image push --insecure-registry {address} {address}/base"
+        ))
+        .ok();
+    world.write("Dockerfile", format!("FROM {address}/base\nRUN echo built > /note\nCMD cat /note\n"));
+    world.create(
+        "box",
+        &format!(
+            "--isolation microvm --vm-accel emulated --image docker --allow {address} --allow site.test"
+        ),
+    );
+    let start = format!("dockerd --insecure-registry {address} > /var/log/docker 2>&1 &
+        until docker info -f '{{{{.Driver}}}}' 2> /dev/null | grep .; do kill -0 $! || exec cat /var/log/docker; sleep 2; done");
+    assert_eq!(world.exec("box", &start).ok(), "overlay2\n");
+    assert_eq!(world.exec("box", "docker build -t mine . >&2; docker run --rm mine").ok(), "built\n");
+
+    let get = |host: &str| format!("probe talk {host}:80 'GET / HTTP/1.1|Host: {host}||'");
+    let script = format!("{}; {} || true", get("site.test"), get("other.test"));
+    world.write("ask", script);
+    for network in ["bridge", "host"] {
+        let asked = world.exec(
+            "box",
+            &format!("docker run --rm --privileged --network {network} -v $PWD:/w mine sh /w/ask"),
+        );
+        asked
+            .exits(0)
+            .says("hello from site.test")
+            .says("Permission denied")
+            .says("gabion allow box other.test");
+    }
+    assert!(upstream.saw("site.test") && !upstream.saw("other"));
+    assert!(
+        world.log("exec").iter().any(|record| record["argv"][0] == "cat" && record["argv"][1] == "/note")
+    );
+    world.exec("box", "test -S /run/docker.sock; ! ip route | grep default").ok();
+}
