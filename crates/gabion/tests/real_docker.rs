@@ -7,7 +7,6 @@ mod support;
 use support::images::SYSTEM;
 use support::network::{OWN, Upstream};
 use support::registry::RealRegistry;
-use support::*;
 
 #[test]
 fn containers_are_built_and_run_and_obey_the_policy() {

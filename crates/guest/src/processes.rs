@@ -39,11 +39,12 @@ pub(crate) fn mark_self(job: u32, kernel: Kernel) -> rustix::io::Result<()> {
     process::setrlimit(marker(kernel).0, Rlimit { current: mark, maximum: mark })
 }
 
+/// One that has changed its mark seems to be of a job that there is not.
 pub(crate) fn job_of(pid: Pid, kernel: Kernel) -> Option<u32> {
     let limits = std::fs::read_to_string(format!("/proc/{}/limits", pid.as_raw_nonzero())).ok()?;
     let mark =
         limits.lines().find_map(|line| line.strip_prefix(marker(kernel).1))?.split_whitespace().nth(1)?;
-    first_mark(kernel).checked_sub(mark.parse().ok()?)?.try_into().ok()
+    Some(first_mark(kernel).checked_sub(mark.parse().ok()?)?.try_into().unwrap_or(u32::MAX))
 }
 
 pub(crate) fn jobs_alive(kernel: Kernel) -> HashSet<u32> {

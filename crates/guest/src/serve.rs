@@ -149,9 +149,10 @@ impl Guest<'_> {
                     && !self.jobs.contains_key(&FIRST_JOB)
                 {
                     let alive = processes::jobs_alive(Kernel::Gvisor);
+                    let has_strays = alive.iter().any(|id| !self.jobs.contains_key(id));
                     self.jobs
                         .iter_mut()
-                        .filter(|(id, _)| !alive.contains(id))
+                        .filter(|(id, _)| !has_strays && !alive.contains(id))
                         .for_each(|(_, job)| job.note_gone());
                 }
             }

@@ -39,10 +39,13 @@ pub fn guest(shelf: &Path) -> Result<PathBuf> {
     let path = shelf.join(format!("guest-{}", stamp(Path::new(OWN))?));
     if !is_there(&path) {
         let draft = shelf.join(format!("draft-{}-{}", std::process::id(), Time::now().0));
-        let is_static = copy_loaded_part(&draft).and_then(|is_static| {
-            if is_static { std::fs::rename(&draft, &path) } else { std::fs::remove_file(&draft) }
-                .map(|()| is_static)
-        });
+        // Another start may have mounted one that it has just made, so none is replaced.
+        let place = |is_static: bool| match is_static.then(|| std::fs::hard_link(&draft, &path)) {
+            Some(Err(error)) if error.kind() != io::ErrorKind::AlreadyExists => Err(error),
+            _ => Ok(is_static),
+        };
+        let is_static = copy_loaded_part(&draft).and_then(place);
+        let _ = std::fs::remove_file(&draft);
         if !is_static.cannot_on("write", &path)? {
             return Err(Error::new(
                 "this build of Gabion is not linked statically, so no other kernel can start it",

@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 use super::clients::Role;
 use super::observed::Refusals;
 use super::serve::Running;
+use super::stillness::Stillness;
 use crate::limits::Resource;
 use crate::news::{CommandStatus, News, Summary};
 
@@ -23,6 +24,8 @@ const FILE_TOO_LARGE: u8 = nix::libc::SIGXFSZ as u8;
 const MOST_UNCLAIMED: usize = 32;
 /// Of the command line that `inspect` shows. The log has all of it.
 const MOST_WORDS: usize = 16;
+/// A command that outlasts its timeout by twice this takes the sandbox with it.
+const KILL_PATIENCE: Duration = Duration::from_secs(10);
 const LONGEST_WORD: usize = 200;
 const STREAMS: [Stream; 3] = [Stream::Stdout, Stream::Stderr, Stream::Terminal];
 
@@ -39,6 +42,8 @@ pub(super) struct Session {
     began: Instant,
     pub timeout: Option<Duration>,
     is_timed_out: bool,
+    /// The sandbox was not paused when this was last looked at.
+    had_time_to_die: bool,
     pub client: Option<u32>,
     /// The latest output that nobody was attached for.
     missed: VecDeque<(Stream, Vec<u8>)>,
@@ -71,7 +76,8 @@ pub(super) struct SavedSession {
 impl Session {
     pub fn saved(&self) -> SavedSession {
         let Self { has_terminal, is_input_closed, pid, started, status, .. } = *self;
-        let (argv, label, time_left) = (self.argv.clone(), self.label.clone(), self.time_left());
+        let (argv, label, time_left) =
+            (self.argv.clone(), self.label.clone(), self.time_left().filter(|_| !self.is_timed_out));
         SavedSession { argv, label, has_terminal, is_input_closed, pid, started, time_left, status }
     }
 
@@ -113,6 +119,7 @@ impl Session {
             began: Instant::now(),
             timeout,
             is_timed_out: false,
+            had_time_to_die: false,
             client,
             missed: VecDeque::new(),
             missed_size: 0,
@@ -146,7 +153,7 @@ impl Session {
     }
 
     pub fn time_left(&self) -> Option<Duration> {
-        let timeout = self.timeout.filter(|_| self.is_running() && !self.is_timed_out)?;
+        let timeout = self.timeout.filter(|_| self.is_running())?;
         Some(timeout.saturating_sub(self.began.elapsed()))
     }
 
@@ -252,8 +259,20 @@ impl Running<'_> {
             **job != FIRST_JOB && session.time_left() == Some(Duration::ZERO)
         };
         let mut due = Vec::new();
+        let mut is_defied = false;
         for (job, session) in self.sessions.iter_mut().filter(is_due) {
-            let value = session.timeout.map(show_duration).unwrap_or_default();
+            let value = session
+                .timeout
+                .replace(session.began.elapsed() + KILL_PATIENCE)
+                .map(show_duration)
+                .unwrap_or_default();
+            if session.is_timed_out {
+                // Root in a kernel of the sandbox's own can keep the guest from obeying.
+                is_defied |=
+                    std::mem::replace(&mut session.had_time_to_die, self.stillness == Stillness::Moving)
+                        && self.stillness == Stillness::Moving;
+                continue;
+            }
             let message = format!("time limit reached (--timeout {value}): the command was stopped");
             self.log.record(Event::Limit {
                 limit: Resource::Timeout.name().to_owned(),
@@ -265,6 +284,9 @@ impl Running<'_> {
             due.push(*job);
         }
         due.into_iter().for_each(|job| self.tell_guest(&ToGuest::Kill(job)));
+        if is_defied {
+            self.hit(Resource::Timeout, true);
+        }
     }
 
     /// For any command but the one that the sandbox was started for.

@@ -403,7 +403,10 @@ fn search(world: &World, flags: &str) -> Vec<&'static str> {
     let supervisor = world.gabion("inspect box --json").json()["supervisor"].as_u64().unwrap() as u32;
     let inside: Vec<_> = descendants(supervisor).into_iter().map(memory_has_secret).collect();
     // Only root can read the memory of PID 1.
-    assert!(inside.len() == 2 && inside[1].is_some() && (inside[0].is_some() || !is_root()), "{inside:?}");
+    assert!(
+        (inside.len() == 2 || has_own_kernel()) && inside[1].is_some() && (inside[0].is_some() || !is_root()),
+        "{inside:?}"
+    );
     assert_ne!(memory_has_secret(supervisor), Some(false));
     let grep = "grep -rqsa made-up-secre[t]";
     let places = [

@@ -18,5 +18,8 @@ pub fn restrict() -> io::Result<()> {
 
 /// The workload's filter, with no call handed to anyone.
 pub fn restrict_unaudited(confinement: Confinement) -> io::Result<()> {
-    crate::sys::install_filter(&bpf::compile(&rules::on_files(rules::allow_list(), confinement)))
+    crate::sys::install_filter(&bpf::compile(&rules::on_files(
+        rules::sparing_first(rules::allow_list()),
+        confinement,
+    )))
 }

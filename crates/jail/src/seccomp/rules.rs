@@ -190,6 +190,15 @@ pub(super) fn audited(confinement: Confinement) -> Table {
     on_files(table, confinement)
 }
 
+/// Linux keeps signals from within away from PID 1, and gVisor does not. An error number of 0 is success.
+pub(super) fn sparing_first(mut table: Table) -> Table {
+    let calls = [SYS_kill, SYS_tkill, SYS_tgkill, SYS_rt_sigqueueinfo, SYS_rt_tgsigqueueinfo];
+    table
+        .rules
+        .extend(calls.map(|call| (call, Rule { cases: vec![(vec![Is(0, 1)], Fail(0))], otherwise: Allow })));
+    table
+}
+
 pub(super) fn around_gvisor(confinement: Confinement) -> Table {
     let mut rules: Vec<(c_long, Rule)> = OF_FILES.iter().map(|call| (*call, Notify.into())).collect();
     rules.push((SYS_fgetxattr, Notify.into()));

@@ -71,6 +71,7 @@ pub(crate) fn start(brief: &Brief, confinement: Confinement) -> Result<Started> 
         "--overlay2=none",
         "--file-access=shared",
         trace::FLAG,
+        "--log=/proc/self/fd/2",
         "--panic-log=/proc/self/fd/2",
     ];
     // A name that the sentry keeps open, the overlay cannot forget, and the next command would miss the user's edit.

@@ -20,10 +20,11 @@ pub fn load(name: &str) -> Result<()> {
         std::fs::read_to_string(format!("{DIRECTORY}/{INDEX}")).cannot("list the kernel's modules")?,
         plain(name),
     );
-    let mut wanted = index
-        .lines()
-        .filter_map(|line| line.strip_prefix(&name)?.strip_prefix(' '))
-        .flat_map(str::split_whitespace);
+    let is_asked = |(alias, _): &(&str, &str)| {
+        alias.strip_suffix('*').map_or(*alias == name, |start| name.starts_with(start))
+    };
+    let lines = index.lines().filter_map(|line| line.split_once(' '));
+    let mut wanted = lines.filter(is_asked).flat_map(|(_, modules)| modules.split_whitespace());
     wanted.try_for_each(|module| {
         let action = format!("load the kernel's module {module}");
         if std::path::Path::new(&format!("/sys/module/{module}/initstate")).exists() {

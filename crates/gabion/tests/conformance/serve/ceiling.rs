@@ -80,6 +80,15 @@ fn a_sandbox_that_undoes_its_pause_is_stopped() {
     let world = World::new();
     let server = world.serve("");
     let [quiet, loose, unheld] = [(); 3].map(|()| server.api.create(json!({})));
+    if has_own_kernel() {
+        // The host stops all of that kernel, so nothing in it can go on.
+        loose.leave("sh -c 'while :; do echo >> /tmp/ticks; done'");
+        loose.call("POST", "/pause", "").is(204);
+        let written = || world.host("find $GABION_HOME/sandboxes -name ticks -printf %s").ok();
+        let before = written();
+        std::thread::sleep(std::time::Duration::from_secs(1));
+        return assert_eq!(written(), before);
+    }
     assert_eq!(loose.start(&format!("python3 -c '{ESCAPE}'")).unwrap().output().unwrap().trim(), "ready");
     for sandbox in [&quiet, &unheld] {
         sandbox.leave("sleep 1000");

@@ -33,7 +33,11 @@ fn what_is_not_supported_or_malformed_says_so() {
     api.get("/v2/sandboxes?nextToken=%ff").is(400);
     api.get("/nodes").is(501).says("GET /nodes");
     api.get("/sandboxes/..%2f..%2fserve").is(404);
-    sandbox.call("POST", "/snapshots", json!({ "memory": true })).is(501);
+    sandbox.call("POST", "/snapshots", json!({ "memory": true })).is(if differs(Difference::SavesMemory) {
+        201
+    } else {
+        501
+    });
     let inside = &sandbox.inside;
     assert_eq!(inside.call("POST /process.Process/Teleport", "{}").is(501).json()["code"], "unimplemented");
     inside.with("Content-Type", "application/proto").call("POST /process.Process/List", "").is(501);
