@@ -179,6 +179,9 @@ impl Stored {
             }
         };
         self.hold = None;
+        if let Ok((_, Some(loss))) = &saved {
+            self.log("memory-lost", Some(loss.message.clone()));
+        }
         let resumed = idle.map_or(Ok(()), |config| self.come_up(config, Restart::Unnoticed).map(drop));
         saved.map(|saved| (saved, resumed))
     }

@@ -23,6 +23,13 @@ const MOST_LEFT_IN_A_STREAM: usize = 1 << 20;
 /// How long the processes of a killed job get to be gone.
 const KILL_PATIENCE: Duration = Duration::from_secs(3);
 
+/// The host may end a microVM at any moment after a job, with Docker's disk and mapped files still in its cache.
+pub fn write_back(kernel: Kernel) {
+    if kernel == Kernel::Vm {
+        rustix::fs::sync();
+    }
+}
+
 pub struct Running {
     id: u32,
     streams: Streams,
@@ -171,6 +178,7 @@ impl Running {
         let input_read = self.streams.input_read();
         self.streams.leave_to_background();
         self.is_reported = true;
+        write_back(self.kernel);
         host.send(&FromGuest::Exited { job: self.id, status, input_read, orphans })
     }
 

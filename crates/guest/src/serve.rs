@@ -21,7 +21,7 @@ use crate::caller::Caller;
 use crate::connect::{self, Attempt};
 use crate::pause::Pause;
 use crate::protocol::{FIRST_JOB, FromGuest, HostPort, ToGuest, VERSION};
-use crate::running::{Running, SOURCES};
+use crate::running::{Running, SOURCES, write_back};
 use crate::spawn::Inheritance;
 use crate::{docker, exec, processes, rename, set_id};
 
@@ -177,6 +177,7 @@ impl Guest<'_> {
             job.report_end(0, self.host)?;
         }
         for (id, _) in self.jobs.extract_if(.., |_, job| job.is_spent()) {
+            write_back(self.inheritance.confinement.kernel);
             self.host.send(&FromGuest::Spent { job: id })?;
         }
         Ok(true)
@@ -243,6 +244,11 @@ impl Guest<'_> {
             }
             ToGuest::Kill(id) => self.jobs.get_mut(&id).into_iter().for_each(Running::kill),
             ToGuest::HostPorts(ports) => self.host_ports = ports,
+            // The relay holds the whole kernel still afterwards.
+            ToGuest::Pause if self.inheritance.confinement.kernel != Kernel::Host => {
+                write_back(self.inheritance.confinement.kernel);
+                return self.host.send(&FromGuest::Paused(true));
+            }
             ToGuest::Pause => {
                 self.pause = Pause::begin().ok();
                 return if self.pause.is_none() { self.host.send(&FromGuest::Paused(false)) } else { Ok(()) };

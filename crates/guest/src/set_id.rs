@@ -1,4 +1,4 @@
-//! Stands in for the set-id bit, which gVisor ignores. A program that has the bit asks to be run again as root, with
+//! Stands in for the set-id bit of `sudo`, which gVisor ignores. That program asks to be run again as root, with
 //! its own streams, directory and environment. `crates/engine/sudo/elevate.rs` is the other end.
 
 use std::ffi::OsStr;
@@ -20,6 +20,8 @@ use rustix::thread::UnshareFlags;
 use crate::processes;
 use crate::spawn::Inheritance;
 
+/// Where an image that had one gets ours, and where a served sandbox has it.
+const SUDO: [&str; 2] = ["/usr/bin/sudo", "/opt/gabion/bin/sudo"];
 const LARGEST_REQUEST: u32 = 4 << 20;
 
 pub fn listen(confinement: Confinement) -> io::Result<Option<UnixListener>> {
@@ -55,7 +57,10 @@ fn run(mut caller: &UnixStream, Inheritance { confinement, descriptors }: Inheri
     let (pid, mask, count) = (number()?, number()?, number()?);
     let program = std::fs::read_link(format!("/proc/{pid}/exe"))?;
     let about = program.metadata()?;
-    if about.uid() != 0 || about.mode() & libc::S_ISUID == 0 {
+    if !SUDO.iter().any(|sudo| program == std::path::Path::new(sudo))
+        || about.uid() != 0
+        || about.mode() & libc::S_ISUID == 0
+    {
         return Err(io::ErrorKind::PermissionDenied.into());
     }
     // So it ends with the job that asked for it.

@@ -115,7 +115,9 @@ impl Confinement {
 
     /// For a PID 1 that starts no program, and has only the rights to files that root inside would.
     pub fn become_file_server(self) -> io::Result<()> {
-        hold(self.of_root(), self.of_root())
+        hold(self.of_root(), self.of_root())?;
+        // It is alone in its jail, and the supervisor has to see its memory and the deleted files that it holds.
+        Ok(process::set_dumpable_behavior(DumpableBehavior::Dumpable)?)
     }
 
     pub(crate) fn become_guest(self) -> io::Result<()> {

@@ -26,7 +26,8 @@ pub(crate) const OWN: u64 = 1 << 62;
 /// Past this, the side that fills a queue is not read.
 const MOST_QUEUED: usize = 4 << 20;
 /// A guest that does not come to rest by then is stopped as it is.
-const FREEZE_PATIENCE: Duration = Duration::from_secs(8);
+const FREEZE_PATIENCE: Duration = Duration::from_secs(7);
+const FLUSH_PATIENCE: Duration = Duration::from_secs(4);
 
 /// The supervisor's first message. It comes with the relay's saved state, if it `resumes`, and then with those of a
 /// microVM.
@@ -82,6 +83,8 @@ struct Saved {
 enum Phase {
     Starting(Instant),
     Running,
+    /// The guest writes out what its kernel has cached.
+    Flushing(Instant),
     Freezing(Instant),
     /// It can be saved only if the guest came to rest.
     Paused {
@@ -106,6 +109,7 @@ struct Relay {
     orders: VecDeque<(ToGuest, Option<Instant>)>,
     /// How many `Frozen` are still to come.
     unanswered_freezes: u32,
+    has_unheard: bool,
 }
 
 pub fn main(mut host: Channel, walls: Walls) -> i32 {
@@ -125,6 +129,7 @@ pub fn main(mut host: Channel, walls: Walls) -> i32 {
                 dialling: HashMap::new(),
                 orders: VecDeque::new(),
                 unanswered_freezes: 0,
+                has_unheard: false,
             };
             let outcome = relay.run(saved.held);
             (relay.outlets.host, outcome)
@@ -196,12 +201,13 @@ impl Relay {
         let wants_more = host.backlog() < MOST_QUEUED
             && (has_room || (wire.held.is_some() && wire.backlog() < 8 * MOST_QUEUED));
         let mut sources = vec![Some((host.as_fd(), host.interest()))];
-        sources.extend(wire.sources(wants_more && !is_paused));
+        sources.extend(wire.sources(wants_more && !is_paused && !self.has_unheard));
         let of_machine = self.machine.sources();
         let count = of_machine.len();
         sources.extend(of_machine.into_iter().chain(self.conduits.sources().filter(|_| has_room)));
         let due = match self.phase {
-            Phase::Starting(due) | Phase::Freezing(due) => Some(due),
+            _ if self.has_unheard && wants_more => Some(Instant::now()),
+            Phase::Starting(due) | Phase::Flushing(due) | Phase::Freezing(due) => Some(due),
             _ => None,
         };
         let due = due.into_iter().chain(self.orders.front().and_then(|(_, due)| *due)).min();
@@ -214,7 +220,11 @@ impl Relay {
         }
         let is_open = ready[1].is_empty() || wire.fill();
         self.machine.serve(of_machine, &mut self.outlets)?;
-        while let Some(message) = self.outlets.wire.take().cannot("understand the guest")? {
+        loop {
+            // A few short requests for files can ask for a great deal.
+            self.has_unheard = self.outlets.wire.backlog() >= 8 * MOST_QUEUED;
+            let next = (!self.has_unheard).then(|| self.outlets.wire.take()).transpose();
+            let Some(message) = next.cannot("understand the guest")?.flatten() else { break };
             if let Some(message) = self.machine.hear(message, &mut self.outlets)? {
                 self.hear(message)?;
             }
@@ -229,9 +239,18 @@ impl Relay {
     fn keep_time(&mut self) -> Result<()> {
         match self.phase {
             Phase::Starting(due) if due <= Instant::now() => Err(vm::too_slow(self.brief.patience)),
+            Phase::Flushing(due) if due <= Instant::now() => self.freeze(),
             Phase::Freezing(due) if due <= Instant::now() => self.stop(false),
             _ => Ok(()),
         }
+    }
+
+    fn freeze(&mut self) -> Result<()> {
+        self.outlets.wire.post(&Down::Freeze).cannot("reach the guest")?;
+        (self.outlets.wire.held, self.phase) =
+            (Some(Vec::new()), Phase::Freezing(Instant::now() + FREEZE_PATIENCE));
+        self.unanswered_freezes += 1;
+        Ok(())
     }
 
     fn stop(&mut self, is_at_rest: bool) -> Result<()> {
@@ -244,6 +263,10 @@ impl Relay {
         match self.phase {
             Phase::Paused { .. } => self.machine.resume()?,
             Phase::Freezing(_) => {}
+            Phase::Flushing(_) => {
+                self.phase = Phase::Running;
+                return Ok(());
+            }
             _ => return Ok(()),
         }
         self.phase = Phase::Running;
@@ -264,11 +287,8 @@ impl Relay {
                 return self.tell(&FromGuest::Paused(true), Vec::new());
             }
             ToGuest::Pause if self.phase == Phase::Running => {
-                self.outlets.wire.post(&Down::Freeze).cannot("reach the guest")?;
-                (self.outlets.wire.held, self.phase) =
-                    (Some(Vec::new()), Phase::Freezing(Instant::now() + FREEZE_PATIENCE));
-                self.unanswered_freezes += 1;
-                return Ok(());
+                self.phase = Phase::Flushing(Instant::now() + FLUSH_PATIENCE);
+                Down::Guest(order)
             }
             ToGuest::Pause => return Ok(()),
             ToGuest::Resume => return self.go_on(),
@@ -329,10 +349,11 @@ impl Relay {
                 let far_end = self.open(id)?;
                 self.tell(&FromGuest::Connected { id, succeeded: !far_end.is_empty() }, far_end)
             }
+            Up::Guest(FromGuest::Paused(_)) if matches!(self.phase, Phase::Flushing(_)) => self.freeze(),
+            Up::Guest(FromGuest::Paused(_)) => Ok(()),
             // Only the relay can say these.
             Up::Guest(
                 FromGuest::Ready { .. }
-                | FromGuest::Paused(_)
                 | FromGuest::Saved(_)
                 | FromGuest::Sockets { .. }
                 | FromGuest::Allocate { .. },

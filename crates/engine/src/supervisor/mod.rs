@@ -130,6 +130,11 @@ pub(crate) fn start_held(store: &Store, run: &mut Run) -> Result<(Channel, Start
     }
     let second = await_start(store, run);
     run.memory = Some(memory);
+    if let Ok(Ok(stored)) =
+        second.as_ref().map(|(_, started)| crate::sandboxes::Stored::open(store, &started.name))
+    {
+        stored.log("memory-lost", Some(reason.message.clone()));
+    }
     second.map(|(channel, started)| (channel, Started { lost_memory: Some(reason.clone()), ..started }))
 }
 

@@ -58,12 +58,16 @@ impl Running<'_> {
 
     /// A hostile process can undo a pause, so a sandbox that goes on using the CPU is stopped.
     pub fn guard_pause(&mut self) {
-        if !self.is_paused_for_good() || self.stillness != Stillness::Still {
+        // Saving a machine's memory is work for it.
+        let is_saving = || !self.clients_in(|role| matches!(role, Role::Saving)).is_empty();
+        if !self.is_paused_for_good() || self.stillness != Stillness::Still || is_saving() {
             self.pause_guard = None;
         } else if self.pause_guard.is_none_or(|guard| guard.due <= Instant::now()) {
             let usage = self.watch.usage();
             let cpu = self.pause_guard.map_or(usage.cpu, |guard| guard.cpu);
-            self.pause_guard = Some(PauseGuard { cpu, due: Instant::now() + GUARD_ROUND });
+            // What runs another kernel has timers of its own, so it gets as much for each round.
+            let base = if self.machine.is_some() { usage.cpu } else { cpu };
+            self.pause_guard = Some(PauseGuard { cpu: base, due: Instant::now() + GUARD_ROUND });
             if usage.cpu.abs_diff(cpu) > CPU_WHILE_PAUSED {
                 self.hit(Resource::Timeout, true);
             }

@@ -38,6 +38,15 @@ fn a_counter_goes_on_in_two_forks_which_draw_different_numbers() {
     assert_eq!(ask(&world, "copy-1")[0], "103");
     assert_eq!(world.exec("copy-2", "cut -d' ' -f1 answers").ok(), "101\n102\n");
     world.gabion("log copy-1 --type exec").says("od -An");
+
+    world.exec("box", "cat /etc/hostname").ok();
+    world
+        .host("$GABION pause box; $GABION snapshot box first; $GABION fork box --name second")
+        .exits(0)
+        .never_says("not the processes");
+    assert_eq!(world.exec("second", "cat /etc/hostname").ok(), "second\n");
+    world.gabion("resume box").ok();
+    assert_eq!([&ask(&world, "box")[0], &ask(&world, "second")[0]], ["103"; 2]);
 }
 
 #[test]
@@ -77,6 +86,7 @@ fn a_snapshot_keeps_processes_for_later_and_gives_up_its_files_where_it_cannot()
     world.host("cd $GABION_HOME/layers; for state in */state */checkpoint.img; do [ ! -s $state ] || truncate -s 3000 $state; done").ok();
     gives_files("", "has ended");
     world.gabion("rollback box saved").exits(0).says("not the processes");
+    world.gabion("log box --type lifecycle").says("memory-lost");
     assert_eq!(world.exec("box", "wc -l < answers").ok(), "1\n");
     assert_eq!(world.gabion("diff box --json").json()["changes"][0]["path"], "answers");
 }

@@ -125,7 +125,12 @@ impl Nodes {
     pub fn found(&mut self, parent: u64, name: &OsStr, path: &Path, stat: &Stat) -> Result<u64> {
         let kind = stat.st_mode & libc::S_IFMT;
         let known = self.named.get(&key(parent, name)).and_then(|id| Some((*id, self.all.get_mut(id)?)));
-        if let Some((id, node)) = known.filter(|(_, node)| node.kind == kind) {
+        // The host may have put another file there. In an overlay, a new number can also be the same file copied up.
+        let is_direct = || fs::statfs(path).is_ok_and(|disk| disk.f_type != libc::OVERLAYFS_SUPER_MAGIC);
+        let is_replaced = |node: &Node| {
+            node.is_shared && kind == libc::S_IFREG && node.number != number_of(stat) && is_direct()
+        };
+        if let Some((id, node)) = known.filter(|(_, node)| node.kind == kind && !is_replaced(node)) {
             node.lookups += 1;
             return Ok(id);
         }

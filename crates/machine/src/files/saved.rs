@@ -48,13 +48,11 @@ impl Files {
             handle.file = match self.nodes.place(handle.node) {
                 Ok(_) => self.open_again(handle).ok(),
                 Err(_) => {
+                    // Before Linux 6.10 an overlay has no `O_TMPFILE`.
+                    let path = format!("/tmp/.gabion-deleted-{}", gabion_base::Time::now().0);
                     let make = || {
-                        fs::open(
-                            "/tmp",
-                            OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC,
-                            Mode::RUSR | Mode::WUSR,
-                        )
-                        .map(File::from)
+                        let file = File::options().read(true).write(true).create_new(true).open(&path)?;
+                        std::fs::remove_file(&path).map(|()| file)
                     };
                     let file = unnamed.remove(&handle.node).map_or_else(make, Ok)?;
                     Some(unnamed.entry(handle.node).or_insert(file).try_clone()?)

@@ -39,6 +39,7 @@ const LINKS: [(&str, &str); 5] = [
 struct Inside {
     fuse: OwnedFd,
     request: Vec<u8>,
+    has_run: bool,
 }
 
 fn fresh(kind: &str, path: &str, flags: MountFlags, options: &str) -> Result<()> {
@@ -97,7 +98,7 @@ pub fn main() -> Result<()> {
     fresh("fuse", ROOT, MountFlags::NODEV | MountFlags::NOATIME, &options)?;
     set(&format!("{WORKLOAD}/memory.max"), setup.memory)
         .and_then(|()| set(&format!("{WORKLOAD}/pids.max"), setup.tasks.min(4 << 20)))?;
-    let mut inside = Inside { fuse, request: vec![0; LARGEST_WRITE as usize + 8192] };
+    let mut inside = Inside { fuse, request: vec![0; LARGEST_WRITE as usize + 8192], has_run: false };
     inside.wake(&waking).cannot("set the clock and the name")?;
     let (ours, theirs) = UnixStream::pair().cannot("make a socket pair")?;
     if sys::fork(UnshareFlags::NEWPID | UnshareFlags::NEWNS).cannot("start the guest")?.is_none() {
@@ -260,6 +261,10 @@ impl Side for Inside {
         sys::reseed(File::open("/dev/urandom")?.as_fd(), waking.seed)?;
         if waking.is_copy {
             rustix::system::sethostname(waking.name.as_bytes())?;
+            // A copy's files are not quite the same: it has its own CA and `/etc/hosts`, and the host may have changed.
+            if std::mem::replace(&mut self.has_run, true) {
+                std::fs::write("/proc/sys/vm/drop_caches", "3")?;
+            }
         }
         std::fs::write(format!("{WORKLOAD}/cgroup.freeze"), "0")
     }

@@ -208,8 +208,9 @@ impl Control for Qemu {
         self.call("migrate-set-parameters", json!({ "max-bandwidth": 1_u64 << 40 }), None)?;
         self.call("getfd", json!({ "fdname": "saved" }), Some(theirs.as_fd()))?;
         drop(theirs);
-        self.migrate("migrate", "fd:saved", || {
-            io::copy(&mut BufReader::with_capacity(1 << 20, ours.take(at_most)), to).map(drop)
-        })
+        let copy = || io::copy(&mut BufReader::with_capacity(1 << 20, ours.take(at_most)), to).map(drop);
+        self.migrate("migrate", "fd:saved", copy)?;
+        // QEMU saves a machine again only after it has run. The guest still holds the workload.
+        if is_boot { Ok(()) } else { self.resume().and_then(|()| self.pause()) }
     }
 }
