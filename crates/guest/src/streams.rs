@@ -101,13 +101,14 @@ impl Streams {
         // gVisor has neither this request nor packets.
         let slave = pty::ioctl_tiocgptpeer(&master, flags)
             .or_else(|_| fs::open(pty::ptsname(&master, Vec::new())?, flags.into(), Mode::empty()))?;
-        self.has_packets = sys::set_packet_mode(master.as_fd()).is_ok();
         let mut settings = termios::tcgetattr(&slave)?;
         settings.special_codes[SpecialCodeIndex::VERASE] = wanted.erase;
         settings.input_modes.set(InputModes::IUTF8, wanted.utf8);
         // EXTPROC leaves echo and editing to the host's terminal, and reports any change of settings.
-        settings.local_modes.set(LocalModes::EXTPROC, wanted.shared && self.has_packets);
+        settings.local_modes.set(LocalModes::EXTPROC, wanted.shared);
         termios::tcsetattr(&slave, OptionalActions::Now, &settings)?;
+        // Only now, or the change above would be the first packet.
+        self.has_packets = sys::set_packet_mode(master.as_fd()).is_ok();
         rustix::io::ioctl_fionbio(&master, true)?;
         self.outputs[Stream::Terminal as usize] = Some(master);
         (self.terminal_is_shared, self.terminal_holder) = (wanted.shared, Some(slave.try_clone()?));

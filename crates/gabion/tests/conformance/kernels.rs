@@ -28,7 +28,7 @@ fn a_counter_goes_on_in_two_forks_which_draw_different_numbers() {
     let forked = world.gabion("fork box --name copy --count 2").exits(0);
     if !differs(Difference::SavesMemory) {
         forked.says("no processes or memory");
-        return assert_eq!(world.gabion("inspect copy-1 --json").json()["usage"]["processes"], 0);
+        return assert_eq!(world.gabion("stats copy-1 --json").json()[0]["processes"], 0);
     }
     forked.says("processes and memory");
     let [one, two, source] = ["copy-1", "copy-2", "box"].map(|name| ask(&world, name));
