@@ -102,7 +102,7 @@ def test_a_watch_reports_changes_below_new_directories_too(sdk, sandbox):
     for expected in [("write", "new/file"), ("chmod", "new/file"), ("rename", "new/file"), ("remove", "new/other")]:
         eventually(lambda expected=expected: saw(*expected))
     watch.stop()
-    eventually(lambda: out(sandbox, "ls -d /proc/[0-9]*").count("\n") <= 1 + (TIER == "gvisor"))
+    eventually(lambda: out(sandbox, "echo /proc/[0-9]*").count(" ") <= 1 + (TIER == "gvisor"))
     with pytest.raises(e2b.NotFoundException):
         sandbox.files.watch_dir("missing", **({"on_event": print} if sdk.is_async else {}))
 
