@@ -20,13 +20,10 @@ use rustix::process::{self, Resource, Rlimit, WaitOptions};
 use crate::caller::Caller;
 use crate::connect::{self, Attempt};
 use crate::pause::Pause;
-use crate::protocol::{FIRST_JOB, FromGuest, HostPort, ToGuest, VERSION};
+use crate::protocol::{FIRST_JOB, FromGuest, HostPort, SMALL_ALLOCATION, ToGuest, VERSION};
 use crate::running::{Running, SOURCES, write_back};
 use crate::spawn::Inheritance;
 use crate::{docker, exec, processes, rename, set_id};
-
-/// Smaller allocations are no faster than writing, so the disk limit need not be asked.
-const SMALL_ALLOCATION: u64 = 64 * 1024;
 
 /// Runs jobs until the host goes, or until the first job ends if the sandbox was started for one.
 pub fn main(mut host: Channel, walls: Result<Walls>) -> i32 {

@@ -14,6 +14,7 @@ use super::sessions::{SavedSession, Session};
 use super::stillness::Stillness;
 use crate::limits::Resource;
 use crate::news::News;
+use crate::watch::TASKS_OF_GUEST;
 
 const FILE: &str = "supervisor.json";
 
@@ -80,8 +81,6 @@ impl Running<'_> {
     }
 
     pub fn hear_census(&mut self, census: Census) {
-        // Leaders of sessions and the like.
-        const TASKS_OF_GUEST: u64 = 2;
         if self.machine.is_none() {
             return;
         }

@@ -27,7 +27,7 @@ const LATEST: Duration = Duration::from_millis(500);
 const FILL_RATE: u64 = 4000;
 
 /// Leaders of sessions and the like, which are not the command's.
-const TASKS_OF_GUEST: u64 = 2;
+pub(crate) const TASKS_OF_GUEST: u64 = 2;
 
 struct Gauges {
     limits: Limits,

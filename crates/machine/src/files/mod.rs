@@ -15,6 +15,7 @@ use std::fs::File;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
+use gabion_guest::protocol::SMALL_ALLOCATION;
 use gabion_jail::Users;
 use rustix::fs::{self, AtFlags, Stat};
 use rustix::io::{Errno, Result};
@@ -72,7 +73,6 @@ impl Files {
 
     /// `verdict` is the supervisor's, once it has been asked.
     pub fn answer(&mut self, bytes: &[u8], verdict: Option<Result<()>>) -> Outcome {
-        const SMALL_ALLOCATION: u64 = 64 * 1024;
         let Ok(mut request) = Request::parse(bytes) else { return Outcome::Nothing };
         let outcome = match (request.op, verdict) {
             (op::FORGET | op::BATCH_FORGET, _) => {

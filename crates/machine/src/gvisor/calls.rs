@@ -7,13 +7,11 @@ use std::ffi::OsString;
 use std::os::fd::{AsFd, OwnedFd};
 
 use gabion_guest::caller::Caller;
+use gabion_guest::protocol::SMALL_ALLOCATION;
 use gabion_guest::rename;
 use gabion_jail::seccomp::{Answer, Call};
 use rustix::fs::{self, AtFlags, RenameFlags};
 use rustix::io::{Errno, Result};
-
-/// Smaller allocations are no faster than writing.
-const SMALL_ALLOCATION: u64 = 64 * 1024;
 
 pub enum Handling {
     Answer(Answer),
