@@ -1,5 +1,6 @@
 //! Makes untrusted bytes safe to show.
 
+use std::ffi::OsStr;
 use std::fmt::Write as _;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
@@ -81,6 +82,12 @@ impl serde_json::ser::Formatter for Printable {
         }
         out.write_all(&text.as_bytes()[written..])
     }
+}
+
+/// Splits `NAME=VALUE`.
+pub fn assignment(entry: &OsStr) -> Option<(&OsStr, &OsStr)> {
+    let (name, rest) = entry.as_bytes().split_at(entry.as_bytes().iter().position(|byte| *byte == b'=')?);
+    Some((OsStr::from_bytes(name), OsStr::from_bytes(&rest[1..])))
 }
 
 #[cfg(test)]

@@ -150,11 +150,7 @@ impl Config {
             .environment
             .iter()
             .chain(carried.iter().flat_map(|carried| &carried.environment))
-            .filter_map(|entry| {
-                let (name, value) =
-                    entry.as_bytes().split_at(entry.as_bytes().iter().position(|byte| *byte == b'=')?);
-                Some((OsStr::from_bytes(name), Some(OsStr::from_bytes(&value[1..]))))
-            });
+            .filter_map(|entry| text::assignment(entry).map(|(name, value)| (name, Some(value))));
         let mut changes = kept_names().map(|name| (OsStr::new(name), None)).chain(assigned);
         changes
             .try_for_each(|(name, value)| sys::set_variable(name, value))

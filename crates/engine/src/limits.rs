@@ -100,9 +100,9 @@ impl Limits {
 
     pub fn new(settings: &Settings, state: &Path, timeout: Option<Duration>) -> Self {
         let default = Self::of_host(state);
-        let most = if settings.isolation == Some(Isolation::Microvm) { USUAL_VM_MEMORY } else { u64::MAX };
+
         Self {
-            memory: settings.memory.unwrap_or(default.memory.min(most)),
+            memory: memory(settings, default.memory),
             cpus: settings.cpus.unwrap_or(default.cpus),
             pids: settings.pids.unwrap_or(default.pids),
             disk: settings.disk.unwrap_or(default.disk),
@@ -160,6 +160,11 @@ impl Limits {
         );
         Ok(limits)
     }
+}
+
+pub(crate) fn memory(settings: &Settings, share_of_host: u64) -> u64 {
+    let most = if settings.isolation == Some(Isolation::Microvm) { USUAL_VM_MEMORY } else { u64::MAX };
+    settings.memory.unwrap_or(share_of_host.min(most))
 }
 
 pub(crate) fn cgroup_fix(backend: Backend) -> &'static str {

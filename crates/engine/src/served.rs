@@ -77,8 +77,8 @@ pub fn ceiling(store: &Store, flags: &[(String, String)]) -> Result<(Settings, N
 }
 
 pub fn default_limits(store: &Store, settings: &Settings) -> Settings {
-    let memory = crate::limits::Limits::new(settings, store.path(), None).memory;
-    Settings { memory: Some(memory), ..crate::limits::defaults(store.path()) }
+    let defaults = crate::limits::defaults(store.path());
+    Settings { memory: defaults.memory.map(|share| crate::limits::memory(settings, share)), ..defaults }
 }
 
 /// Adds what the client asked for. A header whose secret has been destroyed is left out.

@@ -12,10 +12,7 @@ use rustix::fs::{self, Access, AtFlags, FileType, Mode, OFlags, ResolveFlags, St
 use rustix::io::{Errno, Result};
 
 use crate::caller::Caller;
-use crate::protocol::Exec;
-
-/// How much of a command line is recorded.
-const MAX_ARGUMENT_BYTES: usize = 256 * 1024;
+use crate::protocol::{Exec, MAX_ARGUMENT_BYTES};
 
 /// The record of an `exec` that may go ahead, or the error to fail it with.
 pub fn inspect(

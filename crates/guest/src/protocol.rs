@@ -18,6 +18,8 @@ pub const OUTPUT_WINDOW: usize = 256 * 1024;
 pub const FIRST_INPUT_CHUNK: usize = 4096;
 /// After this many bytes the command is plainly reading, and input goes in chunks of this size.
 pub const BULK_INPUT_CHUNK: usize = 128 * 1024;
+/// How much of a command line is recorded.
+pub const MAX_ARGUMENT_BYTES: usize = 256 * 1024;
 /// Smaller allocations are no faster than writing, so the disk limit need not be asked.
 pub const SMALL_ALLOCATION: u64 = 64 * 1024;
 

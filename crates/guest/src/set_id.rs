@@ -2,6 +2,7 @@
 //! its own streams, directory and environment. `crates/engine/sudo/elevate.rs` is the other end.
 
 use std::ffi::OsStr;
+use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::AsFd;
 use std::os::linux::net::SocketAddrExt;
@@ -37,16 +38,25 @@ pub fn accept(listener: &UnixListener, inheritance: Inheritance) {
         && let Ok(None) = sys::fork(UnshareFlags::empty())
     {
         sys::detached(caller, |mut caller| {
-            let status = run(&caller, inheritance).unwrap_or(1);
+            let mut complaints = None;
+            let status = run(&caller, inheritance, &mut complaints).unwrap_or_else(|cause| {
+                complaints.map(|mut to| writeln!(to, "sudo: cannot become root: {cause}"));
+                1
+            });
             caller.write_all(&[status]).is_err().into()
         })
     }
 }
 
-fn run(mut caller: &UnixStream, Inheritance { confinement, descriptors }: Inheritance) -> io::Result<u8> {
+fn run(
+    mut caller: &UnixStream,
+    Inheritance { confinement, descriptors }: Inheritance,
+    complaints: &mut Option<File>,
+) -> io::Result<u8> {
     let mut channel = Channel::new(caller.try_clone()?, 0);
     channel.receive::<()>().and_then(|_| channel.send(&()))?;
     let [stdin, stdout, stderr, directory] = [(); 4].map(|()| channel.descriptor());
+    let stderr = complaints.insert(stderr?.into()).try_clone()?;
     let mut length = [0; 4];
     caller.read_exact(&mut length)?;
     let mut request = vec![0; u32::from_le_bytes(length).min(LARGEST_REQUEST) as usize];
@@ -61,7 +71,10 @@ fn run(mut caller: &UnixStream, Inheritance { confinement, descriptors }: Inheri
         || about.uid() != 0
         || about.mode() & libc::S_ISUID == 0
     {
-        return Err(io::ErrorKind::PermissionDenied.into());
+        return Err(io::Error::other(format!(
+            "on gVisor only {} can, while it is root's and set-id",
+            SUDO[0]
+        )));
     }
     // So it ends with the job that asked for it.
     let job = Pid::from_raw(pid as i32 & i32::MAX).and_then(|pid| processes::job_of(pid, Kernel::Gvisor));
@@ -76,17 +89,13 @@ fn run(mut caller: &UnixStream, Inheritance { confinement, descriptors }: Inheri
     command
         .arg0(words.next().unwrap_or_default())
         .args(words.by_ref().take((count as usize).saturating_sub(1)));
-    let variables = words.filter_map(|entry| {
-        let (name, value) =
-            entry.as_bytes().split_at(entry.as_bytes().iter().position(|byte| *byte == b'=')?);
-        Some((OsStr::from_bytes(name), OsStr::from_bytes(&value[1..])))
-    });
+
     let mut child = command
         .env_clear()
-        .envs(variables)
+        .envs(words.filter_map(gabion_base::text::assignment))
         .stdin(stdin?)
         .stdout(stdout?)
-        .stderr(stderr?)
+        .stderr(stderr)
         .process_group(0)
         .spawn()?;
     drop(command);

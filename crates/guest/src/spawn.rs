@@ -188,11 +188,7 @@ fn exec(argv: &[OsString], environment: &[OsString], is_in_image: bool) -> (u8, 
     let Some((program, arguments)) = argv.split_first() else {
         return (125, Error::new("there is no command to run"));
     };
-    let variables = environment.iter().filter_map(|entry| {
-        let (name, value) =
-            entry.as_bytes().split_at(entry.as_bytes().iter().position(|byte| *byte == b'=')?);
-        Some((std::ffi::OsStr::from_bytes(name), std::ffi::OsStr::from_bytes(&value[1..])))
-    });
+    let variables = environment.iter().filter_map(|entry| gabion_base::text::assignment(entry));
     let cause = std::process::Command::new(program).args(arguments).env_clear().envs(variables).exec();
     let name = text::escape(program.as_bytes());
     if cause.kind() != ErrorKind::NotFound {

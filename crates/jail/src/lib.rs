@@ -22,7 +22,9 @@ pub use gabion_base::ids::Ids;
 pub use identity::{Identity, become_root, image_ids};
 pub use launch::{Enforced, Jail, Walls, set_limits};
 pub use mask::write_mask;
-pub use plan::{Content, Entry, Layer, MaskEntry, MaskKind, Overlay, Place, Plan, SANDBOX, Source, Upper};
+pub use plan::{
+    Content, DEVICE_LINKS, Entry, Layer, MaskEntry, MaskKind, Overlay, Place, Plan, SANDBOX, Source, Upper,
+};
 pub use privileges::{Confinement, Kernel, Users};
 pub use reach::reach_own_files;
 pub use settle::Settling;

@@ -9,6 +9,13 @@ use crate::Ids;
 
 /// Where the root is in [`Plan::outer`].
 pub const SANDBOX: &str = "/sandbox";
+pub const DEVICE_LINKS: [(&str, &str); 5] = [
+    ("/dev/fd", "/proc/self/fd"),
+    ("/dev/ptmx", "pts/ptmx"),
+    ("/dev/stderr", "/proc/self/fd/2"),
+    ("/dev/stdin", "/proc/self/fd/0"),
+    ("/dev/stdout", "/proc/self/fd/1"),
+];
 
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Plan {

@@ -18,13 +18,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::conduits::{Conduits, Flow};
 use crate::state::{read_state, write_state};
-use crate::wire::{Down, Mounts, Setup, Up, Waking, Wire};
+use crate::wire::{Down, MOST_QUEUED, Mounts, Setup, Up, Waking, Wire};
 use crate::{gvisor, vm};
 
 /// Marks the ids that the relay gives out. The guest counts from 1.
 pub(crate) const OWN: u64 = 1 << 62;
-/// Past this, the side that fills a queue is not read.
-const MOST_QUEUED: usize = 4 << 20;
 /// A guest that does not come to rest by then is stopped as it is.
 const FREEZE_PATIENCE: Duration = Duration::from_secs(7);
 const FLUSH_PATIENCE: Duration = Duration::from_secs(4);

@@ -117,9 +117,10 @@ fn describe(event: &Event) -> Vec<String> {
                 .collect();
         }
         Event::Exec { pid, argv, cwd, truncated, .. } => format!(
-            "[{pid}] {}{}  (in {cwd})",
+            "[{pid}] {}{}{}",
             text::command_line(argv),
-            if *truncated { " ..." } else { "" }
+            if *truncated { " ..." } else { "" },
+            if cwd.is_empty() { String::new() } else { format!("  (in {cwd})") }
         ),
         Event::Exit { pid, code, signal } => {
             format!("[{pid}] status {code}{}", note(&signal.map(|signal| format!("signal {signal}"))))

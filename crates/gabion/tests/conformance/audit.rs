@@ -53,8 +53,14 @@ fn programs_run_by_descriptor_or_through_proc_are_logged() {
 #[test]
 fn a_program_is_logged_whatever_its_arguments() {
     let world = World::new();
-    let script = r"/bin/true $(printf '\377'); A=$(printf '\377') /bin/true; a=$(printf %0100000d); probe nothing $a $a $a $a; true";
+    let script = r"/bin/true $(printf 'a\377'); A=$(printf '\377') /bin/true b; a=$(printf %0100000d); probe nothing $a $a $a $a; true";
     world.run("", script).exits(0).says("4 commands");
+    let records = world.log("exec");
+    assert_eq!(
+        [&records[1]["argv"][1], &records[2]["argv"][1], &records[3]["argv"][1]],
+        ["a\\xff", "b", "nothing"]
+    );
+    assert!(records[3]["truncated"] == true && records[3]["argv"][3].as_str().unwrap().len() == 100_000);
 }
 
 #[test]

@@ -3,6 +3,7 @@
 mod calls;
 pub(crate) mod inside;
 mod redirect;
+mod strace;
 mod trace;
 
 use std::collections::HashMap;
@@ -74,6 +75,7 @@ pub(crate) fn start(brief: &Brief, confinement: Confinement) -> Result<Started> 
         "--log=/proc/self/fd/2",
         "--panic-log=/proc/self/fd/2",
     ];
+    flags.extend(strace::FLAGS);
     // A name that the sentry keeps open, the overlay cannot forget, and the next command would miss the user's edit.
     flags.extend((brief.is_lasting && !brief.shared.is_empty()).then_some("--dcache=0"));
     let pipe = || pipe_with(PipeFlags::CLOEXEC).cannot("make a pipe");
@@ -173,7 +175,9 @@ impl Gvisor {
         );
         while said.source().is_some() {
             let listener = self.listener.as_ref().map(|listener| (listener.as_fd(), PollFlags::IN));
-            let [_, call, _] = wait([said.source(), listener, self.trace.source()], None).cannot("wait")?;
+            let [_, call, ..] =
+                wait([said.source(), listener, self.trace.source(), self.trace.strace.source()], None)
+                    .cannot("wait")?;
             said.read();
             self.trace.read();
             if let Some(((call, _), listener)) = self.answer(call).zip(self.listener.as_ref()) {
@@ -198,6 +202,7 @@ impl Machine for Gvisor {
             self.console.source(),
             self.listener.as_ref().map(|listener| (listener.as_fd(), PollFlags::IN)),
             self.trace.source(),
+            self.trace.strace.source(),
         ]
     }
 

@@ -14,6 +14,7 @@ use rustix::event::PollFlags;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketAddrUnix, SocketFlags, SocketType};
 use serde_json::json;
 
+use super::strace::{self, Strace};
 use crate::wire::canonical;
 
 pub const FLAG: &str = "--pod-init-config=/tmp/trace.json";
@@ -39,6 +40,7 @@ pub struct Trace {
     /// The processes whose `exec` has been described, and has yet to return.
     described: HashSet<u32>,
     callers: HashMap<SocketAddr, u32>,
+    pub strace: Strace,
     pub programs: Vec<Exec>,
 }
 
@@ -60,10 +62,10 @@ impl Trace {
         let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
         let socket = net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, flags, None)?;
         net::bind(&socket, &SocketAddrUnix::new(ENDPOINT)?).and_then(|()| net::listen(&socket, 1))?;
-        Ok(Self::of(Some(socket)))
+        Ok(Self::of(Some(socket), Strace::listen()?))
     }
 
-    fn of(socket: Option<OwnedFd>) -> Self {
+    fn of(socket: Option<OwnedFd>, strace: Strace) -> Self {
         Self {
             socket,
             is_connected: false,
@@ -72,6 +74,7 @@ impl Trace {
             parents: HashMap::new(),
             described: HashSet::new(),
             callers: HashMap::new(),
+            strace,
             programs: Vec::new(),
         }
     }
@@ -105,6 +108,7 @@ impl Trace {
             }
         }
         self.buffer = buffer;
+        self.strace.read();
     }
 
     fn note(&mut self, packet: &[u8]) -> Option<()> {
@@ -131,8 +135,13 @@ impl Trace {
                 self.programs.push(record);
             }
             // gVisor drops a packet that is too long, or has text that is not UTF-8. This one has only numbers.
-            RAW_CALL if Fields(body.bytes(2).next()?).number(2) == 0 && !self.described.remove(&pid) => {
-                self.programs.push(record)
+            RAW_CALL if Fields(body.bytes(2).next()?).number(2) == 0 => {
+                self.strace.read();
+                let call = self.strace.take(pid);
+                if !self.described.remove(&pid) {
+                    call.map(|call| strace::describe(&call, &mut record));
+                    self.programs.push(record);
+                }
             }
             CONNECT => {
                 _ = self
@@ -191,7 +200,7 @@ mod tests {
     proptest! {
         #[test]
         fn a_packet_makes_at_most_one_record(kind in 0_u8..12, body in prop::collection::vec(prop_oneof![0_u8..40, any::<u8>()], 0..60)) {
-            let mut trace = Trace::of(None);
+            let mut trace = Trace::of(None, Strace::of(None));
             trace.note(&[&[8, 0, kind, 0, 0, 0, 0, 0, 10, 2, 32, 7][..], &body].concat());
             prop_assert!(trace.programs.len() <= 1 && trace.programs.iter().all(|exec| exec.pid == 7));
         }

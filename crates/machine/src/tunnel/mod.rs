@@ -15,10 +15,9 @@ use gabion_jail::network::OWN_ADDRESS;
 use rustix::event::PollFlags;
 
 use crate::conduits::Conduits;
-use crate::wire::{Down, Up, Waking, Wire};
+use crate::wire::{Down, MOST_QUEUED, Up, Waking, Wire};
 use census::Counter;
 
-const MOST_QUEUED: usize = 4 << 20;
 /// On loopback only a server whose backlog is full takes any time.
 const DIAL_PATIENCE: Duration = Duration::from_millis(300);
 /// How long the end of a command waits for the verdicts on its last connections.

@@ -28,13 +28,6 @@ const WORKLOAD: &str = "/sys/fs/cgroup/workload";
 const CONTROLLERS: &str = "+cpu +cpuset +io +memory +pids";
 const DEVICES: [(&str, u32, u32); 6] =
     [("null", 1, 3), ("zero", 1, 5), ("full", 1, 7), ("random", 1, 8), ("urandom", 1, 9), ("tty", 5, 0)];
-const LINKS: [(&str, &str); 5] = [
-    ("fd", "/proc/self/fd"),
-    ("ptmx", "pts/ptmx"),
-    ("stdin", "/proc/self/fd/0"),
-    ("stdout", "/proc/self/fd/1"),
-    ("stderr", "/proc/self/fd/2"),
-];
 
 struct Inside {
     fuse: OwnedFd,
@@ -174,9 +167,9 @@ fn enclose(setup: Setup, mounts: &Mounts, tunnel: &mut Channel) -> Result<Walls>
             .cannot("make a device")?;
     }
     rustix::process::umask(mask);
-    LINKS
+    gabion_jail::DEVICE_LINKS
         .into_iter()
-        .try_for_each(|(name, target)| fs::symlink(target, format!("/dev/{name}")))
+        .try_for_each(|(link, target)| fs::symlink(target, link))
         .cannot("make a link")?;
     fresh("devpts", "/dev/pts", MountFlags::NOSUID | MountFlags::NOEXEC, "ptmxmode=666,mode=620,max=256")?;
     fresh(

@@ -6,7 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use gabion_base::{Context, Error, Result, text};
-use gabion_jail::{Content, Entry, Ids, Kernel, Layer, MaskKind, Overlay, Place, Plan, Source};
+use gabion_jail::{Content, DEVICE_LINKS, Entry, Ids, Kernel, Layer, MaskKind, Overlay, Place, Plan, Source};
 use gabion_policy::paths::{self, below, is_within};
 use gabion_policy::{Access, secrets};
 use gabion_store::{Area, CachedDirectory, Shelf};
@@ -19,13 +19,6 @@ use crate::view::{Cover, Inside, Request, Role, Share, View};
 
 const DEVICES: [&str; 6] = ["/dev/full", "/dev/null", "/dev/random", "/dev/tty", "/dev/urandom", "/dev/zero"];
 const USR: &str = "/usr";
-const DEVICE_LINKS: [(&str, &str); 5] = [
-    ("/dev/fd", "/proc/self/fd"),
-    ("/dev/ptmx", "pts/ptmx"),
-    ("/dev/stderr", "/proc/self/fd/2"),
-    ("/dev/stdin", "/proc/self/fd/0"),
-    ("/dev/stdout", "/proc/self/fd/1"),
-];
 
 #[derive(Clone, Copy)]
 pub struct Sizes {
