@@ -8,6 +8,8 @@ use gabion_base::text;
 use rustix::event::PollFlags;
 
 const LAST_WORDS: usize = 2000;
+/// runsc warns that this failed, which our filter sees to.
+const OF_OUR_MAKING: &str = "MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED";
 
 pub(crate) struct Console {
     source: Option<OwnedFd>,
@@ -47,7 +49,8 @@ impl Console {
             }
         }
         let all = String::from_utf8_lossy(&self.tail);
-        let lines = || all.lines().map(str::trim).filter(|line| !line.is_empty());
+        let lines =
+            || all.lines().map(str::trim).filter(|line| !line.is_empty() && !line.contains(OF_OUR_MAKING));
         let is_telling =
             |line: &&str| ["cannot ", "panic:", "panic -", "failed:"].iter().any(|word| line.contains(word));
         let line = lines().find(is_telling).or(lines().next_back());

@@ -210,6 +210,9 @@ pub(super) fn around_gvisor(confinement: Confinement) -> Table {
     let wants_listener =
         vec![Is(0, SECCOMP_SET_MODE_FILTER), HasAny(1, SECCOMP_FILTER_FLAG_NEW_LISTENER as u32)];
     rules.push((SYS_seccomp, Rule { cases: vec![(wants_listener, Fail(EINVAL))], otherwise: Allow }));
+    // Each of runsc's starts would wait some 10 ms for the kernel here. Only its KVM platform has a use for it.
+    let registers = vec![Is(0, MEMBARRIER_CMD_REGISTER_PRIVATE_EXPEDITED as u32)];
+    rules.push((SYS_membarrier, Rule { cases: vec![(registers, Fail(EINVAL))], otherwise: Allow }));
     // It changes its own ids in earnest.
     on_files(Table { rules, default: Allow }, Confinement { users: Users::One, ..confinement })
 }

@@ -83,6 +83,11 @@ pub(crate) fn start(brief: &Brief, confinement: Confinement) -> Result<Started> 
     let mut command = runsc(&flags);
     command.args(if brief.resumes { &["restore", "--image-path=/saved"][..] } else { &["run"] });
     command.args(["--bundle=/tmp", ID]).stdin(input).stdout(output).stderr(errors);
+    // The sentry moves its streams to 256 and up, and a table of descriptors that has threads takes some 15 ms to grow.
+    let _high = File::open("/dev/null").ok().and_then(|null| {
+        let high = rustix::io::fcntl_dupfd_cloexec(null, 500).ok()?;
+        rustix::io::fcntl_setfd(&high, rustix::io::FdFlags::empty()).ok().map(|()| high)
+    });
     // A filter belongs to one thread and what that starts, so the relay stays free to answer for it.
     let spawn =
         move || -> io::Result<_> { Ok((Listener::install_around_gvisor(confinement)?, command.spawn()?)) };
