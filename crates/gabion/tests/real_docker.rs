@@ -51,4 +51,14 @@ fn containers_are_built_and_run_and_obey_the_policy() {
         world.log("exec").iter().any(|record| record["argv"][0] == "cat" && record["argv"][1] == "/note")
     );
     world.exec("box", "test -S /run/docker.sock; ! ip route | grep default").ok();
+
+    world.gabion("fork box --name copy").exits(0).says("processes and memory");
+    assert_eq!(world.exec("copy", "docker run --rm mine").ok(), "built\n");
+    // The daemon gets no time to write its disk out.
+    world.exec("copy", "docker tag mine kept").ok();
+    world.host("$GABION stop --timeout 0 copy; $GABION start copy").ok();
+    world.exec("copy", &format!("rm -f /run/docker.pid /run/docker/containerd/containerd.pid; {start}")).ok();
+    assert_eq!(world.exec("copy", "docker run --rm kept").ok(), "built\n");
+    let mebibytes = world.host("du -sm $GABION_HOME | cut -f1").ok();
+    assert!(mebibytes.trim().parse::<u64>().unwrap() < 4096, "{mebibytes}");
 }

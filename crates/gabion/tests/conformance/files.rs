@@ -170,6 +170,10 @@ fn the_first_run_needs_no_network_and_no_set_up() {
     }
     give_up_privileges();
     let world = World::new();
+    if *TIER == "microvm" {
+        // It has to have its kernel.
+        world.host("mkdir -p ~/.local/state/gabion; cp -P $GABION_HOME/machines ~/.local/state/gabion").ok();
+    }
     assert_eq!(
         world.host("unset GABION_HOME; $GABION run -q -- echo hello; cat ~/.local/state/gabion/format").ok(),
         "hello\n2\n"

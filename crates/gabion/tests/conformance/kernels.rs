@@ -128,6 +128,39 @@ fn a_crash_of_the_kernel_ends_the_sandbox_and_keeps_its_changes() {
 }
 
 #[test]
+fn a_command_that_outlasts_its_timeout_takes_the_sandbox_with_it() {
+    let world = World::new();
+    world.create("box", "");
+    let processes =
+        descendants(world.gabion("inspect box --json").json()["supervisor"].as_u64().unwrap() as u32);
+    std::thread::scope(|scope| {
+        let command = scope.spawn(|| world.gabion("exec --timeout 5s box -- probe wait"));
+        wait_until("it runs", || !world.log("exec").is_empty());
+        // As root in a microVM could do to its guest.
+        signal(processes[0], Signal::STOP);
+        command.join().unwrap().exits(124);
+    });
+    wait_until_gone(&processes);
+    world.gabion("log box --type limit").says("the command was stopped");
+}
+
+#[test]
+fn a_live_file_that_the_host_replaces_is_another_file() {
+    let world = World::new();
+    world.write("file", "old\n");
+    world.create("box", "--workspace-mode live");
+    world
+        .exec("box", "exec 3>> file; (until [ -e go ]; do sleep 0.1; done; echo late >&3; touch done) &")
+        .ok();
+    world.host("mv file ~/old; echo newer > file").ok();
+    assert_eq!(
+        world.exec("box", "cat file; touch go; until [ -e done ]; do sleep 0.1; done").ok(),
+        "newer\n"
+    );
+    assert_eq!([world.read("~/old"), world.read("file")], ["old\nlate\n", "newer\n"]);
+}
+
+#[test]
 fn a_tier_that_cannot_start_is_refused_with_the_fix_and_nothing_runs() {
     let mut world = World::new();
     // Not the one that the tests share.

@@ -122,7 +122,12 @@ impl Reply {
         let times = [stat.st_atime, stat.st_mtime, stat.st_ctime].map(|seconds| seconds as u64);
         let fractions =
             [stat.st_atime_nsec, stat.st_mtime_nsec, stat.st_ctime_nsec].map(|fraction| fraction as u32);
-        let rest = [stat.st_mode, stat.st_nlink as u32, stat.st_uid, stat.st_gid, 0, 4096, 0];
+        // The host's kernel ignores a set-id bit whose owner has no id in here. The other would make the program nobody's.
+        const UNMAPPED: u32 = 65_534;
+        let is_void = |owner: u32| owner == UNMAPPED && stat.st_mode & libc::S_IFMT == libc::S_IFREG;
+        let void =
+            u32::from(is_void(stat.st_uid)) * libc::S_ISUID + u32::from(is_void(stat.st_gid)) * libc::S_ISGID;
+        let rest = [stat.st_mode & !void, stat.st_nlink as u32, stat.st_uid, stat.st_gid, 0, 4096, 0];
         self.u64s(&[number, stat.st_size as u64, stat.st_blocks as u64])
             .u64s(&times)
             .u32s(&fractions)

@@ -83,10 +83,15 @@ fn a_sandbox_that_undoes_its_pause_is_stopped() {
     if has_own_kernel() {
         // The host stops all of that kernel, so nothing in it can go on.
         loose.leave("sh -c 'while :; do echo >> /tmp/ticks; done'");
+        let written =
+            || world.host("find $GABION_HOME/sandboxes -name 'work-*' -prune -o -name ticks -printf %s").ok();
+        wait_until("it is at work", || !written().is_empty());
         loose.call("POST", "/pause", "").is(204);
-        let written = || world.host("find $GABION_HOME/sandboxes -name ticks -printf %s").ok();
         let before = written();
-        std::thread::sleep(std::time::Duration::from_secs(1));
+        // Saving it is work for what runs the kernel, which is not taken for the workload's.
+        world.gabion(&format!("snapshot {} saved", loose.id)).exits(0).never_says("not the processes");
+        std::thread::sleep(std::time::Duration::from_secs(2));
+        assert_eq!(world.gabion(&format!("inspect {} --json", loose.id)).json()["state"], "paused");
         return assert_eq!(written(), before);
     }
     assert_eq!(loose.start(&format!("python3 -c '{ESCAPE}'")).unwrap().output().unwrap().trim(), "ready");
