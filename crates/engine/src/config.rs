@@ -246,7 +246,7 @@ impl Config {
         self.settings.isolation.unwrap_or_default()
     }
 
-    pub(crate) fn has_flag(&self, key: Key) -> bool {
+    pub fn has_flag(&self, key: Key) -> bool {
         self.launch.flags.iter().any(|(name, _)| name == key.name())
     }
 

@@ -53,7 +53,14 @@ impl Console {
             || all.lines().map(str::trim).filter(|line| !line.is_empty() && !line.contains(OF_OUR_MAKING));
         let is_telling =
             |line: &&str| ["cannot ", "panic:", "panic -", "failed:"].iter().any(|word| line.contains(word));
-        let line = lines().find(is_telling).or(lines().next_back());
+        // runsc's own are JSON.
+        let message = |line: &str| {
+            Some(serde_json::from_str::<serde_json::Value>(line).ok()?["msg"].as_str()?.to_owned())
+        };
+        let line = lines()
+            .find(is_telling)
+            .or(lines().next_back())
+            .map(|line| message(line).unwrap_or_else(|| line.to_owned()));
         line.map(|line| format!(": {}", text::escape(line.chars().take(LAST_WORDS).collect::<String>())))
             .unwrap_or_default()
     }

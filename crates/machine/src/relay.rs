@@ -231,7 +231,19 @@ impl Relay {
         self.conduits
             .serve(&readable, |id, flow| wire.post(&Down::Flow(id, flow)))
             .cannot("reach the guest")?;
-        if is_open { Ok(true) } else { Err(self.machine.obituary()) }
+        if is_open { Ok(true) } else { Err(self.obituary()) }
+    }
+
+    fn obituary(&mut self) -> Error {
+        let ended = self.machine.obituary();
+        match self.phase {
+            Phase::Starting(_) if !self.brief.resumes => ended,
+            Phase::Starting(_) if ended.message.contains("no such file") => {
+                Error::new("a file that one of them had open is no longer in the project or a mount")
+            }
+            Phase::Starting(_) => ended.at("the saved memory is damaged, or does not fit this host"),
+            _ => ended.fix(format!("its changes are kept: gabion diff {}", self.brief.name)),
+        }
     }
 
     fn keep_time(&mut self) -> Result<()> {

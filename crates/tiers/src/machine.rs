@@ -1,5 +1,6 @@
 //! The `gvisor` and `microvm` tiers. Their jail is that of the `process` tier, and its PID 1 runs another kernel on it.
 
+use std::io::Read;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
@@ -133,10 +134,21 @@ impl Machine {
         };
         let patience = Duration::from_secs(patience.into());
         let runner = if identity.kernel == Kernel::Gvisor {
-            Runner::Gvisor(program::find("runsc", project).ok_or_else(|| {
+            let runsc = program::find("runsc", project).ok_or_else(|| {
                 Error::new("the gvisor tier needs runsc, which is not installed")
                     .fix("install runsc 20240729 or later: sudo apt install runsc (on Debian 12, from bookworm-backports)")
-            })?)
+            })?;
+            let mut start = [0; 2];
+            if std::fs::File::open(&runsc).and_then(|mut file| file.read_exact(&mut start)).is_ok()
+                && start == *b"#!"
+            {
+                return Err(Error::new(format!(
+                    "{} is a script, and its jail has no shell",
+                    text::path(&runsc)
+                ))
+                .fix("put the real runsc first on PATH"));
+            }
+            Runner::Gvisor(runsc)
         } else {
             let of_host = rustix::thread::sched_getaffinity(None).map_or(1, |cores| u64::from(cores.count()));
             let cores = if is_emulated { 1 } else { limits.cpus.div_ceil(1000).clamp(1, of_host.min(64)) };

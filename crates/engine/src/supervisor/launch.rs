@@ -298,7 +298,7 @@ impl<'a> Launcher<'a> {
         })?;
         match (&machine, &remembered) {
             (Some(machine), Some(remembered)) => machine.check(&remembered.conditions)?,
-            (None, Some(_)) => return Err(Error::new("the process tier has no kernel to put it in")),
+            (None, Some(_)) => return Err(Error::new("the process tier cannot take them over")),
             _ => {}
         }
         Ok((machine, remembered))

@@ -133,7 +133,7 @@ To leave again, press Ctrl-P and then Ctrl-Q, or Ctrl-\\ if the command has no t
     /// Throw away all that a sandbox has written since it was created
     #[command(after_help = "Examples:\n  gabion reset dev")]
     Reset(Reset),
-    /// Save a sandbox's files, but not its processes or memory
+    /// Save a sandbox's files, and on gVisor or in a microVM its processes too
     #[command(
         after_help = "Examples:\n  gabion snapshot dev deps\n  gabion snapshot dev release --with-project"
     )]
@@ -141,10 +141,10 @@ To leave again, press Ctrl-P and then Ctrl-Q, or Ctrl-\\ if the command has no t
     /// List or remove snapshots
     #[command(after_help = "Examples:\n  gabion snapshots ls\n  gabion snapshots rm deps")]
     Snapshots(Snapshots),
-    /// Throw a sandbox's files away for those of a snapshot
+    /// Throw a sandbox's files and processes away for those of a snapshot
     #[command(after_help = "Examples:\n  gabion rollback dev deps")]
     Rollback(Rollback),
-    /// Make lasting sandboxes with another's files and flags, and print their names
+    /// Make lasting sandboxes with what a snapshot of another would hold, and print their names
     #[command(after_help = "Examples:\n  gabion fork dev\n  gabion fork dev --name idea --count 5")]
     Fork(Fork),
     /// Pull, build, import, push, list and remove images

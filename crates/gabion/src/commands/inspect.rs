@@ -45,7 +45,11 @@ pub fn inspect(store: &Store, arguments: &arguments::Inspect) -> Result<()> {
         }
         format!("--{name} {}", text::word(value.split('=').next().filter(|_| name == "env").unwrap_or(value)))
     };
-    let flags: Vec<String> = record.launch.iter().flat_map(|launch| &launch.flags).map(flag).collect();
+    let in_force = record
+        .launch
+        .iter()
+        .flat_map(|launch| launch.flags.iter().filter(|(name, _)| name != "publish" || !launch.is_fork));
+    let flags: Vec<String> = in_force.map(flag).collect();
     let origin = record.origin.as_ref();
     let commands = status.map_or(&[][..], |status| &status.commands);
     let rules = |pick: fn(&Status) -> &Vec<String>| status.map(pick);

@@ -27,7 +27,7 @@ fn describe(store: &Store, saved: &Saved) -> Value {
         "image": saved.image.as_ref().map(|base| &base.name),
         "with_project": saved.project.is_some(),
         "isolation": saved.isolation,
-    "memory": saved.memory.is_some(),
+        "memory": saved.memory.is_some(),
         "size_bytes": snapshot_size(store, saved),
     })
 }
@@ -67,10 +67,15 @@ pub fn snapshots(store: &Store, arguments: &arguments::Snapshots) -> Result<u8> 
             text::escape(&saved.source),
             show_duration(Time::now().since(saved.created)),
             size(snapshot_size(store, saved)),
+            format!(
+                "{}{}",
+                saved.isolation.name(),
+                if saved.memory.is_some() { ", with memory" } else { "" }
+            ),
             text::path(&saved.workspace) + if saved.project.is_some() { " (a copy)" } else { "" },
         ]
     };
-    let heading = ["NAME", "SOURCE", "AGE", "SIZE", "WORKSPACE"].map(str::to_owned);
+    let heading = ["NAME", "SOURCE", "AGE", "SIZE", "TIER", "WORKSPACE"].map(str::to_owned);
     say::table(&std::iter::once(heading).chain(all.iter().map(row)).collect::<Vec<_>>()).map(|()| 0)
 }
 

@@ -15,6 +15,12 @@ use crate::say::{self, some_of};
 /// What the user has to know even when quiet.
 pub fn warn(config: &Config) {
     config.warnings.iter().for_each(say::error);
+    if config.has_flag(gabion_policy::Key::VmAccel) && config.isolation() != Isolation::Microvm {
+        say::line(format!(
+            "--vm-accel does nothing in the {} tier; add --isolation microvm",
+            config.isolation().name()
+        ));
+    }
     if let Some(file) = &config.untrusted {
         let ignored = some_of(&file.widenings[..file.widenings.len().min(5)], file.widenings.len());
         say::lines([

@@ -84,7 +84,7 @@ fn a_snapshot_keeps_processes_for_later_and_gives_up_its_files_where_it_cannot()
     gives_files("--pids 77", "--pids");
     gives_files("--isolation process", "process tier");
     world.host("cd $GABION_HOME/layers; for state in */state */checkpoint.img; do [ ! -s $state ] || truncate -s 3000 $state; done").ok();
-    gives_files("", "has ended");
+    gives_files("", "is damaged");
     world.gabion("rollback box saved").exits(0).says("not the processes");
     world.gabion("log box --type lifecycle").says("memory-lost");
     assert_eq!(world.exec("box", "wc -l < answers").ok(), "1\n");
@@ -121,7 +121,7 @@ fn a_crash_of_the_kernel_ends_the_sandbox_and_keeps_its_changes() {
             .is_some_and(|at| (at < 2) == has_own_kernel())
     };
     signal(*processes.iter().find(is_kernel).unwrap(), Signal::KILL);
-    running.finish().exits(125).says(if has_own_kernel() { "has ended" } else { "was killed" });
+    running.finish().exits(125).says(if has_own_kernel() { "changes are kept" } else { "was killed" });
     wait_until_gone(&processes);
     world.gabion("apply").ok();
     assert_eq!(world.read("result"), "work\n");
@@ -172,6 +172,8 @@ fn a_tier_that_cannot_start_is_refused_with_the_fix_and_nothing_runs() {
     run(&world, "--isolation microvm --vm-accel emulated").says("gabion prepare microvm");
     world.write("~/kernel", "no kernel");
     world.host("$GABION prepare microvm --kernel ~/kernel --modules ~").exits(125).says("is no kernel");
+    world.write_script("~/bin/runsc", "exit 1");
+    run(&world, "--isolation gvisor").says("is a script");
     world.host("cp ~/bin/probe ~/bin/runsc").ok();
     run(&world, "--isolation gvisor").says("gVisor has ended");
     world.set("GABION_BOOT_TIMEOUT", "soon");

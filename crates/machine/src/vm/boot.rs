@@ -237,6 +237,11 @@ fn open_up(path: &Path, mode: u32) -> Result<()> {
 fn open_kvm() -> Result<OwnedFd> {
     let opened = File::options().read(true).write(true).open(KVM);
     let fix = match opened.as_ref().err().map(std::io::Error::kind) {
+        Some(std::io::ErrorKind::PermissionDenied)
+            if std::fs::metadata(KVM).is_ok_and(|about| about.permissions().mode() & 0o060 == 0) =>
+        {
+            "only its owner may; run: sudo setfacl -m u:$USER:rw /dev/kvm"
+        }
         Some(std::io::ErrorKind::PermissionDenied) => {
             "join its group, and log in again: sudo usermod -aG kvm $USER"
         }

@@ -55,6 +55,8 @@ pub fn main() -> Result<()> {
         fresh(kind, path, MountFlags::empty(), "")?;
     }
     set("/proc/sys/kernel/modprobe", MODPROBE)?;
+    // Otherwise one allocation past the machine's size would only fail, and nobody would say that it was the limit.
+    set("/proc/sys/vm/overcommit_memory", 1)?;
     ["virtio_mmio", "virtio_console", "fuse"].into_iter().try_for_each(modules::load)?;
     // As much as possible comes before the boot is saved.
     let resolver = network::set_up().cannot("set up the sandbox's network")?;
