@@ -60,6 +60,10 @@ pub fn flag(key: Key, value: impl ToString) -> (String, String) {
 }
 
 impl Ceiling {
+    pub fn is_light(&self) -> bool {
+        self.settings.isolation.unwrap_or_default().is_light()
+    }
+
     pub fn new(store: &Store, given: &[(Key, String)], pulls_from: &[String]) -> Result<Self> {
         let given: Vec<_> = given.iter().map(|(key, value)| flag(*key, value)).collect();
         let (settings, network) = served::ceiling(store, &given)?;

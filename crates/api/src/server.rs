@@ -120,7 +120,8 @@ pub fn serve(store: Store, options: Options, progress: &dyn Progress) -> Result<
     let listen = listener.local_addr().cannot("listen")?;
     let domain = domain_of(&options, listen.port())?;
     // Once for all sandboxes, which saves each the helpers that map an ordinary user's ids.
-    store.make_shelves().and_then(|()| gabion_engine::reach_own_files(true))?;
+    store.make_shelves()?;
+    let reached = gabion_engine::reach_own_files(true);
     let keeper = Keeper::start(&store)?;
 
     let most = rustix::process::getrlimit(Resource::Nofile).maximum;
@@ -128,7 +129,9 @@ pub fn serve(store: Store, options: Options, progress: &dyn Progress) -> Result<
     let ceiling = Ceiling::new(&store, &options.flags, &options.pulls_from)?;
     ceiling.check_apart_from(listen)?;
     let (tls, authority) = http::tls::acceptor(&store, split_port(&domain).0, options.tls.as_ref())?;
-    prepare_base(&store, &ceiling, progress)?;
+    if !ceiling.is_light() {
+        reached.and_then(|()| prepare_base(&store, &ceiling, progress))?;
+    }
     templates::give_up_builds(&store);
 
     let endings = SigSet::from(Signal::SIGTERM) | Signal::SIGINT | Signal::SIGHUP;

@@ -12,6 +12,7 @@ pub mod text;
 mod time;
 pub mod transfer;
 pub mod tree;
+pub mod whiteout;
 
 pub use error::{Context, Error, Result};
 pub use time::Time;

@@ -18,7 +18,7 @@ use crate::{Context, Error, Result, Time, blocks, raw, text, tree};
 const MAX_FRAME: usize = 2 * blocks::BLOCK as usize;
 
 #[derive(Serialize, Deserialize)]
-enum Item {
+pub enum Item {
     Entry {
         #[serde(with = "raw")]
         name: OsString,
@@ -32,10 +32,34 @@ enum Item {
 }
 
 #[derive(Serialize, Deserialize)]
-enum Kind {
+pub enum Kind {
     File(u64),
     Directory,
     Link(#[serde(with = "raw")] OsString),
+}
+
+impl Item {
+    pub fn write(&self, out: &mut dyn Write) -> io::Result<()> {
+        out.write_all(&crate::channel::frame(self)?)
+    }
+
+    pub fn read(from: &mut dyn Read) -> io::Result<Self> {
+        let mut length = [0; 4];
+        from.read_exact(&mut length)?;
+        let length = Some(u32::from_le_bytes(length) as usize).filter(|length| *length <= MAX_FRAME);
+        let mut body = vec![0; length.ok_or(Errno::MSGSIZE)?];
+        from.read_exact(&mut body)?;
+        postcard::from_bytes(&body).map_err(io::Error::other)
+    }
+
+    /// `None` at the directory's end.
+    pub fn name_in_directory(&self) -> io::Result<Option<&OsStr>> {
+        match self {
+            Self::End => Ok(None),
+            Self::Entry { name, .. } if Path::new(name).file_name() == Some(name) => Ok(Some(name)),
+            _ => Err(Errno::PROTO.into()),
+        }
+    }
 }
 
 pub struct Sender<'a> {
@@ -46,8 +70,7 @@ pub struct Sender<'a> {
 
 impl Sender<'_> {
     fn put(&mut self, item: &Item) -> io::Result<()> {
-        let body = postcard::to_stdvec(item).map_err(io::Error::other)?;
-        self.out.write_all(&(body.len() as u32).to_le_bytes()).and_then(|()| self.out.write_all(&body))
+        item.write(self.out)
     }
 
     /// Pipes, sockets and devices in a directory are left out. `path` is for errors.
@@ -140,16 +163,7 @@ struct Receiver<'a> {
 
 impl Receiver<'_> {
     fn next(&mut self) -> io::Result<Item> {
-        let mut length = [0; 4];
-        self.from.read_exact(&mut length)?;
-        let mut body = vec![
-            0;
-            Some(u32::from_le_bytes(length) as usize)
-                .filter(|length| *length <= MAX_FRAME)
-                .ok_or(Errno::MSGSIZE)?
-        ];
-        self.from.read_exact(&mut body)?;
-        postcard::from_bytes(&body).map_err(io::Error::other)
+        Item::read(self.from)
     }
 
     fn entry(&mut self, item: Item, to: Slot<'_>, path: &Path, depth: usize) -> Result<()> {
@@ -195,10 +209,8 @@ impl Receiver<'_> {
     fn fill(&mut self, directory: BorrowedFd<'_>, path: &Path, depth: usize) -> Result<()> {
         loop {
             let item = self.next().cannot_on("copy", path)?;
-            let name = match &item {
-                Item::End => return Ok(()),
-                Item::Entry { name, .. } if Path::new(name).file_name() == Some(name) => name.clone(),
-                _ => return Err(Errno::PROTO).cannot_on("copy", path),
+            let Some(name) = item.name_in_directory().cannot_on("copy", path)?.map(OsStr::to_owned) else {
+                return Ok(());
             };
             self.entry(item, (directory, &name), &path.join(&name), depth + 1)?;
         }

@@ -119,6 +119,7 @@ impl Config {
         }
         let by_path = selection.program.as_ref().filter(|program| program.as_bytes().contains(&b'/'));
         config.launch.program = by_path.map(|program| Place(normalize(&config.workspace.join(program))));
+        config.check_tier()?;
         config.add_agents(store, true, None)?;
         let files = config
             .settings
@@ -253,7 +254,9 @@ impl Config {
     /// For files that were written behind these walls. Only a flag gives them weaker ones.
     pub(crate) fn keep_tier(&mut self, isolation: Isolation, accel: VmAccel) {
         if !self.has_flag(Key::Isolation) {
-            self.settings.isolation = Some(self.isolation().max(isolation));
+            // No other tier has the commands that a light one was used for.
+            self.settings.isolation =
+                Some(if isolation.is_light() { isolation } else { self.isolation().max(isolation) });
         }
         if !self.has_flag(Key::VmAccel) && isolation == Isolation::Microvm {
             self.settings.vm_accel = Some(accel);
@@ -307,9 +310,32 @@ impl Config {
 
     /// With an image, this process then reaches the files of all its users.
     pub(crate) fn identity(&self) -> Result<Identity> {
-        self.image
+        let own = self
+            .image
             .as_ref()
-            .map_or_else(Identity::for_caller, |base| Identity::for_image(base.map, base.owner))
+            .map_or_else(Identity::for_caller, |base| Identity::for_image(base.map, base.owner))?;
+        Ok(Identity { kernel: gabion_tiers::machine::kernel_of(self.isolation()), ..own })
+    }
+
+    /// A light tier does without, since what it writes stays open to its owner.
+    pub(crate) fn reach_own_files(&self, is_wide: bool) -> Result<()> {
+        gabion_jail::reach_own_files(is_wide)
+            .or_else(|error| self.isolation().is_light().then_some(()).ok_or(error))
+    }
+
+    /// The standard library of its Python, and a program that the command names outside the project.
+    pub(crate) fn additions_for_wasm(&self, store: &Store) -> Result<Additions> {
+        let mut additions = self.additions.clone();
+        additions.of_step.push(gabion_tiers::light::libraries(store)?);
+        additions.programs.extend(
+            self.launch.program.iter().map(|program| program.0.clone()).filter(|path| path.is_file()),
+        );
+        Ok(additions)
+    }
+
+    pub(crate) fn check_tier(&self) -> Result<()> {
+        let has_volumes = self.launch.service.as_ref().is_some_and(|service| !service.volumes.is_empty());
+        gabion_tiers::light::check(self.isolation(), &self.settings, self.image.is_some(), has_volumes)
     }
 
     /// A workspace that holds the whole home directory is more likely an accident than a choice.

@@ -48,6 +48,11 @@ const LANDLOCK_LEVELS: [(u8, &str); 3] = [
     (9, "the host's sockets in live and rw directories"),
 ];
 
+const LIGHT: [Isolation; 2] = [Isolation::Wasm, Isolation::Simulated];
+/// `(module (func (export "_start")))`
+const EMPTY_MODULE: &[u8] =
+    b"\0asm\x01\0\0\0\x01\x04\x01\x60\0\0\x03\x02\x01\0\x07\x0a\x01\x06_start\0\0\x0a\x04\x01\x02\0\x0b";
+
 pub fn examine() -> Vec<Check> {
     let kernel =
         Check::ok("kernel", format!("Linux {}", rustix::system::uname().release().to_string_lossy()));
@@ -73,16 +78,26 @@ pub fn examine() -> Vec<Check> {
     });
     match trial(&store, Isolation::Process, None) {
         Ok(started) => checks.extend(walls(&started).into_iter().chain([users()])),
-        Err(error) => return checks.into_iter().chain([Check::failed("sandbox", error)]).collect(),
+        Err(error) => {
+            let status = if chosen.is_light() { Status::Limited } else { Status::Failed };
+            checks.push(Check { status, ..Check::failed("sandbox", error) });
+            return checks
+                .into_iter()
+                .chain(LIGHT.map(|tier| other_tier(&store, tier, None, tier == chosen)))
+                .collect();
+        }
     }
     checks.extend(
-        [Isolation::Gvisor, Isolation::Microvm].map(|tier| stronger(&store, tier, accel, tier == chosen)),
+        [Isolation::Gvisor, Isolation::Microvm]
+            .into_iter()
+            .chain(LIGHT)
+            .map(|tier| other_tier(&store, tier, accel, tier == chosen)),
     );
     checks
 }
 
 /// One that the settings do not choose is no failure.
-fn stronger(store: &Store, tier: Isolation, accel: Option<VmAccel>, is_chosen: bool) -> Check {
+fn other_tier(store: &Store, tier: Isolation, accel: Option<VmAccel>, is_chosen: bool) -> Check {
     let began = std::time::Instant::now();
     match trial(store, tier, accel) {
         Ok(_) if tier == Isolation::Microvm && accel == Some(VmAccel::Emulated) => Check {
@@ -90,6 +105,12 @@ fn stronger(store: &Store, tier: Isolation, accel: Option<VmAccel>, is_chosen: b
             fix: Some("take vm-accel out of the settings".into()),
             ..Check::ok(tier.name(), "it runs emulated, which is slow, and no security boundary")
         },
+        Ok(started) if tier.is_light() && started.landlock == 0 => Check {
+            status: Status::Limited,
+            fix: Some("use Linux 5.19 or later, with `landlock` in the `lsm=` boot option".into()),
+            ..Check::ok(tier.name(), "a trial ran, with no Landlock behind its interpreter")
+        },
+        Ok(_) if tier.is_light() => Check::ok(tier.name(), "a trial ran"),
         Ok(_) => {
             let differences: Vec<_> = gabion_tiers::differences::of(tier).map(|(_, name)| name).collect();
             let took = began.elapsed().as_secs_f64();
@@ -140,7 +161,11 @@ fn trial(store: &Store, tier: Isolation, accel: Option<VmAccel>) -> Result<Start
     std::fs::create_dir(&project).cannot_on("make", &project)?;
     let tried = Config::plain(store, &project).and_then(|mut config| {
         (config.settings.isolation, config.settings.vm_accel) = (Some(tier), accel);
-        let command = ["sh", "-c", "mkdir a && mv a b && rmdir b"].map(Into::into).into();
+        let mut command = ["sh", "-c", "mkdir a && mv a b && rmdir b"].map(Into::into).into();
+        if tier == Isolation::Wasm {
+            std::fs::write(project.join("trial.wasm"), EMPTY_MODULE).cannot_on("write", &project)?;
+            command = vec!["trial.wasm".into()];
+        }
         let mut news = start(
             store,
             &Run {
@@ -171,7 +196,7 @@ fn trial(store: &Store, tier: Isolation, accel: Option<VmAccel>) -> Result<Start
             }
         }
     });
-    let _ = std::fs::remove_dir(&project);
+    let _ = std::fs::remove_dir_all(&project);
     tried
 }
 

@@ -25,6 +25,7 @@ pub mod why;
 pub use config::{Config, PROJECT_FILE, ProjectFile, Selection};
 pub use gabion_jail::sys::is_ignored as signal_is_ignored;
 pub use gabion_jail::{Settling, reach_own_files};
+pub use gabion_tiers::light::{asked as light_guest_asked_for, lacks};
 pub use gabion_tiers::machine::prepare_kernel;
 pub use gabion_tiers::process::fork_guest_if_asked;
 pub use limits::{Enforcement, Limit, Resource, allow_many_descriptors};

@@ -43,6 +43,8 @@ pub enum Enforcement {
     Priority,
     /// For memory without a cgroup, too.
     Machine,
+    /// In a light tier.
+    Guest,
 }
 
 impl Enforcement {
@@ -56,6 +58,7 @@ impl Enforcement {
             Self::Polling => "polling",
             Self::Priority => "low priority alone",
             Self::Machine => "the microVM's size",
+            Self::Guest => "the interpreter",
         }
     }
 
@@ -128,13 +131,15 @@ impl Limits {
         isolation: Isolation,
     ) -> Result<Vec<Limit>> {
         let fallbacks = [
-            if isolation == Isolation::Microvm {
-                (Enforcement::Machine, None)
-            } else {
-                (Enforcement::Polling, settings.memory)
+            match isolation {
+                Isolation::Microvm => (Enforcement::Machine, None),
+                Isolation::Wasm => (Enforcement::Guest, None),
+                // It has one process to measure, and nothing in it can hide its memory.
+                Isolation::Simulated => (Enforcement::Supervisor, None),
+                _ => (Enforcement::Polling, settings.memory),
             },
             (Enforcement::Priority, settings.cpus),
-            (Enforcement::Rlimit, None),
+            (if isolation.is_light() { Enforcement::Guest } else { Enforcement::Rlimit }, None),
         ];
         let limit = |resource, enforcement| Limit { resource, value: self.show(resource), enforcement };
         let mut limits = Vec::new();

@@ -163,6 +163,7 @@ fn sweep(store: &Store, force: bool, sandbox_age: Duration, cache_age: Duration)
     pruned.layers_removed = collect_own_layers(store)
         + collect_images(store, Sweep { loose: cache_age.min(DAY), cached: cache_age });
     gabion_tiers::machine::forget_unused(&store.path().join("machines"), cache_age);
+    gabion_tiers::light::forget_unused(store, cache_age);
     // A draft may be another process's work in progress.
     store.clean_cache(|name, age| match name {
         "housekept" => false,

@@ -89,7 +89,7 @@ impl Stored {
         restart: Restart,
         memory: Option<String>,
     ) -> Result<(Run, Started)> {
-        gabion_jail::reach_own_files(self.store.has_had_images())?;
+        config.reach_own_files(self.store.has_had_images())?;
         let keeps_base = restart.keeps_base(&self.record);
         let known = Ledger::load(self.subject())?.repositories(&self.record);
         let repositories = self.settle(&self.store.lease_layers()?, false)?;

@@ -8,7 +8,7 @@ use gabion_base::{Context, Error, Result, Time, text, tree};
 use gabion_image::Progress;
 use gabion_jail::Identity;
 use gabion_jail::mount_table::MountTable;
-use gabion_policy::{Isolation, WorkspaceMode};
+use gabion_policy::WorkspaceMode;
 use gabion_store::{
     Area, Base, Copies, Lease, Memory, Method, Part, Place, ProjectCopy, Record, Repository, Saved, Stack,
     Store,
@@ -167,9 +167,8 @@ impl Stored {
     fn save(&mut self, lease: &Lease, processes: Processes) -> Result<(Taken, Result<()>)> {
         let idle = self.stop_if_idle()?;
         self.hold_still()?;
-        let has_memory = self.hold.is_some()
-            && self.record.isolation != Isolation::Process
-            && processes != Processes::Dropped;
+        let has_memory =
+            self.hold.is_some() && self.record.isolation.has_own_kernel() && processes != Processes::Dropped;
         // First, since gVisor writes out what it has cached as it saves.
         let saved = match has_memory.then(|| self.save_memory(lease)).transpose() {
             Err(loss) if processes == Processes::Kept => Err(loss.at("cannot save its processes")),

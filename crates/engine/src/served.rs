@@ -112,6 +112,9 @@ impl Config {
     pub(crate) fn add_service(&mut self, store: &Store) {
         let Some(service) = &self.launch.service else { return };
         self.additions.is_served = true;
+        if self.isolation().is_light() {
+            self.home = crate::images::furnish::HOME.into();
+        }
         for (key, (id, place)) in service.owner.iter().cycle().zip(&service.volumes) {
             let path = store.volume_path(key, id);
             self.additions.of_step.extend(path.exists().then(|| (path, place.0.clone(), Access::ReadWrite)));

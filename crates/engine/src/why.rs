@@ -106,7 +106,8 @@ pub fn path(store: &Store, config: &Config, path: &Path) -> Result<PathVerdict> 
     let current = std::env::current_dir().cannot("find the current directory")?;
     let path = Anchors { base: &current, home: &config.home }.resolve(path);
     let (identity, mounts) = (Identity::for_caller()?, MountTable::read()?);
-    gabion_jail::reach_own_files(false)?;
+    let identity = if config.isolation().is_light() { config.identity()? } else { identity };
+    config.reach_own_files(false)?;
     // What the host shares is the same whatever is in the image, so none is pulled.
     let image = config.settings.image.as_ref().map(|_| Base::default());
     let request = gabion_tiers::view::Request {

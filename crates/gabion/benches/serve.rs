@@ -1,40 +1,21 @@
 //! What a sandbox costs through `gabion serve`, beside runc in one run.
 #![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 
-#[allow(dead_code)]
-#[path = "../tests/support/client.rs"]
-mod client;
 mod support;
 
 use std::fs;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
-use std::process::Child;
 use std::time::{Duration, Instant};
 
-use client::{Client, Reply, Sandbox};
-use serde_json::{Value, json};
+use serde_json::json;
+use support::client::{Reply, Sandbox};
 use support::*;
 
 const CROWD: usize = 1000;
 const GIB: u64 = 1 << 30;
 
-struct Server<'a> {
-    bench: &'a Bench,
-    process: Child,
-    api: Client,
-}
-
-impl<'a> Server<'a> {
-    fn start(bench: &'a Bench) -> Self {
-        let command = |words| bench.command(bench.scratch.path(), words);
-        let process = command("serve --listen 127.0.0.1:0").spawn().unwrap();
-        let said = command("env --json").env("XDG_CACHE_HOME", bench.scratch.path()).output().unwrap();
-        let variables: Value = serde_json::from_slice(&said.stdout).unwrap();
-        let [url, key] = ["E2B_API_URL", "E2B_API_KEY"].map(|name| variables[name].as_str().unwrap());
-        Self { bench, process, api: Client::new(url.trim_start_matches("http://")).with("X-API-Key", key) }
-    }
-
+impl Server<'_> {
     /// With the time until the first output of its first command, which is run as the SDKs do.
     fn create(&self) -> (Duration, Sandbox) {
         let began = Instant::now();
@@ -65,13 +46,6 @@ impl<'a> Server<'a> {
     }
 }
 
-impl Drop for Server<'_> {
-    fn drop(&mut self) {
-        let _ = self.process.kill().and_then(|()| self.process.wait());
-        run(&mut self.bench.command(self.bench.scratch.path(), "keys rm --force default"));
-    }
-}
-
 /// A process that has ended has none.
 fn kib(path: impl AsRef<Path>, field: &str) -> u64 {
     let text = fs::read_to_string(path)
@@ -88,7 +62,8 @@ fn median(mut samples: Vec<Duration>) -> Duration {
 }
 
 fn start(bench: &Bench) {
-    let (server, mut runc, mut samples) = (Server::start(bench), bench.runc(), [Vec::new(), Vec::new()]);
+    let (server, mut runc, mut samples) =
+        (Server::start(bench, "process"), bench.runc(), [Vec::new(), Vec::new()]);
     for _ in 0..ROUNDS {
         samples[0].extend((0..=20).map(|_| run(&mut runc)).skip(1));
         samples[1].extend((0..=20).map(|_| server.create_and_kill()).skip(1));
@@ -97,7 +72,7 @@ fn start(bench: &Bench) {
 }
 
 fn crowd(bench: &Bench) {
-    let server = Server::start(bench);
+    let server = Server::start(bench, "process");
     let next = || {
         std::thread::sleep(Duration::from_secs(3));
         median((0..101).map(|_| server.create_and_kill()).collect())
@@ -122,7 +97,7 @@ fn crowd(bench: &Bench) {
 }
 
 fn transfer(bench: &Bench) {
-    let server = Server::start(bench);
+    let server = Server::start(bench, "process");
     let (sandbox, peak) = (server.create().1, || server.sum("status", "VmHWM:"));
     println!(
         "\nAn upload and a download: their speeds, and the sum of the peak memory of all of Gabion's processes"

@@ -4,6 +4,7 @@ mod arguments;
 mod ask;
 mod attach;
 mod commands;
+mod light;
 mod pager;
 mod progress;
 mod say;
@@ -17,6 +18,7 @@ const FAILED: u8 = 125;
 
 fn main() -> ExitCode {
     gabion_engine::fork_guest_if_asked();
+    light::run_guest_if_asked();
     let arguments = match arguments::Arguments::try_parse() {
         Ok(arguments) => arguments,
         Err(error) => {

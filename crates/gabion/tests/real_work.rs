@@ -35,9 +35,13 @@ fn cargo_builds_this_repository() {
     let source =
         std::env::var("GABION_TEST_SOURCE").unwrap_or(concat!(env!("CARGO_MANIFEST_DIR"), "/../..").into());
     world.host(&format!("cd {source}; cp -r Cargo.toml Cargo.lock .gitignore crates $OLDPWD")).ok();
-    installs_only_with(&world, "@cargo", "cargo build --locked --quiet; target/debug/gabion --version")
-        .says(concat!("gabion ", env!("CARGO_PKG_VERSION")))
-        .says(" ignored");
+    installs_only_with(
+        &world,
+        "@cargo",
+        "cargo build --locked --quiet -p gabion --no-default-features; target/debug/gabion --version",
+    )
+    .says(concat!("gabion ", env!("CARGO_PKG_VERSION")))
+    .says(" ignored");
     assert!(!world.has("target") && !world.has("~/.cargo"));
 }
 

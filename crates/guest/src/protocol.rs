@@ -247,4 +247,11 @@ pub enum FromGuest {
     Question(SocketAddr, #[serde(with = "serde_bytes")] Vec<u8>),
     Census(Census),
     Saved(Result<(), Error>),
+    /// Like `Connect`, from a guest that needs no address for a name.
+    Dial {
+        id: u64,
+        pid: u32,
+        host: String,
+        port: u16,
+    },
 }

@@ -112,10 +112,7 @@ impl Identity {
     /// Called inside, where capabilities survive the change because the process is not uid 0 there.
     pub(crate) fn assume(&self) -> io::Result<()> {
         if self.remapped.is_some() || self.users() == Users::Many {
-            let (uid, gid) = (Uid::from_raw(self.inside.uid), Gid::from_raw(self.inside.gid));
-            rustix::thread::set_thread_groups(&[])?;
-            rustix::thread::set_thread_res_gid(gid, gid, gid)?;
-            rustix::thread::set_thread_res_uid(uid, uid, uid)?;
+            take_ids(self.inside)?;
         }
         Ok(())
     }
@@ -142,6 +139,13 @@ impl Identity {
         })?;
         std::fs::File::open(format!("/proc/{process}/ns/user")).map(OwnedFd::from)
     }
+}
+
+pub(crate) fn take_ids(ids: Ids) -> io::Result<()> {
+    let (uid, gid) = (Uid::from_raw(ids.uid), Gid::from_raw(ids.gid));
+    rustix::thread::set_thread_groups(&[])?;
+    rustix::thread::set_thread_res_gid(gid, gid, gid)?;
+    Ok(rustix::thread::set_thread_res_uid(uid, uid, uid)?)
 }
 
 /// Makes PID 1 of a jail uid 0, as runsc has to be, in a network namespace that this uid owns. With one id, that takes
@@ -215,8 +219,7 @@ pub(crate) fn no_user_namespace(cause: io::Error) -> Error {
             "AppArmor restricts them; run: echo {profile} | sudo tee {file} && sudo apparmor_parser -r {file}"
         )
     } else if status.contains("Seccomp:\t2") {
-        "a seccomp filter forbids them, as in a container or another sandbox; run Gabion outside it"
-            .to_owned()
+        "a seccomp filter forbids them, as in a container or another sandbox; run Gabion outside it, or use --isolation wasm or simulated, which need none".to_owned()
     } else {
         "check that this is not a chroot, and the limits in /proc/sys/user".to_owned()
     };

@@ -1,6 +1,7 @@
 //! The two halves of a launch. The child is forked before there is a plan, so that the kernel makes its
 //! namespaces while the parent plans, and so that nothing the planner reads is in the child's memory.
 
+use std::ffi::OsStr;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
@@ -12,7 +13,7 @@ use gabion_base::channel::Channel;
 use gabion_base::{Context, Error, Result};
 use rustix::fs::CWD;
 use rustix::mount::MountAttrFlags;
-use rustix::process::{self, Pid, PidfdFlags, Resource, Rlimit, Signal, WaitOptions};
+use rustix::process::{self, Pid, PidfdFlags, Resource, Rlimit, Signal, WaitId, WaitIdOptions, WaitOptions};
 use rustix::thread::{self, UnshareFlags};
 use serde::{Deserialize, Serialize};
 
@@ -29,7 +30,7 @@ const FORKER: &str = "gabion-guest-forker";
 const MAX_FRAME_FROM_INSIDE: usize = 2 << 20;
 
 #[derive(Serialize, Deserialize)]
-enum Step<P> {
+pub(crate) enum Step<P> {
     /// Its maps are written.
     Identify(Identity),
     Begin(Vec<Entry>),
@@ -97,7 +98,21 @@ impl Jail {
         }
     }
 
-    /// The other half of that. It prints PID 1's id, or an error's number below zero.
+    /// Starts a process for [`crate::bare`], from a new run of this program with these arguments.
+    pub fn spawn_bare(identity: Identity, arguments: [&OsStr; 2]) -> Result<Self> {
+        let (outer, inner) = UnixStream::pair().cannot("make a socket pair")?;
+        let mut guest = Command::new("/proc/self/exe");
+        let child = guest
+            .arg0(crate::bare::NAME)
+            .args(arguments)
+            .env_clear()
+            .current_dir("/")
+            .stdin(OwnedFd::from(inner))
+            .spawn();
+        Self::adopt(Pid::from_child(&child.cannot("start the guest")?), outer, identity)
+    }
+
+    /// The other half of [`Self::spawn_afresh`]. It prints PID 1's id, or an error's number below zero.
     pub fn fork_if_asked(main: fn(Channel, Result<Walls>) -> i32) {
         if std::env::args_os().next().is_none_or(|name| name != FORKER) {
             return;
@@ -125,7 +140,9 @@ impl Jail {
             idmaps: Vec::new(),
             children: vec![pid],
         };
-        identity.write_maps(pid).map_err(identity::no_user_namespace)?;
+        if identity.kernel != Kernel::None {
+            identity.write_maps(pid).map_err(identity::no_user_namespace)?;
+        }
         let _ = jail.channel.send(&Step::<&Plan>::Identify(identity));
         Ok(jail)
     }
@@ -142,7 +159,7 @@ impl Jail {
     /// Has the child complete its filesystem. A failure inside is reported by `main`, over the channel.
     pub fn build(&mut self, plan: &Plan) -> Result<()> {
         let _ = self.channel.send(&Step::Build(plan));
-        if self.identity.remapped.is_some() {
+        if self.identity.remapped.is_some() && self.identity.kernel != Kernel::None {
             for source in &plan.sources {
                 let tree = filesystem::copy_of(CWD, &source.path, MountAttrFlags::MOUNT_ATTR_NOSUID);
                 let tree = tree.cannot_on("mount", &source.path)?;
@@ -187,6 +204,19 @@ impl Jail {
         let _ = process::pidfd_send_signal(&self.process, Signal::KILL);
     }
 
+    /// For a jail that is one process. True once it stands still.
+    pub fn hold_still(&self) -> bool {
+        let stopped = WaitIdOptions::STOPPED | WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
+        let wait = || process::waitid(WaitId::PidFd(self.process.as_fd()), stopped);
+        process::pidfd_send_signal(&self.process, Signal::STOP)
+            .and_then(|()| rustix::io::retry_on_intr(wait))
+            .is_ok()
+    }
+
+    pub fn let_go(&self) {
+        let _ = process::pidfd_send_signal(&self.process, Signal::CONT);
+    }
+
     /// Returns once nothing runs inside.
     pub fn end(&mut self) {
         self.kill();
@@ -221,7 +251,6 @@ fn build(channel: &mut Channel) -> Result<Walls> {
     filesystem::detach_from_host().cannot("make the sandbox's mounts private")?;
     let resolver = network::set_up().cannot("set up the sandbox's network")?;
 
-    let out_of_order = || Error::new("the launch steps came out of order");
     let Step::Identify(identity) = next_step(channel)? else { return Err(out_of_order()) };
     // runsc makes namespaces and mounts, which Landlock would forbid, and then confines itself.
     let runs_gvisor = identity.kernel == Kernel::Gvisor;
@@ -251,10 +280,7 @@ fn build(channel: &mut Channel) -> Result<Walls> {
     let Step::Seal { cgroups, process_limit } = next_step(channel)? else {
         return Err(out_of_order());
     };
-    for _ in 0..cgroups {
-        // A thread that moves itself skips the lock that makes other moves wait for an RCU grace period.
-        channel.descriptor().and_then(|tasks| Ok(rustix::io::write(tasks, b"0")?)).cannot("join a cgroup")?;
-    }
+    join_cgroups(channel, cgroups)?;
     sys::unshare(UnshareFlags::NEWCGROUP).cannot("make a cgroup namespace")?;
     // Another kernel has that limit inside, and keeps its memory in files.
     set_limits(if identity.kernel == Kernel::Host { plan.largest_file } else { u64::MAX }, process_limit)?;
@@ -274,7 +300,17 @@ pub fn set_limits(largest_file: u64, processes: Option<u64>) -> Result<()> {
         .cannot("set resource limits")
 }
 
-fn next_step(channel: &mut Channel) -> Result<Step<Plan>> {
+pub(crate) fn join_cgroups(channel: &mut Channel, count: usize) -> Result<()> {
+    // A thread that moves itself skips the lock that makes other moves wait for an RCU grace period.
+    let mut join = || channel.descriptor().and_then(|tasks| Ok(rustix::io::write(tasks, b"0").map(drop)?));
+    (0..count).try_for_each(|_| join()).cannot("join a cgroup")
+}
+
+pub(crate) fn out_of_order() -> Error {
+    Error::new("the launch steps came out of order")
+}
+
+pub(crate) fn next_step(channel: &mut Channel) -> Result<Step<Plan>> {
     channel.receive().cannot("receive the plan")?.ok_or_else(|| Error::new("the supervisor has gone"))
 }
 

@@ -1,6 +1,7 @@
-//! Builds the walls that the kernel enforces, from a plain-data [`Plan`]. Synchronous, and the only crate
-//! with `unsafe`, all of it in [`sys`].
+//! Builds the walls that the kernel enforces, from a plain-data [`Plan`]. Synchronous, with all of its
+//! `unsafe` in [`sys`].
 
+pub mod bare;
 pub mod cgroup;
 mod filesystem;
 mod identity;

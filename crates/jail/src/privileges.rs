@@ -37,6 +37,8 @@ pub enum Kernel {
     Host,
     Gvisor,
     Vm,
+    /// It makes none.
+    None,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -66,7 +68,7 @@ pub(crate) fn bound(kept: CapabilitySet) -> io::Result<()> {
     Ok(())
 }
 
-fn hold(effective: CapabilitySet, permitted: CapabilitySet) -> io::Result<()> {
+pub(crate) fn hold(effective: CapabilitySet, permitted: CapabilitySet) -> io::Result<()> {
     Ok(thread::set_capabilities(
         None,
         CapabilitySets { effective, permitted, inheritable: CapabilitySet::empty() },

@@ -79,6 +79,10 @@ pub fn forget_unused(shelf: &Path, idle: Duration) {
     ["boot-", "guest-", "draft-"].into_iter().for_each(|kind| forget(shelf, kind, 0, idle.max(IN_USE)));
 }
 
+pub fn forget_all(shelf: &Path, idle: Duration) {
+    forget(shelf, "", 0, idle);
+}
+
 fn forget(shelf: &Path, kind: &str, kept: usize, idle: Duration) {
     let Ok(shelf) = tree::open_root(shelf) else { return };
     let names = tree::entries(&shelf).unwrap_or_default().into_iter().map(|(name, _)| name);

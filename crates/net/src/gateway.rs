@@ -234,8 +234,19 @@ impl Gateway {
             None if ip.is_unspecified() => IpAddr::from(Ipv4Addr::LOCALHOST).into(),
             None => ip.into(),
         };
-        let mut outbound = Outbound::new(self.shared.clone(), id, pid, host, port);
-        let is_dns = SocketAddr::new(ip, port) == self.resolver;
+        self.open(
+            Outbound::new(self.shared.clone(), id, pid, host, port),
+            SocketAddr::new(ip, port) == self.resolver,
+            blocking,
+        )
+    }
+
+    /// The same, to a host by its name.
+    pub fn dial(&mut self, id: u64, pid: u32, host: Host, port: u16) -> Result<()> {
+        self.open(Outbound::new(self.shared.clone(), id, pid, host, port), false, true)
+    }
+
+    fn open(&mut self, mut outbound: Outbound, is_dns: bool, blocking: bool) -> Result<()> {
         if !is_dns && !outbound.is_allowed() {
             return Ok(());
         }

@@ -23,13 +23,20 @@ pub(crate) fn one_of<T: Copy>(value: &str, kind: &str, choices: &[(&str, T)]) ->
 pub enum Isolation {
     #[default]
     Process,
+    Simulated,
+    Wasm,
     Gvisor,
     Microvm,
 }
 
 impl Isolation {
-    const ALL: [(&str, Self); 3] =
-        [("process", Self::Process), ("gvisor", Self::Gvisor), ("microvm", Self::Microvm)];
+    const ALL: [(&str, Self); 5] = [
+        ("process", Self::Process),
+        ("simulated", Self::Simulated),
+        ("wasm", Self::Wasm),
+        ("gvisor", Self::Gvisor),
+        ("microvm", Self::Microvm),
+    ];
 
     pub fn parse(value: &str) -> Result<Self> {
         one_of(value, "an isolation tier of this version", &Self::ALL)
@@ -37,6 +44,15 @@ impl Isolation {
 
     pub fn name(self) -> &'static str {
         Self::ALL[self as usize].0
+    }
+
+    /// It runs no program of Linux.
+    pub fn is_light(self) -> bool {
+        matches!(self, Self::Simulated | Self::Wasm)
+    }
+
+    pub fn has_own_kernel(self) -> bool {
+        matches!(self, Self::Gvisor | Self::Microvm)
     }
 }
 

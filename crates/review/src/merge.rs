@@ -178,9 +178,12 @@ fn is_born_later(sides: &Sides, change: &Change) -> bool {
 fn is_copy_of_hosts(sides: &Sides, change: &Change) -> bool {
     let check = || -> Option<bool> {
         let ((layer, path), (area, _)) = (sides.own(change).ok()?, sides.area(&change.path).ok()?);
-        let is_copied_up =
-            rustix::fs::fgetxattr(tree::open_file(layer, path).ok()?, gabion_store::ORIGIN, &mut [0_u8; 0])
-                .is_ok();
+        let is_copied_up = rustix::fs::fgetxattr(
+            tree::open_file(layer, path).ok()?,
+            gabion_base::whiteout::ORIGIN,
+            &mut [0_u8; 0],
+        )
+        .is_ok();
         Some(is_copied_up && area.descend(path.parent()?).ok()?.count(path.file_name()?) == 1)
     };
     check().unwrap_or(false)

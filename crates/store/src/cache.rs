@@ -40,7 +40,16 @@ impl Store {
 
     /// The kernel for microVMs, their saved boots, and the copies of this program that other kernels start.
     pub fn machines(&self) -> Result<PathBuf> {
-        let path = self.root.join("machines");
+        self.made_directory("machines")
+    }
+
+    /// The runtimes of the wasm tier, and compiled code.
+    pub fn wasm(&self) -> Result<PathBuf> {
+        self.made_directory("wasm")
+    }
+
+    fn made_directory(&self, name: &str) -> Result<PathBuf> {
+        let path = self.root.join(name);
         std::fs::create_dir_all(&path)
             .cannot_on("make", &path)
             .and_then(|()| path.canonicalize().cannot_on("use", &path))

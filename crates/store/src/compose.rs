@@ -7,12 +7,13 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use gabion_base::entry::{self, Slot};
+use gabion_base::whiteout::{OPAQUE, ORIGIN};
 use gabion_base::{Time, tree};
 use rustix::fs::{self, AtFlags, FileType, Mode, Stat, XattrFlags};
 use serde::{Deserialize, Serialize};
 
 use crate::record::Place;
-use crate::stack::{OPAQUE, ORIGIN, Stack};
+use crate::stack::Stack;
 
 /// Where a layer has the copy of each file of a running sandbox, by that file's inode and change time.
 #[derive(Default, Serialize, Deserialize)]

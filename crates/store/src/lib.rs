@@ -38,7 +38,7 @@ pub use record::{
 pub use rooted::Rooted;
 pub use sandbox::{Busy, MEMORY, Sandbox};
 pub use service::{AtDeadline, Header, Piece, Service};
-pub use stack::{ORIGIN, Stack};
+pub use stack::Stack;
 
 const FORMAT: &str = "2\n";
 /// It lacks some directories, and its records are upgraded as they are read.

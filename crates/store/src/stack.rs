@@ -5,14 +5,9 @@ use std::ffi::{OsStr, OsString};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
-use gabion_base::tree;
+use gabion_base::{tree, whiteout};
 use rustix::fs::{self, FileType, Stat};
 use rustix::io::{Errno, Result};
-
-pub(crate) const OPAQUE: &str = "user.overlay.opaque";
-
-/// An overlay marks what it has copied up with this.
-pub const ORIGIN: &str = "user.overlay.origin";
 
 pub struct Stack {
     /// The directory in each layer that has it, topmost first, with that layer's position.
@@ -48,7 +43,11 @@ impl Stack {
                 _ => Err(errno),
             })?;
             for (name, file_type) in entries {
-                found.entry(name).or_insert((file_type, *level));
+                let stands_in = file_type == FileType::Socket
+                    && tree::stat_entry(directory, &name).is_ok_and(|stat| whiteout::is_one(&stat));
+                found
+                    .entry(name)
+                    .or_insert((if stands_in { FileType::CharacterDevice } else { file_type }, *level));
             }
         }
         Ok(found)
@@ -58,7 +57,11 @@ impl Stack {
     pub fn find(&self, name: &OsStr) -> Option<(Stat, usize)> {
         let stat =
             |(level, directory): &(usize, OwnedFd)| Some((tree::stat_entry(directory, name).ok()?, *level));
-        self.levels.iter().find_map(stat)
+        let (mut stat, level) = self.levels.iter().find_map(stat)?;
+        if whiteout::is_one(&stat) {
+            stat.st_mode = FileType::CharacterDevice.as_raw_mode();
+        }
+        Some((stat, level))
     }
 
     /// How many layers have that name.
@@ -79,8 +82,7 @@ impl Stack {
                 Err(Errno::NOTDIR | Errno::LOOP) => return Ok(Self { levels, opaque: true }),
                 opened => opened?,
             };
-            let mut mark = [0; 1];
-            let is_opaque = fs::fgetxattr(&directory, OPAQUE, &mut mark) == Ok(1) && mark == *b"y";
+            let is_opaque = whiteout::is_opaque(&directory);
             levels.push((*level, directory));
             if is_opaque {
                 return Ok(Self { levels, opaque: true });

@@ -2,6 +2,7 @@
 //! sandbox sees, whichever tier shows it.
 
 pub mod differences;
+pub mod light;
 pub mod machine;
 pub mod process;
 pub mod view;

@@ -16,6 +16,7 @@ use gabion_policy::{Isolation, VmAccel};
 use gabion_store::{Scratch, Store};
 use serde::{Deserialize, Serialize};
 
+pub(crate) use gabion_machine::program::forget_all;
 pub use gabion_machine::program::forget_unused;
 pub use gabion_machine::vm::kernel::prepare as prepare_kernel;
 
@@ -33,6 +34,7 @@ const FOR_VMM: u64 = 384 * MIB;
 pub fn kernel_of(isolation: Isolation) -> Kernel {
     match isolation {
         Isolation::Process => Kernel::Host,
+        Isolation::Simulated | Isolation::Wasm => Kernel::None,
         Isolation::Gvisor => Kernel::Gvisor,
         Isolation::Microvm => Kernel::Vm,
     }
@@ -120,7 +122,7 @@ impl Machine {
     /// `None` for the host's kernel. A tier that is missing is an error, and never a reason to use a weaker one.
     pub fn find(asked: Asked<'_>) -> Result<Option<Self>> {
         let Asked { store, project, identity, accel, limits, largest_file, saving, saved } = asked;
-        if identity.kernel == Kernel::Host {
+        if matches!(identity.kernel, Kernel::Host | Kernel::None) {
             return Ok(None);
         }
         let (shelf, is_emulated) = (store.machines()?, accel == VmAccel::Emulated);

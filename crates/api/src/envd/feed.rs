@@ -74,7 +74,7 @@ fn ending(entry: &Entry, summary: Summary, has_terminal: bool) -> Vec<Bytes> {
     {
         return vec![rpc::last_frame(Err(&rpc::timed_out()))];
     }
-    if summary.error.is_some() && summary.signal.is_none() && summary.code > 128 {
+    if summary.error.is_some() && summary.signal.is_none() && summary.code == 128 + nix::libc::SIGKILL as u8 {
         return vec![rpc::last_frame(Err(&Failure::gone()))];
     }
     let name = |signal: u8| {
@@ -87,7 +87,7 @@ fn ending(entry: &Entry, summary: Summary, has_terminal: bool) -> Vec<Bytes> {
     };
     let reasons = summary
         .error
-        .map(|error| error.message)
+        .map(|error| error.fix.into_iter().fold(error.message, |message, fix| format!("{message} ({fix})")))
         .into_iter()
         .chain(summary.limits_hit.into_iter().map(|(_, message)| message));
     let error =

@@ -98,6 +98,7 @@ fn refusal(error: gabion_base::Error) -> Failure {
             Failure::unauthenticated(message)
         }
         message if message.starts_with("cannot enter") => Failure::invalid(message),
+        message if message.contains(" tier has no ") => Failure::invalid(message),
         message if message.contains("commands already") || message.contains("clients") => {
             Failure::too_many(message)
         }

@@ -141,8 +141,11 @@ pub(super) fn order(
     Ok(Order { name: id.to_owned(), flags, service: Service { notes, ..service.clone() } })
 }
 
-fn errand(mut order: Order, source: &Source) -> Errand {
+fn errand(server: &Server, mut order: Order, source: &Source) -> Errand {
     match source {
+        Source::Image(name) if server.ceiling.is_light() && name == templates::BASE_IMAGE => {
+            Errand::Create(order, None)
+        }
         Source::Snapshot(name) => Errand::Create(order, Some(name.clone())),
         Source::Image(name) => {
             order.flags.push(flag(Flag::Image, name));
@@ -231,7 +234,7 @@ pub async fn create(call: &Call, usual_timeout: u64) -> Outcome<Reply> {
     notes.network.check_ports(server).and_then(|()| super::network::apply(call, &notes, &mut service))?;
     let (_turn, entry) = server.index.reserve(server, &call.key, call.attempt.clone())?;
     let order = order(server, &entry.id, &service, &mut notes, &[])?;
-    let started = server.keeper.run(errand(order, source)).await.map(drop);
+    let started = server.keeper.run(errand(server, order, source)).await.map(drop);
     let credentials = welcome(call, &entry, started).await?;
     server.builds.note_spawn(&call.key, &template.id);
     Ok(Reply::created(credentials))
@@ -300,7 +303,10 @@ pub async fn rehearse(server: &Server, build: &templates::Build, has_soft_limits
         ..Service::default()
     };
     let mut notes = Notes { size: build.size, start: build.start.clone(), ..Notes::default() };
-    server.keeper.run(errand(order(server, &id, &service, &mut notes, &[])?, build.source()?)).await?;
+    server
+        .keeper
+        .run(errand(server, order(server, &id, &service, &mut notes, &[])?, build.source()?))
+        .await?;
     let stored = gabion_engine::sandboxes::Stored::open(&server.store, &id)?;
     let log = server.store.log_path(&stored.record.id, &id);
     let entry = Entry::new(id.clone(), String::new(), Time::now(), None);

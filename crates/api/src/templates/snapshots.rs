@@ -2,7 +2,6 @@
 
 use gabion_base::Time;
 use gabion_engine::Processes;
-use gabion_policy::Isolation;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -26,7 +25,7 @@ pub async fn take(call: &Call, id: &str) -> Outcome<Reply> {
     }
     let (server, Asked { name, memory }) = (&call.server, call.json()?);
     let (_turn, served) = Served::for_change(call, id).await?;
-    if memory == Some(true) && served.stored.record.isolation == Isolation::Process {
+    if memory == Some(true) && !served.stored.record.isolation.has_own_kernel() {
         return Err(Failure::unsupported(
             "snapshots of memory in the process tier; they hold the sandbox's files",
         ));

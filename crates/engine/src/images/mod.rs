@@ -214,7 +214,7 @@ impl Config {
                 self.runtime = Images::open(store, progress, 0)?.image(manifest)?.configuration.config;
             }
         } else if let Some(name) = &self.settings.image {
-            self.check_workspace()?;
+            self.check_workspace().and_then(|()| self.check_tier())?;
             let library = Library::open(store, &self.settings, progress)?;
             let mounts = self.settings.mounts.iter().map(|mount| mount.access);
             let reaches_host =

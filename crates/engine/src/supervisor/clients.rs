@@ -221,6 +221,11 @@ impl Running<'_> {
                 (own, Census { memory, processes, tasks, .. }) if self.machine.is_some() => {
                     Usage { memory, processes, tasks, ..own }
                 }
+                (own, _) if self.is_light() => {
+                    let running =
+                        self.sessions.values().filter(|session| session.is_running()).count() as u64;
+                    Usage { processes: running, tasks: running, ..own }
+                }
                 (own, _) => own,
             },
             allow: self.rules.allow.clone(),

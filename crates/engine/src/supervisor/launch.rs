@@ -16,8 +16,9 @@ use gabion_jail::mount_table::MountTable;
 use gabion_jail::{Identity, Jail, Kernel, network, sys};
 use gabion_net::{Addresses, Authority, Gateway, Keys, Published, Roots};
 use gabion_policy::paths::{Anchors, below};
-use gabion_policy::{Access, NetworkPolicy, Settings, WorkspaceMode};
+use gabion_policy::{Access, Isolation, NetworkPolicy, Settings, WorkspaceMode};
 use gabion_store::{Sandbox, Store};
+use gabion_tiers::light;
 use gabion_tiers::machine::{self, Machine};
 use gabion_tiers::process::{self, Layout, Own, Sizes};
 use gabion_tiers::view::{self, Cover, Reason, Request, Sentry, View};
@@ -45,14 +46,19 @@ pub(super) fn launch<'a>(store: &'a Store, run: &'a Run, client: &Channel) -> Re
     if run.is_lasting() { rustix::process::setsid().map(drop) } else { rustix::process::setpgid(None, None) }
         .cannot("start a process group")?;
     sys::restore_default_action(nix::libc::SIGCHLD);
-    let identity = Identity { kernel: machine::kernel_of(run.config.isolation()), ..run.config.identity()? };
-    gabion_jail::reach_own_files(false)?;
+    let identity = run.config.identity()?;
+    run.config.reach_own_files(false)?;
     let (config, service) = (&run.config, run.config.launch.service.as_ref());
     let has_secrets = config.has_carried
         || !(config.secrets.is_empty()
             && config.agents.is_empty()
             && service.is_none_or(|service| service.headers.is_empty()));
-    let jail = process::spawn(identity, has_secrets)?;
+    let tier = config.isolation();
+    let jail = if tier.is_light() {
+        light::spawn(identity, tier, store)
+    } else {
+        process::spawn(identity, has_secrets)
+    }?;
     if has_secrets || service.is_some() {
         // A core file would hold them. One byte makes the kernel skip a handler too.
         let _ = rustix::process::setrlimit(
@@ -120,12 +126,19 @@ impl<'a> Launcher<'a> {
         let tasks = limits.pids + 1 + u64::from(run.stdio.terminal.is_some());
         let wanted = cgroup::Limits { memory: limits.memory, cpus: limits.cpus, tasks };
         let (mut machine, remembered) = self.machine(&sandbox, wanted, limits.disk)?;
-        let wanted = machine.as_ref().map_or(wanted, Machine::outer_limits);
+        let tier = config.isolation();
+        let wanted = if tier.is_light() {
+            light::outer_limits(tier, wanted)
+        } else {
+            machine.as_ref().map_or(wanted, Machine::outer_limits)
+        };
         let mounts = MountTable::read()?;
         let (policy, expansions) = presets::network_policy(store, config)?;
         let authority = policy.needs_authority().then(|| Authority::new(&sandbox.name)).transpose()?;
+        let for_wasm = (tier == Isolation::Wasm).then(|| config.additions_for_wasm(store)).transpose()?;
         let request = Request {
             past: run.past.for_view(),
+            additions: for_wasm.as_ref().unwrap_or(&config.additions),
             authority: authority.as_ref().map(Authority::certificate),
             ..config.view_request(&sandbox.name, identity, store, &mounts)
         };
@@ -197,6 +210,19 @@ impl<'a> Launcher<'a> {
             wait_for_file_clock(created);
         }
         let template = self.job(&mut view);
+        if tier.is_light() {
+            let trusted =
+                [view.roots.0.clone(), request.authority.map(view::pem).unwrap_or_default()].concat();
+            let (name, user, usual) = (sandbox.name.clone(), view.user.clone(), template.clone());
+            let _ = jail.channel.post(&light::Brief {
+                name,
+                user,
+                usual,
+                memory: limits.memory,
+                most_commands: limits.pids,
+                trusted,
+            });
+        }
         let first = (!run.is_lasting()).then(|| template.clone());
         // If the guest has failed, its reason is waiting on the channel.
         let _ = jail.channel.post(&ToGuest::Begin { first, host_ports: policy.loopback_ports() });
@@ -224,8 +250,8 @@ impl<'a> Launcher<'a> {
         gateway.publish(ports.into_iter().flatten().collect())?;
         let live_paths = live.iter().map(|(path, _)| path.as_path());
         let mut watch = Watch::new(limits, settings, cgroup.clone(), sandbox.path(), live_paths, created)?;
-        if machine.is_some() {
-            watch.watch_machine(wanted, if identity.kernel == Kernel::Vm { &members } else { &[] })?;
+        if tier != Isolation::Process {
+            watch.watch_machine(wanted, if identity.kernel == Kernel::Gvisor { &[] } else { &members })?;
         }
         if let Past::Own { record: last, .. } = &run.past {
             record.is_over_disk =
@@ -298,7 +324,12 @@ impl<'a> Launcher<'a> {
         })?;
         match (&machine, &remembered) {
             (Some(machine), Some(remembered)) => machine.check(&remembered.conditions)?,
-            (None, Some(_)) => return Err(Error::new("the process tier cannot take them over")),
+            (None, Some(_)) => {
+                return Err(Error::new(format!(
+                    "the {} tier cannot take them over",
+                    config.isolation().name()
+                )));
+            }
             _ => {}
         }
         Ok((machine, remembered))

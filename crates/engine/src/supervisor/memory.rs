@@ -5,6 +5,7 @@ use std::path::Path;
 use gabion_base::{Context, Error, Result};
 use gabion_guest::protocol::{Census, ToGuest};
 use gabion_jail::cgroup::Controller;
+use gabion_policy::Isolation;
 use gabion_tiers::machine::Conditions;
 use serde::{Deserialize, Serialize};
 
@@ -81,10 +82,11 @@ impl Running<'_> {
     }
 
     pub fn hear_census(&mut self, census: Census) {
-        if self.machine.is_none() {
+        if self.record.isolation == Isolation::Process {
             return;
         }
-        self.census = census;
+        // A light tier's process outlives the command that ran out.
+        self.census = if self.is_light() { Census::default() } else { census };
         if census.ran_out_of_memory {
             self.hit(Resource::Memory, false);
         }
@@ -105,7 +107,7 @@ impl Running<'_> {
 
     /// Whether nothing runs but the guest.
     pub fn is_empty(&self) -> bool {
-        if self.machine.is_some() {
+        if self.record.isolation != Isolation::Process {
             // A job is said to be spent a moment after its end, and the census comes with that.
             !self.sessions.values().any(if self.census.processes == 0 {
                 Session::is_running

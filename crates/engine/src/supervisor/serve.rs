@@ -218,6 +218,16 @@ impl Running<'_> {
     pub fn tell_guest(&mut self, message: &ToGuest) {
         // A guest that has gone shows as the end of its channel.
         let _ = self.jail.channel.post(message);
+        match message {
+            // Nothing in a light tier can see a signal, or undo one.
+            ToGuest::Pause if self.is_light() => self.hear_paused(self.jail.hold_still()),
+            ToGuest::Resume | ToGuest::Terminate if self.is_light() => self.jail.let_go(),
+            _ => {}
+        }
+    }
+
+    pub fn is_light(&self) -> bool {
+        self.record.isolation.is_light()
     }
 
     /// False when the guest has gone.
@@ -239,6 +249,7 @@ impl Running<'_> {
     }
 
     fn handle(&mut self, message: FromGuest) -> Result<()> {
+        let of_kernel = if self.is_light() { 0 } else { 3 };
         let channel = &mut self.jail.channel;
         let mut descriptors = |count: u8| {
             (0..count)
@@ -248,7 +259,8 @@ impl Running<'_> {
         };
         match message {
             FromGuest::Ready { version: VERSION, enforced, overlays } if !self.observed.is_ready => {
-                let mut given = descriptors(u8::try_from(overlays.len() + 3).unwrap_or(u8::MAX))?.into_iter();
+                let mut given =
+                    descriptors(u8::try_from(overlays.len() + of_kernel).unwrap_or(u8::MAX))?.into_iter();
                 self.resolver = given.next().map(UdpSocket::from);
                 self.watch.show_processes(given.next());
                 (self.shared_memory, self.overlays) = (given.next(), given.zip(overlays).collect());
@@ -305,6 +317,11 @@ impl Running<'_> {
             FromGuest::Paused(is_still) => self.hear_paused(is_still),
             FromGuest::Connect { id, pid, address, blocking } => {
                 self.gateway.connect(id, pid, address, blocking)?
+            }
+            FromGuest::Dial { id, pid, host, port } => {
+                let host = gabion_policy::Host::parse(&host)
+                    .map_err(|_| Error::new("the guest does not keep to the protocol"))?;
+                self.gateway.dial(id, pid, host, port)?
             }
             FromGuest::Connected { id, succeeded } => {
                 self.gateway.deliver(id, descriptors(succeeded.into())?)

@@ -42,7 +42,7 @@ impl Running<'_> {
             && !self.record.paused
             && !has_commands
             && self.is_empty()
-            && if self.machine.is_some() {
+            && if self.record.isolation != gabion_policy::Isolation::Process {
                 !self.census.has_shared_memory
             } else {
                 self.shared_memory.as_ref().is_some_and(is_empty)
@@ -69,6 +69,9 @@ impl Running<'_> {
             .as_deref()
             .filter(|_| config.image.is_none())
             .map_or(Ok(()), |user| check_user(&self.user, user))?;
+        if self.is_light() && task.stdio.terminal.is_some() {
+            return Err(gabion_tiers::light::lacks(self.record.isolation, "terminals"));
+        }
         let words = if let Work::Program(words) = &task.work { &words[..] } else { &[] };
         config.check_for_secrets("the command line", words.iter().chain(&task.environment))?;
         let exposed = self.sentry.exposed(self.store, &config.settings);

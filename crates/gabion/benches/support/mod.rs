@@ -1,11 +1,17 @@
 //! What the benchmarks share. `docs/performance.md` describes the method.
 // Each benchmark uses a part of this.
-#![allow(dead_code)]
+#![allow(dead_code, unused_imports, clippy::panic)]
+
+#[path = "../../tests/support/client.rs"]
+pub mod client;
+mod server;
 
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
+
+pub use server::Server;
 
 pub const ROUNDS: usize = 15;
 /// What a sandbox needs to be of any use.
@@ -136,12 +142,20 @@ pub fn run(command: &mut Command) -> Duration {
 
 /// The commands take turns, each with `repeats` runs back to back. So each pays for the clean-up that it
 /// leaves to the background, and all meet the same noise.
-pub fn medians<const N: usize>(mut commands: [Command; N], repeats: usize) -> [Duration; N] {
+pub fn medians<const N: usize>(commands: [Command; N], repeats: usize) -> [Duration; N] {
+    let mut calls = commands.map(|mut command| move || run(&mut command));
+    medians_of(calls.each_mut().map(|call| call as &mut dyn FnMut() -> Duration), repeats)
+}
+
+pub fn medians_of<const N: usize>(
+    mut calls: [&mut dyn FnMut() -> Duration; N],
+    repeats: usize,
+) -> [Duration; N] {
     let mut samples: [Vec<Duration>; N] = std::array::from_fn(|_| Vec::new());
     for _ in 0..ROUNDS {
-        for (command, samples) in commands.iter_mut().zip(&mut samples) {
-            run(command);
-            samples.extend((0..repeats).map(|_| run(command)));
+        for (call, samples) in calls.iter_mut().zip(&mut samples) {
+            call();
+            samples.extend((0..repeats).map(|_| call()));
         }
     }
     samples.map(|mut samples| *samples.select_nth_unstable(ROUNDS * repeats / 2).1)
@@ -151,7 +165,7 @@ pub fn table<const N: usize>(title: &str, names: [&str; N], medians: [Duration; 
     println!("\n{title}: the median, and its ratio to {}", names[0]);
     for (name, median) in names.iter().zip(medians) {
         println!(
-            "  {name:22} {:7.2} ms  {:5.2}",
+            "  {name:22} {:8.3} ms  {:5.2}",
             median.as_secs_f64() * 1000.0,
             median.div_duration_f64(medians[0])
         );

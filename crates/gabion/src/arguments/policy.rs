@@ -13,8 +13,8 @@ pub struct Policy {
     /// Set a variable, or pass on its current value [default: a clean environment]
     #[arg(short, long, value_name = "NAME[=VALUE]")]
     env: Vec<String>,
-    /// The kind of walls: the host's kernel, gVisor's, or a microVM's [default: process]
-    #[arg(long, value_name = "TIER", value_parser = ["process", "gvisor", "microvm"])]
+    /// The kind of walls: the host's kernel, gVisor's, a microVM's, or none at all for WebAssembly or a simulated shell [default: process]
+    #[arg(long, value_name = "TIER", value_parser = ["process", "gvisor", "microvm", "wasm", "simulated"])]
     isolation: Option<String>,
     /// What runs a microVM. Emulation is for tests: it is slow, and no security boundary [default: kvm]
     #[arg(long, value_name = "HOW", value_parser = ["kvm", "emulated"])]

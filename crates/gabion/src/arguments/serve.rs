@@ -23,8 +23,8 @@ pub struct Serve {
     /// Its key
     #[arg(long, value_name = "FILE", requires = "tls_cert", value_hint = ValueHint::FilePath)]
     pub tls_key: Option<PathBuf>,
-    /// The kind of walls: the host's kernel, gVisor's, or a microVM's [default: process]
-    #[arg(long, value_name = "TIER", value_parser = ["process", "gvisor", "microvm"])]
+    /// The kind of walls: the host's kernel, gVisor's, a microVM's, or none at all for WebAssembly or a simulated shell [default: process]
+    #[arg(long, value_name = "TIER", value_parser = ["process", "gvisor", "microvm", "wasm", "simulated"])]
     isolation: Option<String>,
     /// What runs a microVM. Emulation is for tests: it is slow, and no security boundary [default: kvm]
     #[arg(long, value_name = "HOW", value_parser = ["kvm", "emulated"])]
@@ -153,8 +153,8 @@ pub struct KeyQuotas {
 
 #[derive(Args)]
 pub struct Prepare {
-    /// The template that `run_code` needs, or the kernel of the microvm tier
-    #[arg(value_name = "WHAT", value_parser = ["code-interpreter", "microvm"])]
+    /// The template that `run_code` needs, the kernel of the microvm tier, or the wasm tier's python, its js, or both
+    #[arg(value_name = "WHAT", value_parser = ["code-interpreter", "microvm", "wasm", "python", "js"])]
     pub what: String,
     /// For microvm: this vmlinuz [default: the distribution's, through apt, or else the host's own]
     #[arg(long, value_name = "FILE", requires = "modules", conflicts_with_all = ["image", "allow"])]
@@ -162,6 +162,9 @@ pub struct Prepare {
     /// Its directory of modules, as it would be below /lib/modules
     #[arg(long, value_name = "DIR", requires = "kernel")]
     pub modules: Option<PathBuf>,
+    /// For python or js: its package, which has been downloaded already [default: through cargo or npm]
+    #[arg(long, value_name = "FILE")]
+    pub package: Option<PathBuf>,
     /// Build it on this image, which needs bash and Python 3.11 or later [default: the host's /usr]
     #[arg(long, value_name = "REF")]
     image: Option<String>,

@@ -71,8 +71,11 @@ pub struct Attachment {
 type End = (Summary, Option<Interrupt>);
 
 impl Attachment {
-    pub fn new() -> Result<Self> {
-        Ok(Self { terminal: Terminal::find().cannot("read the terminal's settings")?, is_resumed: false })
+    /// A light tier has no terminals, so there the user's own goes on editing lines.
+    pub fn new(tier: gabion_policy::Isolation) -> Result<Self> {
+        let terminal =
+            if tier.is_light() { None } else { Terminal::find().cannot("read the terminal's settings")? };
+        Ok(Self { terminal, is_resumed: false })
     }
 
     /// For a command that has pipes, whatever this process has.

@@ -8,8 +8,8 @@ use gabion_base::{Error, Result, text};
 use gabion_engine::sandboxes::Stored;
 use gabion_engine::{Started, Task};
 use gabion_guest::protocol::Work;
-use gabion_policy::Variable;
 use gabion_policy::units::parse_duration;
+use gabion_policy::{Isolation, Variable};
 use gabion_store::{Place, Store};
 
 use super::summary;
@@ -21,7 +21,16 @@ const START_SHELL: &str =
     r#"for shell in "$SHELL" bash sh; do command -v "$shell" > /dev/null && exec "$shell"; done"#;
 
 pub fn shell(store: &Store, arguments: arguments::Shell) -> Result<u8> {
-    let command = ["sh", "-c", START_SHELL].map(OsString::from).into();
+    let words: &[&str] = match Stored::open(store, &arguments.name)?.record.isolation {
+        Isolation::Wasm => {
+            return Err(Error::new("the wasm tier has no shell")
+                .fix(format!("run one command: gabion exec {} -- python FILE", arguments.name)));
+        }
+        Isolation::Simulated if rustix::termios::isatty(rustix::stdio::stdin()) => &["bash", "-i"],
+        Isolation::Simulated => &["bash"],
+        _ => &["sh", "-c", START_SHELL],
+    };
+    let command = words.iter().map(OsString::from).collect();
     let arguments::Shell { name, options } = arguments;
     exec(store, arguments::Exec { name, command, detach: false, tty: false, interactive: false, options })
 }
@@ -36,7 +45,12 @@ pub fn exec(store: &Store, arguments: arguments::Exec) -> Result<u8> {
         let value = value.map(OsString::from).or_else(|| std::env::var_os(&name));
         Ok(value.map(|value| [name.into(), "=".into(), value].into_iter().collect::<OsString>()))
     };
-    let attachment = if arguments.detach { Attachment::without_terminal() } else { Attachment::new()? };
+    let mut stored = Stored::open(store, &arguments.name)?;
+    let attachment = if arguments.detach {
+        Attachment::without_terminal()
+    } else {
+        Attachment::new(stored.record.isolation)?
+    };
     let stdio = attachment.stdio_for_exec(arguments.tty, arguments.detach);
     let names = own_terminal.iter().filter(|_| stdio.terminal.is_some()).chain(&options.env);
     let environment = names.filter_map(|text| assign(text).transpose()).collect::<Result<_>>()?;
@@ -53,7 +67,7 @@ pub fn exec(store: &Store, arguments: arguments::Exec) -> Result<u8> {
         is_detached: arguments.detach,
     };
 
-    let (channel, started) = Stored::open(store, &arguments.name)?.run(task, summary::warn)?;
+    let (channel, started) = stored.run(task, summary::warn)?;
     summary::warn_stale(&started, options.quiet);
     if let Some(agent) = agent.filter(|agent| !started.agents.contains(agent) && !options.quiet) {
         say::lines([
@@ -87,7 +101,11 @@ pub fn attach(store: &Store, arguments: &arguments::Attach) -> Result<u8> {
             false => format!("it has {}", known.join(", ")),
         })
     })?;
-    let attachment = if command.has_terminal { Attachment::new()? } else { Attachment::without_terminal() };
+    let attachment = if command.has_terminal {
+        Attachment::new(stored.record.isolation)?
+    } else {
+        Attachment::without_terminal()
+    };
     let (channel, started) = stored.attach(command.id)?;
     if command.has_terminal && ask::is_possible() {
         say::line(format!("attached to command {}; Ctrl-P and then Ctrl-Q leaves it running", command.id));

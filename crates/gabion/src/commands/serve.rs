@@ -61,10 +61,19 @@ pub fn prepare(store: &Store, mut arguments: arguments::Prepare) -> Result<()> {
         (Teller { is_quiet: arguments.quiet }, arguments.kernel.take().zip(arguments.modules.take()));
     let misplaced =
         |flag: &str, what: &str| Err(Error::new(format!("--{flag} is not for {what}")).fix("leave it out"));
-    if arguments.what == "microvm" {
-        if let Some((key, _)) = arguments.flags().first() {
-            return misplaced(key.name(), "microvm");
+    let (what, package) = (arguments.what.clone(), arguments.package.take());
+    let flags = arguments.flags();
+    match what.as_str() {
+        "wasm" | "microvm" | "code-interpreter" if package.is_some() => return misplaced("package", &what),
+        "wasm" | "python" | "js" | "code-interpreter" if kernel.is_some() => {
+            return misplaced("kernel", &what);
         }
+        "code-interpreter" => {}
+        _ if let Some((key, _)) = flags.first() => return misplaced(key.name(), &what),
+        "microvm" => {}
+        _ => return crate::light::prepare(store, &what, package.as_deref(), &|note| teller.note(note)),
+    }
+    if what == "microvm" {
         let release = gabion_engine::prepare_kernel(
             &store.machines()?,
             kernel,
@@ -76,11 +85,9 @@ pub fn prepare(store: &Store, mut arguments: arguments::Prepare) -> Result<()> {
         ));
         return Ok(());
     }
-    if kernel.is_some() {
-        return misplaced("kernel", &arguments.what);
-    }
+
     gabion_engine::allow_many_descriptors();
-    gabion_api::prepare_interpreter(store, &arguments.flags(), &teller)?;
+    gabion_api::prepare_interpreter(store, &flags, &teller)?;
     teller.note("the template code-interpreter-v1 is ready, also for a server that is running");
     Ok(())
 }

@@ -47,6 +47,9 @@ pub static TIER: LazyLock<String> =
 /// A `machines` directory with a kernel in it, which all tests share, and so its saved boots too.
 static MACHINES: LazyLock<Option<PathBuf>> =
     LazyLock::new(|| std::env::var_os("GABION_TEST_MACHINES").map(PathBuf::from));
+/// The same for a `wasm` directory with its runtimes.
+static RUNTIMES: LazyLock<Option<PathBuf>> =
+    LazyLock::new(|| std::env::var_os("GABION_TEST_WASM").map(PathBuf::from));
 const SETTINGS: &str = "~/.config/gabion/config.toml";
 
 /// The flags that give an image the toolchain and the cache that some tests make.
@@ -169,6 +172,8 @@ pub struct World {
     pub project: PathBuf,
     pub state: PathBuf,
     pub environment: Vec<(String, String)>,
+    /// Its commands may make no namespace.
+    pub is_contained: bool,
 }
 
 impl World {
@@ -182,6 +187,7 @@ impl World {
             home,
             root,
             environment: Vec::new(),
+            is_contained: *TIER == "simulated",
         };
         fs::create_dir_all(&world.project).unwrap();
         fs::create_dir(world.home.join("bin")).unwrap();
@@ -191,7 +197,7 @@ impl World {
             "~/.gitconfig",
             "[user]\n\tname = Test\n\temail = test@example.test\n[init]\n\tdefaultBranch = main\n",
         );
-        (is_in_image() || has_own_kernel()).then(|| world.write(SETTINGS, ""));
+        (is_in_image() || *TIER != "process").then(|| world.write(SETTINGS, ""));
         world
     }
 
@@ -214,7 +220,7 @@ impl World {
     pub fn write(&self, path: &str, content: impl AsRef<[u8]>) {
         fs::create_dir_all(self.path(path).parent().unwrap()).unwrap();
         let image = if path == SETTINGS && is_in_image() { "\nimage = 'localhost:1/suite'\n" } else { "" };
-        let tier = (path == SETTINGS && has_own_kernel())
+        let tier = (path == SETTINGS && *TIER != "process")
             .then(|| format!("\nisolation = '{}'\nvm-accel = 'emulated'\n", *TIER));
         fs::write(
             self.path(path),
@@ -238,14 +244,17 @@ impl World {
     }
 
     pub fn command(&self, program: impl AsRef<Path>) -> Command {
-        for (shared, name) in [(&*IMAGES, "images"), (&*MACHINES, "machines")] {
+        for (shared, name) in [(&*IMAGES, "images"), (&*MACHINES, "machines"), (&*RUNTIMES, "wasm")] {
             if let Some(shared) = shared.as_ref().filter(|_| !self.state.join(name).exists()) {
                 fs::create_dir_all(&self.state)
                     .and_then(|()| std::os::unix::fs::symlink(shared, self.state.join(name)))
                     .unwrap();
             }
         }
-        let mut command = Command::new(program.as_ref());
+        let mut command = Command::new(if self.is_contained { &PROBE } else { program.as_ref() });
+        if self.is_contained {
+            command.arg("contained").arg(program.as_ref());
+        }
         command
             .env_clear()
             .current_dir(&self.project)

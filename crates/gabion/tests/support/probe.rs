@@ -40,6 +40,9 @@ fn attempt(arguments: &[&str]) -> io::Result<()> {
         ["without", call, program, ref rest @ ..] => {
             forbid(number(call)).and_then(|()| Err(Command::new(program).args(rest).exec()))
         }
+        ["contained", program, ref rest @ ..] => {
+            contain().and_then(|()| Err(Command::new(program).args(rest).exec()))
+        }
         ["apart", ref rest @ ..] => std::thread::scope(|scope| scope.spawn(|| apart(rest)).join().unwrap()),
         ["rename", from, to] => std::fs::rename(from, to),
         ["talk", address, ref words @ ..] => talk(address, words),
@@ -139,15 +142,34 @@ fn raw(call: usize, arguments: &[&str]) -> io::Result<()> {
     }
 }
 
+fn instruction(code: u64, if_not: u64, value: u64) -> u64 {
+    code | if_not << 24 | value << 32
+}
+
+fn failing(call: u64, errno: u64) -> [u64; 2] {
+    [instruction(0x15, 1, call), instruction(6, 0, 0x5_0000 | errno)]
+}
+
 /// Makes one system call look missing from here on.
 fn forbid(call: usize) -> io::Result<()> {
-    let instruction = |code: u64, if_not: u64, value: u64| code | if_not << 24 | value << 32;
-    let program = [
-        instruction(0x20, 0, 0),
-        instruction(0x15, 1, call as u64),
-        instruction(6, 0, 0x5_0026),
-        instruction(6, 0, 0x7fff_0000),
+    filter(&failing(call as u64, 38))
+}
+
+/// As in a stock Docker container on x86-64: no `unshare`, `setns`, `mount` or `clone3`, and no namespace from `clone`.
+fn contain() -> io::Result<()> {
+    let refused = [failing(272, 1), failing(308, 1), failing(165, 1), failing(435, 38)].concat();
+    let of_clone = [
+        instruction(0x15, 3, 56),
+        instruction(0x20, 0, 16),
+        instruction(0x45, 1, 0x7e02_0000),
+        instruction(6, 0, 0x5_0001),
     ];
+    filter(&[&refused[..], &of_clone].concat())
+}
+
+/// `checks` start with the call's number loaded. What they let pass is allowed.
+fn filter(checks: &[u64]) -> io::Result<()> {
+    let program = [&[instruction(0x20, 0, 0)], checks, &[instruction(6, 0, 0x7fff_0000)]].concat();
     let header = [program.len(), program.as_ptr() as usize];
     // SAFETY: no new privileges, and then a filter whose header and program outlive the call.
     let failed = unsafe {

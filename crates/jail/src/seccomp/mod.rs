@@ -1,6 +1,7 @@
 //! The system call wall: an allow-list for everything inside. The workload's also hands a few of its
 //! calls to PID 1 before they run.
 
+mod bare;
 mod bpf;
 mod notify;
 mod rules;
@@ -22,4 +23,9 @@ pub fn restrict_unaudited(confinement: Confinement) -> io::Result<()> {
         rules::sparing_first(rules::allow_list()),
         confinement,
     )))
+}
+
+/// For the processes of [`crate::bare`].
+pub(crate) fn restrict_bare(may_fork: bool) -> io::Result<()> {
+    crate::sys::install_filter(&bpf::compile(&bare::allow_list(may_fork)))
 }

@@ -92,7 +92,7 @@ const FORBIDDEN: &[c_long] = &[
     SYS_bpf, SYS_perf_event_open, SYS_userfaultfd, SYS_open_by_handle_at, SYS_add_key, SYS_request_key, SYS_keyctl,
 ];
 
-const NAMESPACES: c_int =
+pub(super) const NAMESPACES: c_int =
     CLONE_NEWUSER | CLONE_NEWNS | CLONE_NEWPID | CLONE_NEWNET | CLONE_NEWIPC | CLONE_NEWUTS | CLONE_NEWCGROUP;
 
 /// Requests that type into a terminal, load a line discipline, or take disk space without `fallocate`.

@@ -53,7 +53,7 @@ impl Roots {
         Ok(Arc::new(builder.with_no_client_auth()))
     }
 
-    pub(crate) async fn connect(
+    pub async fn connect(
         &self,
         host: &Host,
         protocols: Vec<Vec<u8>>,

@@ -45,7 +45,7 @@ impl Layout {
                     Content::Bind { from, is_directory: share.is_directory, writable: false },
                 )
             });
-        let devices = DEVICES.map(|device| (device.into(), Content::Device));
+        let devices = DEVICES.map(|device| (PathBuf::from(device), Content::Device));
         let links = DEVICE_LINKS.map(|(link, target)| (link.into(), Content::Symlink(target.into())));
         let kernels = [
             ("/dev/pts", Content::Terminals),
@@ -60,6 +60,7 @@ impl Layout {
                 .chain(links)
                 .chain(kernels.map(|(path, content)| (path.into(), content)))
                 .collect(),
+            Kernel::None => devices.into_iter().filter(|(path, _)| path != Path::new("/dev/tty")).collect(),
             // Another kernel mounts its own on these directories.
             _ => [gabion_machine::gvisor::GUEST, "/proc/.keep", "/sys/.keep"]
                 .map(|path| (path.into(), Content::File(Vec::new())))
@@ -440,7 +441,9 @@ impl<'a> Builder<'a> {
             store: self.request.store,
             owner: self.request.identity.remapped,
             survey: self.view.surveys.get(base),
-            may_store: !is_within(self.request.store.path(), base),
+            // With no kernel to mount it, one in memory costs little.
+            may_store: self.request.identity.kernel != Kernel::None
+                && !is_within(self.request.store.path(), base),
         };
         let stored = masker.apply(top, shares.iter().flat_map(|share| self.covers_in(share)).collect())?;
         let mut places: Vec<Place> = stored

@@ -20,7 +20,7 @@ const LINK_DEPTH: usize = 4;
 const MOST_ENTRIES: usize = 4096;
 
 /// Paths inside start as `HOME` has it.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Additions {
     /// `-e` overrides these.
     pub variables: Vec<(String, String)>,

@@ -158,6 +158,12 @@ fn stores_of(java: PathBuf) -> [PathBuf; 2] {
 }
 
 pub(super) fn add(view: &mut View, request: &Request<'_>) {
+    if request.is_light() {
+        // Its guest can open none of them later.
+        let in_directories =
+            directories(view).into_iter().flat_map(|directory| directory.read_dir()).flatten().flatten();
+        return view.roots.0 = in_files(&in_directories.map(|entry| entry.path()).collect::<Vec<_>>());
+    }
     let Some(authority) = request.authority else { return share_with_image(view, request.store) };
     view.roots = (in_files(&view.named_certificates), directories(view));
     if let Some(inside) = &mut view.image {

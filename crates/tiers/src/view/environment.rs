@@ -54,7 +54,10 @@ pub(super) fn build(request: &Request<'_>, view: &View) -> Vec<OsString> {
     set("PATH", DEFAULT_PATH.into());
     let is_users = !request.additions.is_step && !request.additions.is_served;
     let suits = |name: &str| {
-        view.image.is_none() || MIRRORS.contains(&name) || (PASSED_TO_IMAGE.contains(&name) && is_users)
+        let has_host_tools = view.image.is_none() && !request.is_light();
+        has_host_tools
+            || (MIRRORS.contains(&name) && !request.is_light())
+            || (PASSED_TO_IMAGE.contains(&name) && is_users)
     };
     kept_variables().filter(|(name, _)| suits(name)).for_each(|(name, value)| drop(set(name, value)));
     if view.outer.as_ref().is_some_and(|(root, _)| root != request.workspace) {
@@ -70,7 +73,31 @@ pub(super) fn build(request: &Request<'_>, view: &View) -> Vec<OsString> {
         set("LOGNAME", user.into());
     }
     set("GABION_SANDBOX", request.name.into());
+    if !request.is_light() {
+        add_for_tools(request, view, &mut set);
+    }
+    let placeholders = &request.additions.placeholders;
+    placeholders.iter().for_each(|(name, placeholder)| drop(set(name, placeholder.into())));
+    for variable in request
+        .settings
+        .env
+        .iter()
+        .filter(|variable| placeholders.iter().all(|(name, _)| *name != variable.name))
+    {
+        let value = variable.value.clone().map(OsString::from).or_else(|| std::env::var_os(&variable.name));
+        value.and_then(|value| set(&variable.name, value));
+    }
+    variables
+        .into_iter()
+        .map(|(name, value)| [name.into(), "=".into(), value].into_iter().collect())
+        .collect()
+}
 
+fn add_for_tools(
+    request: &Request<'_>,
+    view: &View,
+    set: &mut impl FnMut(&str, OsString) -> Option<OsString>,
+) {
     let of_image = |name: &str| {
         let mut own = view.image.iter().flat_map(|inside| &inside.base.environment);
         own.find_map(|entry| entry.strip_prefix(name)?.strip_prefix('='))
@@ -110,20 +137,4 @@ pub(super) fn build(request: &Request<'_>, view: &View) -> Vec<OsString> {
         set(&format!("GIT_CONFIG_KEY_{index}"), key.into());
         set(&format!("GIT_CONFIG_VALUE_{index}"), value.into());
     }
-
-    let placeholders = &request.additions.placeholders;
-    placeholders.iter().for_each(|(name, placeholder)| drop(set(name, placeholder.into())));
-    for variable in request
-        .settings
-        .env
-        .iter()
-        .filter(|variable| placeholders.iter().all(|(name, _)| *name != variable.name))
-    {
-        let value = variable.value.clone().map(OsString::from).or_else(|| std::env::var_os(&variable.name));
-        value.and_then(|value| set(&variable.name, value));
-    }
-    variables
-        .into_iter()
-        .map(|(name, value)| [name.into(), "=".into(), value].into_iter().collect())
-        .collect()
 }

@@ -64,6 +64,13 @@ pub struct Request<'a> {
     pub authority: Option<&'a [u8]>,
 }
 
+impl Request<'_> {
+    /// It has none of the host's programs, and so needs nothing that they do.
+    fn is_light(&self) -> bool {
+        self.identity.kernel == gabion_jail::Kernel::None
+    }
+}
+
 /// What a sandbox brings from an earlier life, or from a snapshot.
 #[derive(Clone, Copy, Default)]
 pub struct Past<'a> {
@@ -177,7 +184,7 @@ impl View {
         }
         if let Some(base) = request.image {
             image::add(&mut view, request, base, &links)?;
-        } else {
+        } else if !request.is_light() {
             tools::add(&mut view, &links);
             dotfiles::add(&mut view, request, &links);
         }

@@ -31,6 +31,9 @@ const CERTIFICATES: [(&str, &[&str]); 2] = [
 const PROCESSORS: &str = "/sys/devices/system/cpu";
 
 pub(super) fn add(view: &mut View, request: &Request<'_>) {
+    if request.is_light() {
+        return view.user = if request.additions.is_served { "user".to_owned() } else { user_name() };
+    }
     add_if_present(view, PROCESSORS.into());
     match request.image {
         Some(base) if base.has_host_tools => add_programs(view),

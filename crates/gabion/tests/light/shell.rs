@@ -1,0 +1,126 @@
+//! What only the simulated tier has.
+
+use crate::SHELL;
+use crate::support::*;
+
+/// One a line, with `⏎` for a newline. They are model-written, as an agent's would be.
+const SNIPPETS: &str = include_str!("snippets.txt");
+
+#[rustfmt::skip]
+const PROJECT: [(&str, &str); 14] = [
+    ("README.md", "# Shop\n\nA small shop.  \nLicense: MIT\nTODO: more\n"),
+    ("package.json", "{\n  \"name\": \"shop\",\n  \"version\": \"1.2.3\",\n  \"scripts\": {\"test\": \"jest\", \"build\": \"tsc -p .\"},\n  \"dependencies\": {\"zod\": \"^3\", \"express\": \"^4\"}\n}\n"),
+    ("config.ini", "# settings\nhost = shop.test\n\nport = 8080\nreport = no\n"),
+    ("run.sh", "#!/bin/bash\necho \"$# arguments: $*\"\n"),
+    ("src/app.py", "import os\nfrom util import old_name\n\n\ndef load(path):\n    # TODO: cache what has been read\n    with open(path) as file:\n        return old_name(file.read())\n"),
+    ("src/util.py", "def old_name(text):\n\n    return text.strip()  # FIXME: unicode\n"),
+    ("src/index.js", "// TODO\nexport const a = 1\n"),
+    ("src/lib/deep.rs", "fn main() {}\n"),
+    ("docs/guide.md", "TODO: write\n"),
+    ("docs/api.md", "# API\n"),
+    ("docs/old/empty", ""),
+    ("data/users.csv", "id,name,mail,age\n1,ada,ada@shop.test,36\n2,bob,bob@mail.test,101\n3,cy,cy@shop.test,7\n"),
+    ("data/words.txt", "pear\napple\npear\nplum\napple\npear\n"),
+    ("logs/app.log", "2026-01-01 10:00 INFO start 12ms\n2026-01-01 10:01 ERROR failed 340ms\n2026-01-02 09:00 INFO retry 7ms\n"),
+];
+
+#[test]
+fn snippets_do_what_they_do_in_bash() {
+    let manual = include_str!("../../../../docs/light.md");
+    let mut different = Vec::new();
+    for snippet in SNIPPETS.lines() {
+        let [real, simulated] = [false, true].map(|is_simulated| {
+            let (world, script) = (SHELL.world(), snippet.replace('⏎', "\n"));
+            PROJECT.iter().for_each(|(path, content)| world.write(path, content));
+            let mut command = world.command(if is_simulated { &GABION } else { std::path::Path::new("env") });
+            let outcome = output(
+                command
+                    .args(is_simulated.then_some(["run", "-q", "--"]).iter().flatten())
+                    .args(["bash", "-c", &script]),
+            );
+            (is_simulated && !world.sandboxes().is_empty()).then(|| world.gabion("apply").ok());
+            (outcome.code, outcome.stdout, world.snapshot())
+        });
+        if real != simulated {
+            println!("{snippet}\n  bash: {real:?}\n  ours: {simulated:?}");
+            different.push(snippet);
+        }
+    }
+    assert_eq!(SNIPPETS.lines().count(), 100);
+    assert!(different.len() <= 10, "{different:#?}");
+    assert!(manual.contains(&format!("{} give the same", 100 - different.len())), "{different:#?}");
+}
+
+#[test]
+fn a_command_that_it_lacks_names_the_tier_that_has_it() {
+    let world = SHELL.world();
+    world.gabion("run -- python3 -V").exits(127).says("--isolation wasm");
+    world
+        .run("", "echo | cargo build")
+        .exits(127)
+        .says("cargo: command not found")
+        .says("--isolation process");
+    world.run("", "false; echo unreachable").exits(1).never_says("unreachable");
+    world.run("", "if true; then").exits(2).says("bash: ");
+    world.run("", "f() { f; }; f").exits(125).says("gave up");
+}
+
+#[test]
+fn state_lasts_between_commands_and_goes_with_a_fork() {
+    let world = SHELL.world();
+    world.host("mkdir sub other").ok();
+    world.create("box", "");
+    world
+        .exec(
+            "box",
+            "cd sub; export A=\"it's\"; B=2; list=(x 'y z'); declare -A map=([k]=v); greet() { echo hi $1; }",
+        )
+        .ok();
+    let show = "basename $PWD; env | grep ^A=; echo $B ${list[1]} ${map[k]} ${C-none}; greet you";
+    let expected = "sub\nA=it's\n2 y z v none\nhi you\n";
+    assert_eq!(world.exec("box", show).ok(), expected);
+    // Those of one command do not last, and nor does its `-e`.
+    assert_eq!(
+        world
+            .host(
+                "$GABION exec -w other -e A=once -e C=once box -- sh -c 'false; echo $A $C $(basename $PWD)'"
+            )
+            .ok(),
+        "once once other\n"
+    );
+    world.gabion("fork box --name copy").ok();
+    assert_eq!([world.exec("box", show).ok(), world.exec("copy", show).ok()], [expected; 2]);
+    assert!(world.changes().is_empty());
+}
+
+#[test]
+fn input_is_waited_for_only_by_a_script_that_reads_it() {
+    let world = SHELL.world();
+    world.write("count.sh", "wc -l\n");
+    for script in [
+        "cat",
+        "grep -A 1 b",
+        "x=$(cat); echo \"$x\"",
+        "while read -r l; do echo $l; done",
+        "f() { sort; }; f",
+    ] {
+        assert_eq!(world.host(&format!("echo b | $GABION run -q -- sh -c '{script}'")).ok(), "b\n");
+    }
+    assert_eq!(
+        world
+            .host(
+                "echo b | $GABION run -q -- sh -c 'sh count.sh'; echo 'echo piped' | $GABION run -q -- bash"
+            )
+            .ok(),
+        "1\npiped\n"
+    );
+    // Its input stays open.
+    let mut running =
+        world.start("", "ls | cat; grep wc count.sh; head -n 1 count.sh; wc -l < count.sh; echo end");
+    assert_eq!([(); 4].map(|()| running.line()).concat(), "wc -l\nwc -l\n1\nend\n");
+
+    world.create("box", "");
+    let typed =
+        r"printf 'a=1\nif true; then\necho $a\nfi\nexit 3\necho late\n' | $GABION exec box -- bash -i";
+    assert_eq!(world.host(typed).exits(3).says("box$ > > ").stdout, "1\n");
+}

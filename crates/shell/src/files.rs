@@ -1,0 +1,122 @@
+//! The sandbox's files, as the shell asks for them.
+
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use bashkit::{DirEntry, FileSystem, FileSystemExt, FileType, Metadata, Result, async_trait};
+use gabion_base::Time;
+use gabion_light::Process;
+use gabion_light::files::{About, Handle, Last, OFlags};
+use rustix::io::Errno;
+
+/// The shell reads a file whole, so this is all that it gets of `/dev/zero`.
+const OF_ENDLESS: u64 = 1 << 20;
+
+pub struct Files(pub Arc<Process>);
+
+impl Files {
+    fn with<T>(&self, act: impl FnOnce(&gabion_light::files::Files) -> rustix::io::Result<T>) -> Result<T> {
+        self.0.check().map_err(|_| bashkit::Error::Cancelled)?;
+        self.0.note(act(self.0.files())).map_err(|errno| {
+            // The shell prints it, and real tools leave the number out.
+            let error = io::Error::from(errno);
+            io::Error::new(error.kind(), error.to_string().split(" (os error").next().unwrap_or_default())
+                .into()
+        })
+    }
+}
+
+fn metadata(about: About) -> Metadata {
+    let time = |time: Time| SystemTime::UNIX_EPOCH + Duration::from_nanos(time.0.max(0) as u64);
+    let file_type = match about.kind {
+        rustix::fs::FileType::Directory => FileType::Directory,
+        rustix::fs::FileType::Symlink => FileType::Symlink,
+        _ => FileType::File,
+    };
+    Metadata {
+        file_type,
+        size: about.size,
+        mode: about.mode,
+        modified: time(about.modified),
+        created: time(about.changed),
+    }
+}
+
+impl FileSystemExt for Files {}
+
+#[async_trait]
+impl FileSystem for Files {
+    async fn read_file(&self, path: &Path) -> Result<Vec<u8>> {
+        self.with(|files| {
+            let file = files.open(path, OFlags::RDONLY)?;
+            file.read_all(if matches!(file, Handle::Device(..)) {
+                OF_ENDLESS
+            } else {
+                self.0.sandbox.brief.memory
+            })
+        })
+    }
+
+    async fn write_file(&self, path: &Path, content: &[u8]) -> Result<()> {
+        self.with(|files| files.write(path, content))
+    }
+
+    async fn append_file(&self, path: &Path, content: &[u8]) -> Result<()> {
+        self.with(|files| files.append(path, content))
+    }
+
+    async fn mkdir(&self, path: &Path, recursive: bool) -> Result<()> {
+        self.with(|files| if recursive { files.make_directories(path) } else { files.make_directory(path) })
+    }
+
+    async fn remove(&self, path: &Path, recursive: bool) -> Result<()> {
+        self.with(|files| match if recursive { files.remove_all(path) } else { files.remove_file(path) } {
+            Err(Errno::ISDIR) => files.remove_directory(path),
+            removed => removed,
+        })
+    }
+
+    /// The shell follows links itself.
+    async fn stat(&self, path: &Path) -> Result<Metadata> {
+        self.with(|files| files.about(path, Last::Itself).map(metadata))
+    }
+
+    async fn read_dir(&self, path: &Path) -> Result<Vec<DirEntry>> {
+        let entry = |(name, about): (std::ffi::OsString, About)| DirEntry {
+            name: name.to_string_lossy().into_owned(),
+            metadata: metadata(about),
+        };
+        self.with(|files| Ok(files.list(path)?.into_iter().map(entry).collect()))
+    }
+
+    async fn exists(&self, path: &Path) -> Result<bool> {
+        self.with(|files| Ok(files.about(path, Last::Itself).is_ok()))
+    }
+
+    async fn rename(&self, from: &Path, to: &Path) -> Result<()> {
+        self.with(|files| files.move_anywhere(from, to))
+    }
+
+    async fn copy(&self, from: &Path, to: &Path) -> Result<()> {
+        self.with(|files| files.copy(from, to))
+    }
+
+    async fn symlink(&self, target: &Path, link: &Path) -> Result<()> {
+        self.with(|files| files.make_symlink(target, link))
+    }
+
+    async fn read_link(&self, path: &Path) -> Result<PathBuf> {
+        self.with(|files| files.link_target(path))
+    }
+
+    async fn chmod(&self, path: &Path, mode: u32) -> Result<()> {
+        self.with(|files| files.set_mode(path, mode))
+    }
+
+    async fn set_modified_time(&self, path: &Path, time: SystemTime) -> Result<()> {
+        let nanos = time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_nanos();
+        self.with(|files| files.set_modified(path, Last::Follow, Time(nanos.try_into().unwrap_or(i64::MAX))))
+    }
+}
