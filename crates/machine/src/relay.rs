@@ -129,7 +129,8 @@ pub fn main(mut host: Channel, walls: Walls) -> i32 {
                 unanswered_freezes: 0,
                 has_unheard: false,
             };
-            let outcome = relay.run(saved.held);
+            let outcome =
+                relay.run(saved.held).map_err(|error| explain(error, &relay.brief, relay.walls.is_some()));
             (relay.outlets.host, outcome)
         }
     };
@@ -139,6 +140,19 @@ pub fn main(mut host: Channel, walls: Walls) -> i32 {
     // The supervisor reads the limits' counters now.
     while let Ok(Some(_)) = host.receive::<ToGuest>() {}
     0
+}
+
+/// The end of a kernel comes with advice for one that never starts, which fits only a first start.
+fn explain(error: Error, brief: &Brief, is_starting: bool) -> Error {
+    match is_starting {
+        _ if !error.message.contains("has ended") => error,
+        true if !brief.resumes => error,
+        true if error.message.contains("no such file") => {
+            Error::new("a file that one of them had open is no longer in the project or a mount")
+        }
+        true => error.at("the saved memory is damaged, or does not fit this host"),
+        false => error.fix(format!("its changes are kept: gabion diff {}", brief.name)),
+    }
 }
 
 fn begin(host: &mut Channel, walls: &Walls) -> Result<(Brief, Started, Saved, TcpListener)> {
@@ -153,7 +167,8 @@ fn begin(host: &mut Channel, walls: &Walls) -> Result<(Brief, Started, Saved, Tc
     let started = match walls.hosts {
         Kernel::Vm => {
             let ends = [descriptor()?, descriptor()?, descriptor()?];
-            vm::start(&brief, walls.confinement, ends, state.as_mut().map(|state| state as &mut dyn Read))?
+            vm::start(&brief, walls.confinement, ends, state.as_mut().map(|state| state as &mut dyn Read))
+                .map_err(|error| explain(error, &brief, true))?
         }
         _ => gvisor::start(&brief, walls.confinement)?,
     };
@@ -231,19 +246,7 @@ impl Relay {
         self.conduits
             .serve(&readable, |id, flow| wire.post(&Down::Flow(id, flow)))
             .cannot("reach the guest")?;
-        if is_open { Ok(true) } else { Err(self.obituary()) }
-    }
-
-    fn obituary(&mut self) -> Error {
-        let ended = self.machine.obituary();
-        match self.phase {
-            Phase::Starting(_) if !self.brief.resumes => ended,
-            Phase::Starting(_) if ended.message.contains("no such file") => {
-                Error::new("a file that one of them had open is no longer in the project or a mount")
-            }
-            Phase::Starting(_) => ended.at("the saved memory is damaged, or does not fit this host"),
-            _ => ended.fix(format!("its changes are kept: gabion diff {}", self.brief.name)),
-        }
+        if is_open { Ok(true) } else { Err(self.machine.obituary()) }
     }
 
     fn keep_time(&mut self) -> Result<()> {

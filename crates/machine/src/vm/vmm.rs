@@ -25,9 +25,9 @@ pub struct Shape {
 }
 
 impl Shape {
-    /// With room for the kernel, its modules and its tables of pages.
+    /// With room for the kernel, its tables of pages, and its modules and the guest, which are there twice as it boots.
     pub fn ram_for(memory: u64) -> u64 {
-        (memory + memory / 32 + (192 << 20)).next_multiple_of(2 << 20)
+        (memory + memory / 32 + (320 << 20)).next_multiple_of(2 << 20)
     }
 }
 
