@@ -9,6 +9,7 @@ mod pager;
 mod progress;
 mod say;
 
+use std::io::Write;
 use std::process::ExitCode;
 
 use clap::Parser;
@@ -17,6 +18,11 @@ use clap::Parser;
 const FAILED: u8 = 125;
 
 fn main() -> ExitCode {
+    // A fork that unwound would go on in its parent's code.
+    std::panic::set_hook(Box::new(|panic| {
+        let _ = writeln!(std::io::stderr(), "gabion: {panic}");
+        std::process::abort()
+    }));
     gabion_engine::fork_guest_if_asked();
     light::run_guest_if_asked();
     let arguments = match arguments::Arguments::try_parse() {

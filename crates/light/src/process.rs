@@ -6,8 +6,8 @@ use std::io::Write;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicU8, AtomicU32, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use gabion_base::channel::{Channel, frame};
 use gabion_base::{Context, Error};
@@ -98,6 +98,7 @@ pub struct Process {
     changed: Notify,
     /// What ended it, or 0.
     signal: AtomicU8,
+    end_flag: OnceLock<Arc<AtomicBool>>,
 }
 
 impl Process {
@@ -111,6 +112,7 @@ impl Process {
             streams: Mutex::default(),
             changed: Notify::new(),
             signal: 0.into(),
+            end_flag: OnceLock::new(),
         })
     }
 
@@ -125,8 +127,14 @@ impl Process {
 
     pub fn end(&self, signal: i32) -> Ended {
         let _ = self.signal.compare_exchange(0, signal as u8, Ordering::SeqCst, Ordering::SeqCst);
+        self.end_flag.get().into_iter().for_each(|flag| flag.store(true, Ordering::SeqCst));
         self.changed.notify_waiters();
         Ended
+    }
+
+    /// For an interpreter that watches a flag of its own.
+    pub fn set_at_end(&self, flag: Arc<AtomicBool>) {
+        self.end_flag.get_or_init(|| flag).fetch_or(self.check().is_err(), Ordering::SeqCst);
     }
 
     pub fn end_for_memory(&self) -> Ended {

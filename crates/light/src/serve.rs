@@ -27,7 +27,7 @@ pub fn main(prepare: impl FnOnce() -> Result<Box<dyn Runner>>) -> ! {
 
 fn serve(host: &mut Channel, runner: Arc<dyn Runner>) -> Result<()> {
     let (identity, plan) = bare::receive_plan(host)?;
-    let (files, grants) = Files::new(&plan)?;
+    let (files, grants) = Files::new(&plan, identity.remapped.is_some())?;
     let enforced = bare::seal(host, identity, plan.largest_file, &grants)?;
     let brief: Brief =
         host.receive().cannot("hear the supervisor")?.ok_or_else(|| Error::new("the supervisor has gone"))?;

@@ -19,13 +19,15 @@ pub struct Files(pub Arc<Process>);
 impl Files {
     fn with<T>(&self, act: impl FnOnce(&gabion_light::files::Files) -> rustix::io::Result<T>) -> Result<T> {
         self.0.check().map_err(|_| bashkit::Error::Cancelled)?;
-        self.0.note(act(self.0.files())).map_err(|errno| {
-            // The shell prints it, and real tools leave the number out.
-            let error = io::Error::from(errno);
-            io::Error::new(error.kind(), error.to_string().split(" (os error").next().unwrap_or_default())
-                .into()
-        })
+        self.0
+            .note(act(self.0.files()))
+            .map_err(|errno| io::Error::new(errno.kind(), words_for(errno)).into())
     }
+}
+
+/// Real tools leave the number out.
+pub fn words_for(errno: Errno) -> String {
+    io::Error::from(errno).to_string().split(" (os error").next().unwrap_or_default().to_owned()
 }
 
 fn metadata(about: About) -> Metadata {

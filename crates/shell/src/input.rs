@@ -18,8 +18,10 @@ const FILTERS: &[(&str, &str, usize)] = &[
     ("head tail shuf", "nc", 0), ("sort", "ktoS", 0), ("uniq", "fsw", 0), ("cut", "bcdf", 0), ("paste", "d", 0),
     ("base64 fold fmt", "w", 0), ("nl", "bnsvw", 0), ("od", "AjNtw", 0), ("xxd", "clsg", 0), ("column", "cos", 0),
     ("expand unexpand", "t", 0), ("iconv", "ft", 0), ("split", "abln", 0),
-    ("grep egrep fgrep", "ABCm", 1), ("sed jq yq", "", 1), ("awk", "Fv", 1),
+    ("grep egrep fgrep", "ABCmef", 1), ("sed", "ef", 1), ("jq yq", "", 1), ("awk", "Fvf", 1),
 ];
+/// These run the command that follows their own options, assignments and time.
+const WRAPPERS: &str = "env timeout command exec nice nohup";
 /// How far scripts that run scripts are followed.
 const DEEPEST: usize = 4;
 
@@ -136,12 +138,19 @@ impl Search<'_> {
             let letter = flag.strip_prefix('-').filter(|letter| letter.len() == 1);
             letter.zip(filter).is_some_and(|(letter, (_, letters, _))| letters.contains(letter))
         };
-        let is_operand = |(index, word): &(usize, &String)| {
-            !word.starts_with('-')
-                && !index.checked_sub(1).is_some_and(|before| takes_value(&arguments[before]))
+        let values = |flag: &String| match flag.as_str() {
+            "--arg" | "--argjson" | "--slurpfile" | "--rawfile" => 2,
+            "--indent" => 1,
+            _ => usize::from(takes_value(flag)),
         };
-        let operands: Vec<&String> =
-            arguments.iter().enumerate().filter(is_operand).map(|(_, word)| word).collect();
+        let (mut words, mut operands) = (arguments.iter(), Vec::new());
+        while let Some(word) = words.next() {
+            operands.extend((!word.starts_with('-')).then_some(word));
+            words.by_ref().take(values(word)).for_each(drop);
+        }
+        // The program or the pattern is then no operand.
+        let has_program =
+            arguments.iter().any(|word| ["-e", "-f"].contains(&word.as_str()) && takes_value(word));
         let has_flag = |letters: &str| {
             let mut flags = arguments.iter().filter(|word| word.starts_with('-') && !word.starts_with("--"));
             flags.any(|flag| flag.contains(|letter| letters.contains(letter)))
@@ -153,13 +162,24 @@ impl Search<'_> {
         };
         match (name, operands.first()) {
             _ if is_in(ALWAYS) || self.readers.contains(name) || arguments.iter().any(names_input) => true,
+            _ if is_in(WRAPPERS) => {
+                let is_own = |word: &String| {
+                    word.contains('=')
+                        || word.starts_with(|first: char| first == '-' || first.is_ascii_digit())
+                };
+                let inner = arguments.iter().position(|word| !is_own(word)).filter(|_| arguments.len() < 256);
+                inner.is_some_and(|at| self.tool(&arguments[at], &arguments[at + 1..]))
+            }
+            ("tar", _) => arguments.first().is_some_and(|mode| {
+                !mode.starts_with("--") && mode.contains(['x', 't']) && !mode.contains('f') && !has_flag("f")
+            }),
             ("bash" | "sh", Some(script)) if has_flag("c") => self.script(script),
             ("bash" | "sh" | "source" | ".", Some(file)) => self.file(file),
             ("grep" | "egrep" | "fgrep", _) if has_flag("rR") => false,
             ("jq", _) if has_flag("n") => false,
             _ if name.contains('/') => self.file(name),
             _ => filter.is_some_and(|(.., before)| {
-                operands.len() <= *before
+                operands.len() + usize::from(has_program) <= *before
                     && !arguments.iter().any(|word| word == "--help" || word == "--version")
             }),
         }

@@ -6,6 +6,7 @@ mod invocation;
 mod missing;
 mod network;
 mod state;
+mod tools;
 
 use std::ffi::OsString;
 use std::sync::Arc;
@@ -63,22 +64,30 @@ fn limits(memory: u64) -> (ExecutionLimits, MemoryLimits) {
     )
 }
 
-/// `has_left` is set by `exit`.
-fn build(process: &Arc<Process>, command: &Command, is_logged: bool, has_left: Arc<AtomicBool>) -> Bash {
-    let (brief, recorder) = (&process.sandbox.brief, process.clone());
-    let is_first = AtomicBool::new(is_logged);
-    let record = move |tool: ToolEvent| {
-        if !is_first.swap(false, Ordering::Relaxed) && !UNLOGGED.split(' ').any(|name| name == tool.name) {
-            let argv: Vec<OsString> = [&tool.name].into_iter().chain(&tool.args).map(Into::into).collect();
+/// `has_left` is set by `exit`. While `is_logged`, the command line's own record stands for that tool's.
+fn build(
+    process: &Arc<Process>,
+    command: &Command,
+    is_logged: Arc<AtomicBool>,
+    has_left: Arc<AtomicBool>,
+) -> Bash {
+    let (brief, recorder, own) = (&process.sandbox.brief, process.clone(), command.argv.clone());
+    let record = move |mut tool: ToolEvent| {
+        let argv: Vec<OsString> = [&tool.name].into_iter().chain(&tool.args).map(Into::into).collect();
+        let is_own = is_logged.swap(false, Ordering::Relaxed)
+            && argv[1..] == own[1..]
+            && std::path::Path::new(&own[0]).ends_with(&tool.name);
+        if !is_own && !UNLOGGED.split(' ').any(|name| name == tool.name) {
             recorder.record_child(&argv);
         }
+        tools::guard_empty_paths(&tool.name, &mut tool.args);
         // A loop that never waits would not notice its end otherwise.
         recorder
             .check()
             .map_or_else(|ended| HookAction::Cancel(ended.to_string()), |()| HookAction::Continue(tool))
     };
     let (work, memory) = limits(brief.memory);
-    let builder = Bash::builder()
+    let builder = tools::add(Bash::builder(), process)
         .fs(Arc::new(files::Files(process.clone())))
         .cwd(&command.directory)
         .username(&brief.user)
@@ -105,9 +114,11 @@ fn build(process: &Arc<Process>, command: &Command, is_logged: bool, has_left: A
 }
 
 async fn run(process: &Arc<Process>, command: &Command, invocation: Invocation) -> Outcome {
-    let has_left = Arc::<AtomicBool>::default();
-    let mut bash = build(process, command, invocation.is_one_command, has_left.clone());
+    let [is_logged, has_left]: [Arc<AtomicBool>; 2] = Default::default();
+    let mut bash = build(process, command, is_logged.clone(), has_left.clone());
+    process.set_at_end(bash.cancellation_token());
     let state = State::resume(process, command, &mut bash).await;
+    is_logged.store(invocation.is_one_command, Ordering::Relaxed);
     let opening = if invocation.options.is_empty() {
         String::new()
     } else {

@@ -12,20 +12,8 @@ use crate::invocation::quoted;
 
 const FILE: &str = ".gabion-shell";
 /// The shell's own, and those that belong to one command.
-const PASSING: [&str; 12] = [
-    "_",
-    "BASH",
-    "SHOPT_",
-    "SHELLOPTS",
-    "PWD",
-    "OLDPWD",
-    "OPT",
-    "PIPESTATUS",
-    "FUNCNAME",
-    "REPLY",
-    "IFS",
-    "SHLVL",
-];
+const PASSING: &str =
+    "_ BASH BASHOPTS BASHPID SHELLOPTS PWD OLDPWD OPTARG OPTERR OPTIND PIPESTATUS FUNCNAME REPLY IFS SHLVL";
 
 pub struct State<'a> {
     process: &'a Process,
@@ -38,10 +26,13 @@ pub struct State<'a> {
 }
 
 fn is_kept(name: &str) -> bool {
-    let is_passing = |start: &&str| {
-        name == *start || (["BASH", "SHOPT_", "OPT", "_"].contains(start) && name.starts_with(start))
-    };
-    !PASSING.iter().any(is_passing) && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
+    // bashkit keeps its own in names like `_READONLY_x`.
+    let is_inner =
+        name.strip_prefix('_').is_some_and(|rest| rest.starts_with(|first: char| first.is_ascii_uppercase()));
+    let is_own = is_inner || name.starts_with("BASH_") || name.starts_with("SHOPT_");
+    !is_own
+        && PASSING.split(' ').all(|passing| passing != name)
+        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
 }
 
 impl<'a> State<'a> {
@@ -73,9 +64,8 @@ impl<'a> State<'a> {
         {
             let (name, value) = (name.to_string_lossy().into_owned(), value.to_string_lossy());
             own += &format!("export {}\n", quoted(&format!("{name}={value}")));
-            state
-                .overridden
-                .insert(name.clone(), resumed.env.get(&name).filter(|kept| **kept != value).cloned());
+            let is_saved = state.script.lines().any(|line| line.starts_with(&format!("export {name}=")));
+            state.overridden.insert(name.clone(), resumed.env.get(&name).filter(|_| is_saved).cloned());
         }
         let _ = bash.exec(&own).await;
         Some(state)

@@ -59,10 +59,14 @@ fn nothing_of_the_host_is_seen_or_written(tier: Tier) {
     world.set("TOKEN", SECRET);
     [".env", "deep/er/.env", "~/decoy", "~/shared/.env"].iter().for_each(|path| world.write(path, SECRET));
     world.write("~/shared/note", "plain\n");
+    if is_root() {
+        ["~/shared/theirs", "~/shared/closed/inner"].iter().for_each(|path| world.write(path, SECRET));
+        world.host("cd ~/shared; chown 4321 theirs closed; chmod go= theirs closed").ok();
+    }
     world.host("ln -s ../decoy up; ln -s ~/decoy absolute; ln -s .env alias; ln -s / top; mkfifo pipe").ok();
     let (home, state) = (world.home.display(), world.state.display());
     let paths = format!(
-        ".env deep/er/.env up absolute alias ../decoy top{home}/decoy /shared/.env {state}/format /proc/self/environ pipe"
+        ".env deep/er/.env up absolute alias ../decoy top{home}/decoy /shared/.env /shared/theirs /shared/closed/inner {state}/format /proc/self/environ pipe"
     );
     let shell = format!(
         "for path in {paths}; do cat $path || true; done; env; cat /shared/note; ! echo x > /shared/note; echo x > up; mv deep moved; ls -A moved/er"

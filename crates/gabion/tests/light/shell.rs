@@ -24,28 +24,57 @@ const PROJECT: [(&str, &str); 14] = [
     ("logs/app.log", "2026-01-01 10:00 INFO start 12ms\n2026-01-01 10:01 ERROR failed 340ms\n2026-01-02 09:00 INFO retry 7ms\n"),
 ];
 
+fn is_like_bash(snippet: &str) -> bool {
+    let [real, simulated] = [false, true].map(|is_simulated| {
+        let (world, script) = (SHELL.world(), snippet.replace('⏎', "\n"));
+        PROJECT.iter().for_each(|(path, content)| world.write(path, content));
+        let mut command = world.command(if is_simulated { &GABION } else { std::path::Path::new("env") });
+        let outcome = output(
+            command
+                .args(is_simulated.then_some(["run", "-q", "--"]).iter().flatten())
+                .args(["bash", "-c", &script]),
+        );
+        (is_simulated && !world.sandboxes().is_empty()).then(|| world.gabion("apply").ok());
+        (outcome.code, outcome.stdout, world.snapshot())
+    });
+    (real != simulated).then(|| println!("{snippet}\n  bash: {real:?}\n  ours: {simulated:?}")).is_none()
+}
+
+#[test]
+fn files_that_real_tools_keep_are_kept() {
+    let snippets = [
+        r#"rm -rf "$UNSET"; echo $?; rm -r ""; echo $?; cd src; rm -rf . ./ lib/..; echo $?"#,
+        r#"mv "" x; echo $?; mv README.md ""; echo $?; cp -r "" y; echo $?; chmod -R 700 ""; echo $?; find "" -delete; echo $?"#,
+        "mv -n README.md config.ini; cp -n run.sh package.json; mv -t docs run.sh; cp -t docs src/*.py; mv -T docs/old new",
+        "cp -r src/. docs; cp -a src copy; cp -rT data logs; cp src x; echo $?; cp README.md README.md; echo $?",
+        "ln README.md hard; echo more >> hard; ln -s docs link; ln -sfn src link; ln -f run.sh run.sh; echo $?; ln -s src/app.py",
+        "rm docs; echo $?; rm -v docs/old/empty; rm -d docs/old; rm -f none; echo $?; rm -rf -- data logs/; sleep 0.01s",
+    ];
+    assert_eq!(snippets.map(is_like_bash), [true; 6]);
+    SHELL.world().run("", "echo a > a; echo b > b; mv --backup a b").exits(1).says("--backup");
+}
+
+#[test]
+fn a_busy_tool_can_be_stopped_and_a_recursion_ends_only_its_command() {
+    let world = SHELL.world();
+    world.create("box", "");
+    world.host("$GABION exec --timeout 1s box -- awk 'BEGIN { while (1) {} }'").exits(124);
+    assert_eq!(world.exec("box", "jq -n 'def f: [f]; f' || echo refused").ok(), "refused\n");
+}
+
+#[test]
+fn the_first_tool_of_a_script_is_logged() {
+    let world = SHELL.world();
+    world.write("first.sh", "#!/bin/bash\nbasename a/first-tool\n");
+    world
+        .host("chmod +x first.sh && $GABION run -q -- ./first.sh && $GABION log --json")
+        .says("a/first-tool");
+}
+
 #[test]
 fn snippets_do_what_they_do_in_bash() {
     let manual = include_str!("../../../../docs/light.md");
-    let mut different = Vec::new();
-    for snippet in SNIPPETS.lines() {
-        let [real, simulated] = [false, true].map(|is_simulated| {
-            let (world, script) = (SHELL.world(), snippet.replace('⏎', "\n"));
-            PROJECT.iter().for_each(|(path, content)| world.write(path, content));
-            let mut command = world.command(if is_simulated { &GABION } else { std::path::Path::new("env") });
-            let outcome = output(
-                command
-                    .args(is_simulated.then_some(["run", "-q", "--"]).iter().flatten())
-                    .args(["bash", "-c", &script]),
-            );
-            (is_simulated && !world.sandboxes().is_empty()).then(|| world.gabion("apply").ok());
-            (outcome.code, outcome.stdout, world.snapshot())
-        });
-        if real != simulated {
-            println!("{snippet}\n  bash: {real:?}\n  ours: {simulated:?}");
-            different.push(snippet);
-        }
-    }
+    let different: Vec<&str> = SNIPPETS.lines().filter(|snippet| !is_like_bash(snippet)).collect();
     assert_eq!(SNIPPETS.lines().count(), 100);
     assert!(different.len() <= 10, "{different:#?}");
     assert!(manual.contains(&format!("{} give the same", 100 - different.len())), "{different:#?}");
@@ -100,6 +129,9 @@ fn input_is_waited_for_only_by_a_script_that_reads_it() {
     for script in [
         "cat",
         "grep -A 1 b",
+        "sed -e s/x/y/ -e s/y/z/",
+        "timeout 5 cat",
+        "jq -Rr --arg a x .",
         "x=$(cat); echo \"$x\"",
         "while read -r l; do echo $l; done",
         "f() { sort; }; f",

@@ -48,6 +48,11 @@ fn a_javascript_file_does_in_both_kinds_of_module() {
     let js = |script: &str| output(world.command(&*GABION).args(["run", "-q", "--", "js", "-e", script]));
     assert_eq!(js("setTimeout(() => console.log({ a: [1, 'b'] }), 5); console.log(require('./sort.cjs').sorted('é'))").ok(), "[ 'é' ]\n{ a: [ 1, 'b' ] }\n");
     js("process.exit(7)").exits(7);
+    let careful = "const fs = require('fs'); const code = (act) => { try { act() } catch (error) { return error.code } }
+        fs.writeFileSync('new', 'aGk=', 'base64')
+        console.log(code(() => fs.rmSync('', { recursive: true })), code(() => fs.rmSync('.', { recursive: true })),
+            code(() => fs.writeFileSync('new', 'x', { flag: 'wx' })), code(() => fs.copyFileSync('sort.cjs', 'new', 1)), fs.readFileSync('new', 'utf8'))";
+    assert_eq!(js(careful).ok(), "ENOENT EINVAL EEXIST EEXIST hi\n");
     js("await Promise.reject(new Error('late'))").exits(1).says("Error: late");
     js("(function f() { f() })()").exits(1).says("RangeError");
     js("require('child_process')").exits(1).says("cannot find module");

@@ -115,6 +115,7 @@ impl Slot<'_> {
     fn copy_content(&self, to: &mut File) -> Result<()> {
         match &self.existing()?.level {
             Level::Stored(directory) => {
+                self.check_allowed(0o4)?;
                 let from = tree::open_file(directory, &self.name)?;
                 entry::copy_attributes(from.as_fd(), to.as_fd());
                 blocks::copy(&from, to).map_err(errno)
@@ -170,8 +171,7 @@ impl Files {
 
     /// One that may be taken from its place.
     fn loose(&self, path: &Path) -> Result<Slot<'_>> {
-        let typed = path.as_os_str().as_encoded_bytes();
-        (!typed.ends_with(b"/.") && path.file_name().is_some()).then_some(()).ok_or(Errno::INVAL)?;
+        check_named(path)?;
         let slot = self.resolve(path.components().as_path(), Last::Itself)?;
         let is_fixed = self.mounts.contains_key(&slot.path) || self.mounts_below(&slot.path).next().is_some();
         if is_fixed { Err(Errno::BUSY) } else { Ok(slot) }
@@ -223,6 +223,7 @@ impl Files {
 
     /// Like `rm -r`, it takes away all that it can.
     pub fn remove_all(&self, path: &Path) -> Result<()> {
+        check_named(path)?;
         if !self.about(path.components().as_path(), Last::Itself)?.is_directory() {
             return self.remove_file(path);
         }
@@ -251,7 +252,7 @@ impl Files {
             _ => {}
         }
         if is_directory && (from.is_in_lower()? || to.is_in_lower()?) {
-            return self.move_entries(&from, &to);
+            return self.check_movable(&from.path).and_then(|()| self.move_entries(&from, &to));
         }
         let (source, target) = (from.copy_up(true)?, to.upper()?);
         if is_directory {
@@ -260,6 +261,15 @@ impl Files {
         }
         fs::renameat(&source, &from.name, &target, &to.name)?;
         if from.is_in_lower()? { self.loose(&from.path)?.remove() } else { Ok(()) }
+    }
+
+    /// A pipe or a socket of the host's cannot be copied up, and would stop a move half way.
+    fn check_movable(&self, directory: &Path) -> Result<()> {
+        self.list(directory)?.into_iter().try_for_each(|(name, about)| match about.kind {
+            FileType::Directory => self.check_movable(&directory.join(name)),
+            FileType::RegularFile | FileType::Symlink => Ok(()),
+            _ => Err(Errno::PERM),
+        })
     }
 
     /// A directory of a lower layer cannot move.
@@ -330,6 +340,12 @@ impl Slot<'_> {
         let mode = reachable(mode, self.existing()?.about.is_directory());
         fs::fchmod(tree::open(self.copy_up(true)?, &self.name, OFlags::RDONLY | OFlags::NONBLOCK)?, mode)
     }
+}
+
+/// `.` and `..` lead to a directory, and are not its name.
+fn check_named(path: &Path) -> Result<()> {
+    let last = path.as_os_str().as_encoded_bytes().rsplit(|byte| *byte == b'/').find(|part| !part.is_empty());
+    if matches!(last, None | Some(b"." | b"..")) { Err(Errno::INVAL) } else { Ok(()) }
 }
 
 fn check_same_mount(from: &Slot<'_>, to: &Slot<'_>) -> Result<()> {

@@ -26,6 +26,8 @@ pub struct About {
     pub links: u64,
     /// The device and the inode.
     pub identity: (u64, u64),
+    /// On the host.
+    pub(super) owner: Option<u32>,
 }
 
 impl About {
@@ -38,6 +40,7 @@ impl About {
             changed: Time::changed(stat),
             links: stat.st_nlink as _,
             identity: (stat.st_dev, stat.st_ino),
+            owner: Some(stat.st_uid),
         }
     }
 
@@ -78,7 +81,7 @@ impl Made {
             Content::Whiteout | Content::Device(_) => (FileType::CharacterDevice, 0),
         };
         let (&Self { mode, modified, .. }, identity) = (self, (0, std::ptr::from_ref(self).addr() as u64));
-        About { kind, mode, size: size as u64, modified, changed: modified, links: 1, identity }
+        About { kind, mode, size: size as u64, modified, changed: modified, links: 1, identity, owner: None }
     }
 }
 

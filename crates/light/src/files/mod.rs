@@ -64,13 +64,21 @@ impl Slot<'_> {
 
     fn contents(&self) -> Result<Directory> {
         self.existing()?.about.is_directory().then_some(()).ok_or(Errno::NOTDIR)?;
+        self.check_allowed(0o1)?;
         self.parent.enter(&self.name)
+    }
+
+    /// Started by root, this process may read anything. In other tiers, a stranger's file gives only its `rights` for all.
+    fn check_allowed(&self, rights: u32) -> Result<()> {
+        let (node, owners) = (self.existing()?, self.mount.and_then(|mount| mount.overlay.owners.as_ref()));
+        let is_strange = owners.zip(node.about.owner).is_some_and(|(owners, owner)| !owners.contains(&owner));
+        (node.is_upper || !is_strange || node.about.mode & rights != 0).then_some(()).ok_or(Errno::ACCESS)
     }
 }
 
 impl Files {
-    pub fn new(plan: &Plan) -> gabion_base::Result<(Self, Vec<Grant>)> {
-        let (mounts, grants) = mounts::open(plan)?;
+    pub fn new(plan: &Plan, is_privileged: bool) -> gabion_base::Result<(Self, Vec<Grant>)> {
+        let (mounts, grants) = mounts::open(plan, is_privileged)?;
         let passage = Arc::new(Made::new(0o555, Content::Directory(BTreeMap::new())));
         Ok((Self { mounts, passage, turn: Mutex::default() }, grants))
     }
@@ -197,6 +205,7 @@ impl Files {
                 Ok(Handle::Made(bytes.clone(), node.about))
             }
             (FileType::RegularFile, _, Level::Stored(directory)) => {
+                slot.check_allowed(0o4)?;
                 Ok(Handle::Stored(tree::open_file(directory, &slot.name)?, node.is_upper))
             }
             // A pipe or a socket of the host's is seen, and leads nowhere.

@@ -1,7 +1,7 @@
 //! Opens what a jail's plan would mount.
 
 use std::collections::BTreeMap;
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -17,6 +17,8 @@ pub(super) struct Overlay {
     pub top: Directory,
     /// For drafts. Only one that has lower layers needs it.
     pub work: Option<OwnedFd>,
+    /// Whose files count as the workload's, where the kernel does not decide: those of the layers' tops, and its own.
+    pub owners: Option<Vec<u32>>,
 }
 
 pub(super) struct Mount {
@@ -28,12 +30,13 @@ pub(super) struct Mount {
 
 struct Opener<'a> {
     plan: &'a Plan,
+    is_privileged: bool,
     grants: Vec<Grant>,
 }
 
 /// Also returns what the process has to keep a way to.
-pub(super) fn open(plan: &Plan) -> Result<(BTreeMap<PathBuf, Mount>, Vec<Grant>)> {
-    let mut opener = Opener { plan, grants: Vec::new() };
+pub(super) fn open(plan: &Plan, is_privileged: bool) -> Result<(BTreeMap<PathBuf, Mount>, Vec<Grant>)> {
+    let mut opener = Opener { plan, is_privileged, grants: Vec::new() };
     let overlays = plan.overlays.iter().map(|overlay| opener.overlay(overlay).map(Arc::new));
     let overlays = overlays.collect::<Result<Vec<_>>>()?;
     let mounts = plan.entries.iter().map(|entry| Ok((entry.path.clone(), opener.mount(entry, &overlays)?)));
@@ -47,7 +50,11 @@ fn slot_of(path: &Path) -> (PathBuf, OsString) {
 fn alone(mode: u32, content: Content) -> Mount {
     let top =
         Directory { lower: vec![Level::Made(Arc::new(Made::new(mode, content)))], ..Directory::default() };
-    Mount { overlay: Arc::new(Overlay { top, work: None }), slot: slot_of(Path::new("")), is_writable: false }
+    Mount {
+        overlay: Arc::new(Overlay { top, work: None, owners: None }),
+        slot: slot_of(Path::new("")),
+        is_writable: false,
+    }
 }
 
 impl Opener<'_> {
@@ -64,6 +71,15 @@ impl Opener<'_> {
     fn directory(&mut self, path: &Path, is_writable: bool) -> Result<OwnedFd> {
         self.grants.push(Grant { path: path.to_owned(), is_writable });
         tree::open_root(path).cannot_on("open", path)
+    }
+
+    fn owners(&self, top: &Directory, name: &OsStr) -> Option<Vec<u32>> {
+        let stored = top
+            .lower
+            .iter()
+            .filter_map(|level| if let Level::Stored(one) = level { Some(one) } else { None });
+        let owner = |directory: &Arc<OwnedFd>| tree::stat_entry(directory, name).ok().map(|stat| stat.st_uid);
+        self.is_privileged.then(|| stored.chain(&top.upper).filter_map(owner).collect())
     }
 
     fn overlay(&mut self, overlay: &jail::Overlay) -> Result<Overlay> {
@@ -87,7 +103,7 @@ impl Opener<'_> {
             top.upper = Some(Arc::new(self.directory(&own.join(&upper.changes), true)?));
             work = Some(self.directory(&own.join(&upper.work), true)?);
         }
-        Ok(Overlay { top, work })
+        Ok(Overlay { owners: self.owners(&top, ITSELF.as_ref()), top, work })
     }
 
     fn mount(&mut self, Entry { path, content }: &Entry, overlays: &[Arc<Overlay>]) -> Result<Mount> {
@@ -121,7 +137,8 @@ impl Opener<'_> {
                 } else {
                     top.lower.push(Level::Stored(directory))
                 }
-                Mount { overlay: Arc::new(Overlay { top, work: None }), slot, is_writable: *writable }
+                let owners = self.owners(&top, &slot.1);
+                Mount { overlay: Arc::new(Overlay { top, work: None, owners }), slot, is_writable: *writable }
             }
             _ => return Err(Error::new(format!("{} needs a kernel", text::path(path)))),
         })

@@ -32,7 +32,7 @@ fn over(scratch: &Path) -> Files {
         entries: vec![Entry { path: "/top".into(), content }],
         ..Plan::default()
     };
-    Files::new(&plan).unwrap().0
+    Files::new(&plan, false).unwrap().0
 }
 
 fn ours(files: &Files, directory: &Path) -> String {

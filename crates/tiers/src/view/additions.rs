@@ -45,7 +45,7 @@ pub struct Additions {
 pub(super) fn add(view: &mut View, request: &Request<'_>, links: &Links<'_>) {
     let additions = request.additions;
     for program in &additions.programs {
-        add_program(view, links, program);
+        add_program(view, links, program, request.is_light());
     }
     for (source, target, access) in &additions.of_step {
         let share = Share::in_place(target.clone(), source.is_dir(), Role::Prepared);
@@ -88,11 +88,11 @@ pub(super) fn add(view: &mut View, request: &Request<'_>, links: &Links<'_>) {
     }
 }
 
-fn add_program(view: &mut View, links: &Links<'_>, program: &Path) {
+fn add_program(view: &mut View, links: &Links<'_>, program: &Path, is_light: bool) {
     let Ok(found) = links.resolve(program) else { return };
     // A script from npm needs the packages beside it.
-    let whole =
-        found.path.ancestors().filter(|above| above.ends_with("node_modules")).last().unwrap_or(&found.path);
+    let packages = found.path.ancestors().filter(|above| !is_light && above.ends_with("node_modules"));
+    let whole = packages.last().unwrap_or(&found.path);
     let is_shared = view.share_showing(&found.path).is_some();
     let Some(inside) = &mut view.image else {
         view.symlinks.extend(found.links.iter().cloned());

@@ -96,8 +96,8 @@ pub fn run(linked: &Linked, allowance: Allowance, command: &Command) -> wasmtime
     }
     wasi.args(&command.argv.iter().map(|word| word.to_string_lossy()).collect::<Vec<_>>())
         .stdin(streams::Input(process.clone()))
-        .stdout(streams::Output(process.clone(), Stream::Stdout))
-        .stderr(streams::Output(process.clone(), Stream::Stderr))
+        .stdout(streams::Output::new(&process, Stream::Stdout))
+        .stderr(streams::Output::new(&process, Stream::Stderr))
         .allow_tcp(false)
         .allow_udp(false)
         .allow_ip_name_lookup(false);

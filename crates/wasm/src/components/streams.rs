@@ -47,7 +47,18 @@ impl InputStream for Input {
 }
 
 #[derive(Clone)]
-pub struct Output(pub Arc<Process>, pub Stream);
+pub struct Output {
+    process: Arc<Process>,
+    stream: Stream,
+    /// What `check_write` last allowed, and has not been written.
+    permit: usize,
+}
+
+impl Output {
+    pub fn new(process: &Arc<Process>, stream: Stream) -> Self {
+        Self { process: process.clone(), stream, permit: 0 }
+    }
+}
 
 impl IsTerminal for Output {
     fn is_terminal(&self) -> bool {
@@ -69,16 +80,15 @@ impl StdoutStream for Output {
 #[async_trait]
 impl Pollable for Output {
     async fn ready(&mut self) {
-        let _ = self.0.writable(self.1).await;
+        let _ = self.process.writable(self.stream).await;
     }
 }
 
 impl OutputStream for Output {
     fn write(&mut self, bytes: Bytes) -> StreamResult<()> {
-        (bytes.len() <= LARGEST_PIECE)
-            .then_some(())
-            .ok_or_else(|| StreamError::trap("it wrote more than it was allowed to"))?;
-        self.0.write_now(self.1, &bytes).map_err(|ended| StreamError::Trap(ended.into()))
+        let left = self.permit.checked_sub(bytes.len());
+        self.permit = left.ok_or_else(|| StreamError::trap("it wrote more than it was allowed to"))?;
+        self.process.write_now(self.stream, &bytes).map_err(|ended| StreamError::Trap(ended.into()))
     }
 
     fn flush(&mut self) -> StreamResult<()> {
@@ -86,7 +96,8 @@ impl OutputStream for Output {
     }
 
     fn check_write(&mut self) -> StreamResult<usize> {
-        self.0.check().map(|()| self.0.room(self.1)).map_err(|ended| StreamError::Trap(ended.into()))
+        self.permit = self.process.room(self.stream);
+        self.process.check().map(|()| self.permit).map_err(|ended| StreamError::Trap(ended.into()))
     }
 }
 

@@ -50,8 +50,21 @@ class Bytes extends Uint8Array {
   }
 }
 
+/** An empty name stays empty, and so names nothing. @type {(name: unknown) => string} */
+const placed = (name) => (name === "" || String(name).startsWith("/") ? String(name) : `${start.directory}/${name}`);
+
 /** @type {(service: string, name: unknown, detail?: unknown, data?: unknown) => any} */
-const onFile = (service, name, detail = null, data = NOTHING) => ask(service, [String(name).startsWith("/") ? String(name) : `${start.directory}/${name}`, detail], data);
+const onFile = (service, name, detail = null, data = NOTHING) => ask(service, [placed(name), detail], data);
+
+/** @type {(name: unknown, data: unknown, options: any, usualFlag: string) => void} */
+function store(name, data, options, usualFlag) {
+  const [flag, encoding] = [options?.flag ?? usualFlag, typeof options === "string" ? options : options?.encoding];
+  const bytes = typeof data === "string" && encoding ? Bytes.from(data, encoding) : data;
+  if (typeof name === "number") return void ask("output", [name], bytes);
+  if (!/^[wa]x?\+?$/.test(flag)) throw new TypeError(`the flag ${flag} is not supported`);
+  if (flag.includes("x")) onFile("create", name);
+  onFile(flag.startsWith("a") ? "append" : "write", name, null, bytes);
+}
 
 const described = (/** @type {{kind: string, mtimeMs: number}} */ about) => ({
   ...about,
@@ -68,8 +81,8 @@ const calls = {
     const encoding = typeof options === "string" ? options : options?.encoding;
     return encoding ? bytes.toString(encoding) : bytes;
   },
-  writeFile: (name, data, options) => void (typeof name === "number" ? ask("output", [name], data) : onFile(options?.flag === "a" ? "append" : "write", name, null, data)),
-  appendFile: (name, data) => void onFile("append", name, null, data),
+  writeFile: (name, data, options) => store(name, data, options, "w"),
+  appendFile: (name, data, options) => store(name, data, options, "a"),
   readdir(name, options) {
     const entries = onFile("scandir", name).flatMap(([entry, about]) => {
       const inner = options?.recursive && about.kind === "directory" ? calls.readdir(path.join(name, entry), options) : [];
@@ -91,8 +104,11 @@ const calls = {
       if (!options?.force || error.code !== "ENOENT") throw error;
     }
   },
-  rename: (from, to) => void onFile("rename", from, path.resolve(to)),
-  copyFile: (from, to) => void onFile("copyfile", from, path.resolve(to)),
+  rename: (from, to) => void onFile("rename", from, placed(to)),
+  copyFile(from, to, mode) {
+    if (mode & fs.constants.COPYFILE_EXCL && onFile("stat", from)) onFile("create", to);
+    onFile("copyfile", from, placed(to));
+  },
   symlink: (target, name) => void onFile("symlink", name, target),
   readlink: (name) => onFile("readlink", name),
   realpath: (name) => onFile("realpath", name),
@@ -102,6 +118,7 @@ const calls = {
 /** @type {Record<string, any>} */
 const fs = {
   promises: {},
+  constants: { F_OK: 0, R_OK: 4, W_OK: 2, X_OK: 1, COPYFILE_EXCL: 1 },
   existsSync(/** @type {string} */ name) {
     try {
       return Boolean(onFile("stat", name));

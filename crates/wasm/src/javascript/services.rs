@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use gabion_light::files::{About, Last};
+use gabion_light::files::{About, Last, OFlags};
 use gabion_light::http::Reply;
 use gabion_light::{Stream, block_on};
 use rustix::fs::FileType;
@@ -96,7 +96,11 @@ fn on_files(instance: &Instance, name: &str, details: &Value, bytes: &[u8]) -> R
         [0, 1].map(|index| PathBuf::from(details[index].as_str().unwrap_or_default())),
     );
     let is_recursive = details[1] == true;
+    if path.as_os_str().is_empty() {
+        return Err(Errno::NOENT);
+    }
     let done = match name {
+        "create" => files.open(&path, OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL).map(drop),
         "read" => {
             return files
                 .read(&path, instance.process.sandbox.brief.memory)
