@@ -15,7 +15,7 @@ use crate::keys::{self, Key};
 use crate::sandboxes::{create, lifecycle, listing, logs, metrics, network};
 use crate::server::Server;
 use crate::templates::{builds, catalogue, snapshots, tags, uploads};
-use crate::{lock, observe, own, secrets, volumes};
+use crate::{lock, mcp, observe, own, secrets, volumes};
 
 const LARGEST_BODY: usize = 1 << 20;
 /// The replies to calls with an `Idempotency-Key`, for retries.
@@ -64,6 +64,13 @@ impl Call {
         parse_json(&self.body)
     }
 
+    /// Another call of the same key's.
+    pub fn with(&self, body: &serde_json::Value, query: &str) -> Self {
+        let (server, key, base_url) = (self.server.clone(), self.key.clone(), self.base_url.clone());
+        let (query, body) = (query.to_owned(), body.to_string().into());
+        Self { server, key, base_url, attempt: None, method: Method::POST, segments: Vec::new(), query, body }
+    }
+
     pub fn query(&self, known: &[&str]) -> Outcome<Query> {
         Query::parse(&self.query, known)
     }
@@ -87,7 +94,7 @@ pub async fn answer(server: &Arc<Server>, request: &mut Request) -> Outcome<Resp
     request.admit(server, &key.name)?;
     let turn = server.calls.take(&key.name, 1)?;
     let attempt = request.header("idempotency-key").filter(|_| request.head.method == Method::POST);
-    let call = Call {
+    let mut call = Call {
         server: server.clone(),
         attempt: attempt.map(|given| digest(format!("{} {} {given}", key.name, request.head.uri).as_bytes())),
         key,
@@ -95,8 +102,12 @@ pub async fn answer(server: &Arc<Server>, request: &mut Request) -> Outcome<Resp
         method: request.head.method.clone(),
         segments: request.segments(),
         query: request.head.uri.query().unwrap_or_default().to_owned(),
-        body: request.whole(LARGEST_BODY).await?,
+        body: Vec::new(),
     };
+    if call.segments == ["mcp"] {
+        return mcp::answer(call, request).await;
+    }
+    call.body = request.whole(LARGEST_BODY).await?;
     let segments: Vec<&str> = call.segments.iter().map(String::as_str).collect();
     match (&call.method, &segments[..]) {
         (&Method::GET, ["metrics"]) => {

@@ -10,7 +10,7 @@ mod http;
 mod interpreter;
 mod keeper;
 pub mod keys;
-mod link;
+mod mcp;
 mod meter;
 mod observe;
 mod own;

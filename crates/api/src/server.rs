@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use gabion_base::{Context, Error, Result, text};
 use gabion_engine::images::Library;
+use gabion_engine::link::watched;
 use gabion_engine::served::Silence;
 use gabion_image::Progress;
 use gabion_policy::image::Reference;
@@ -23,7 +24,6 @@ use crate::ceiling::Ceiling;
 use crate::control::Replies;
 use crate::http::Failure;
 use crate::keeper::Keeper;
-use crate::link::watched;
 use crate::meter::Meters;
 use crate::observe::{self, Gauges};
 use crate::sandboxes::Index;

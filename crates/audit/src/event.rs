@@ -3,8 +3,20 @@
 use gabion_base::Time;
 use serde::{Deserialize, Serialize};
 
-pub const TYPES: [&str; 10] =
-    ["exec", "exit", "output", "file", "dns", "connect", "http", "limit", "policy", "lifecycle"];
+pub const TYPES: [&str; 12] = [
+    "exec",
+    "exit",
+    "output",
+    "file",
+    "dns",
+    "connect",
+    "http",
+    "mcp",
+    "child",
+    "limit",
+    "policy",
+    "lifecycle",
+];
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Record {
@@ -69,6 +81,23 @@ pub enum Event {
         reason: Option<String>,
     },
     Http(Http),
+    /// Written before the call goes to its server.
+    Mcp {
+        server: String,
+        tool: String,
+        allowed: bool,
+        /// As JSON text.
+        arguments: String,
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        truncated: bool,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        reason: Option<String>,
+    },
+    /// The sandbox has started another.
+    Child {
+        name: String,
+        id: String,
+    },
     Limit {
         limit: String,
         value: String,
@@ -95,6 +124,11 @@ pub enum Event {
         deny_out: Vec<String>,
         #[serde(default, skip_serializing_if = "Vec::is_empty")]
         headers: Vec<String>,
+        /// The MCP tools that it was granted.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        mcp: Vec<String>,
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        delegate: bool,
         /// Each limit's value, and what enforces it.
         limits: std::collections::BTreeMap<String, String>,
     },
@@ -150,6 +184,8 @@ impl Event {
             Self::Dns { .. } => "dns",
             Self::Connect { .. } => "connect",
             Self::Http(_) => "http",
+            Self::Mcp { .. } => "mcp",
+            Self::Child { .. } => "child",
             Self::Limit { .. } => "limit",
             Self::Policy { .. } => "policy",
             Self::Lifecycle { .. } => "lifecycle",

@@ -2,8 +2,10 @@
 
 mod event;
 mod reader;
+mod words;
 mod writer;
 
 pub use event::{Event, Http, Record, TYPES};
 pub use reader::Reader;
+pub use words::describe;
 pub use writer::{MAX_LOG_SIZE, Writer};

@@ -17,6 +17,7 @@ use gabion_store::{Base, Launch, Place, Record, Saved, Service, Store};
 use gabion_tiers::view::{Additions, Past, Request, kept_names, kept_variables};
 
 use crate::agents::{self, Agent};
+use crate::doors::server_named;
 use crate::limits;
 use crate::news::Carried;
 
@@ -30,6 +31,8 @@ pub struct Selection {
     /// The first word of the command, which may choose an agent.
     pub program: Option<OsString>,
     pub service: Option<Service>,
+    /// It is for this server of `config.toml`.
+    pub mcp_server: Option<String>,
 }
 
 #[derive(Default)]
@@ -62,9 +65,9 @@ pub struct Config {
     pub(crate) additions: Additions,
     /// Whether this process has had a credential anywhere but in its first environment.
     pub(crate) has_carried: bool,
-    is_named: bool,
+    pub(crate) is_named: bool,
     /// The settings files' own, which is for each command of a lasting sandbox.
-    timeout_of_files: Option<Duration>,
+    pub(crate) timeout_of_files: Option<Duration>,
     /// The flag's, which is for the whole sandbox.
     pub(crate) timeout_of_flag: Option<Duration>,
 }
@@ -107,6 +110,7 @@ impl Config {
             directory: std::env::current_dir().cannot("find the current directory")?,
             environment: kept_variables().map(|(name, value)| assignment(name, &value)).collect(),
             service: selection.service.clone(),
+            mcp_server: selection.mcp_server.clone(),
             ..Launch::default()
         };
         let mut config = Self::of_launch(store, launch, workspace)?;
@@ -181,7 +185,12 @@ impl Config {
         config.add_agents(store, false, carried).map(|()| config)
     }
 
-    fn add_agents(&mut self, store: &Store, is_new: bool, carried: Option<&Carried>) -> Result<()> {
+    pub(crate) fn add_agents(
+        &mut self,
+        store: &Store,
+        is_new: bool,
+        carried: Option<&Carried>,
+    ) -> Result<()> {
         for name in self.settings.agents.iter().filter(|name| *name != agent::NONE) {
             let (profile, launch) = (agents::profile(name)?, &mut self.launch);
             self.agents.push(if is_new {
@@ -200,9 +209,14 @@ impl Config {
             flags.set(Key::named(name)?, value, anchors).map_err(|error| error.at(format!("--{name}")))?;
         }
         let user = user_settings(&workspace, &home)?;
-        let (user, file) = match launch.service {
-            Some(_) => (crate::served::narrowing_part(user), None),
-            None => ProjectFile::find_over(store, &workspace, &user).map(|file| (user, file))?,
+        let (user, file) = match (&launch.service, &launch.mcp_server) {
+            (Some(_), _) => (crate::served::narrowing_part(user), None),
+            (_, Some(name)) => {
+                let (own, mcp_servers) =
+                    (server_named(&user.mcp_servers, name)?.settings.clone(), user.mcp_servers.clone());
+                (Settings { mcp_servers, ..crate::served::narrowing_part(user).overlaid_with(own) }, None)
+            }
+            _ => ProjectFile::find_over(store, &workspace, &user).map(|file| (user, file))?,
         };
         let (project, untrusted) = match file {
             None => (Settings::default(), None),
@@ -333,6 +347,10 @@ impl Config {
         Ok(additions)
     }
 
+    pub fn check_before_start(&self) -> Result<()> {
+        self.check_workspace().and_then(|()| self.check_tier()).and_then(|()| self.check_grants())
+    }
+
     pub(crate) fn check_tier(&self) -> Result<()> {
         let has_volumes = self.launch.service.as_ref().is_some_and(|service| !service.volumes.is_empty());
         gabion_tiers::light::check(self.isolation(), &self.settings, self.image.is_some(), has_volumes)
@@ -429,6 +447,16 @@ impl ProjectFile {
             let path = base.join(PROJECT_FILE);
             if let Some(content) = read(&path)? {
                 let whole = file::parse(&content, &text::path(&path), Anchors { base, home: &home })?;
+                if !whole.mcp_servers.is_empty() {
+                    return Err(Error::new(format!(
+                        "{} names MCP servers, which a project cannot",
+                        text::path(&path)
+                    ))
+                    .fix(format!(
+                        "move them to {}",
+                        text::path(&user_directory(&home).join("config.toml"))
+                    )));
+                }
                 let (narrowing, widenings) =
                     whole.clone().within(&limits::defaults(store.path()).overlaid_with(user.clone()));
                 return Ok(Some(Self { path, content, widenings, whole, narrowing }));

@@ -30,6 +30,15 @@ impl Resource {
     pub fn name(self) -> &'static str {
         ["memory", "cpus", "pids", "disk", "timeout"][self as usize]
     }
+
+    /// Of any but time.
+    pub(crate) fn show(self, amount: u64) -> String {
+        match self {
+            Self::Memory | Self::Disk => show_size(amount),
+            Self::Cpus => show_cpus(amount),
+            Self::Pids | Self::Timeout => amount.to_string(),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -115,10 +124,10 @@ impl Limits {
 
     pub fn show(&self, resource: Resource) -> String {
         match resource {
-            Resource::Memory => show_size(self.memory),
-            Resource::Cpus => show_cpus(self.cpus),
-            Resource::Pids => self.pids.to_string(),
-            Resource::Disk => show_size(self.disk),
+            Resource::Memory => resource.show(self.memory),
+            Resource::Cpus => resource.show(self.cpus),
+            Resource::Pids => resource.show(self.pids),
+            Resource::Disk => resource.show(self.disk),
             Resource::Timeout => self.timeout.map_or("none".to_owned(), show_duration),
         }
     }

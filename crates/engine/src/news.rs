@@ -7,14 +7,15 @@ use std::time::Duration;
 use gabion_base::{Error, Time, raw};
 use gabion_guest::protocol::{Control, Inbound, Report, Stdio, Work};
 use gabion_jail::cgroup::Backend;
+use gabion_policy::Written;
 use gabion_review::Tally;
-use gabion_store::{Place, Service};
+use gabion_store::{Ancestor, Place, Service};
 use serde::{Deserialize, Serialize};
 
 use crate::limits::{Limit, Resource};
 
 /// A supervisor outlives an upgrade of the binary, so a client's first frame is this number.
-pub const VERSION: u32 = 3;
+pub const VERSION: u32 = 4;
 
 /// A client's second frame.
 #[derive(Clone, Serialize, Deserialize)]
@@ -47,6 +48,33 @@ pub enum Ask {
     Revive(Box<Service>),
     /// Of one that another client holds.
     SaveMemory,
+    /// From a child's supervisor, which stays.
+    Adopt(Adoption),
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Adoption {
+    pub child: Ancestor,
+    /// Memory, CPU, processes and disk, where it has asked for an amount.
+    pub wanted: [Option<u64>; 4],
+}
+
+/// What a child has of its parent's limits.
+#[derive(Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Share {
+    pub memory: u64,
+    pub cpus: u64,
+    pub pids: u64,
+}
+
+impl Share {
+    pub(crate) fn plus(self, other: Self) -> Self {
+        Self {
+            memory: self.memory + other.memory,
+            cpus: self.cpus + other.cpus,
+            pids: self.pids + other.pids,
+        }
+    }
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -115,6 +143,10 @@ pub enum News {
     Commands(Vec<CommandStatus>),
     /// Comes with this many: one for IPv4, and then one for IPv6.
     Sockets(usize),
+    /// With the child's limit on disk, and the parent's policy.
+    Adopted(Share, u64, Written),
+    /// The parent's new one. The child answers with an empty message once it holds.
+    Policy(Written),
 }
 
 /// Paths are relative to the project, and escaped.

@@ -11,6 +11,7 @@ use gabion_review::{Ledger, Settlement};
 use gabion_store::{Area, Launch, Lease, Record, Service, Stack, Store};
 
 use crate::config::Config;
+use crate::family::open_ancestor;
 use crate::news::{Ask, Carried, Started};
 use crate::sandboxes::{Stored, release_cgroups};
 use crate::supervisor::{Past, Restart, Run, start_held};
@@ -27,11 +28,19 @@ impl Stored {
 
     /// The settings that it would get now: its own flags, over the files as they are.
     pub(crate) fn config(&self, carried: Option<&Carried>) -> Result<Config> {
-        Config::revive(&self.store, self.launch()?, &self.record, carried)
+        match self.record.ancestors().first() {
+            Some(parent) => open_ancestor(&self.store, parent)?.config(carried)?.for_child(
+                &self.store,
+                self.launch()?.clone(),
+                carried,
+            ),
+            None => Config::revive(&self.store, self.launch()?, &self.record, carried),
+        }
     }
 
     /// The same, with all that a start needs.
     pub(crate) fn unlocked_config(&self, carried: Option<&Carried>) -> Result<Config> {
+        self.refuse_child("start")?;
         self.config(carried)?.unlock(&self.store, carried)
     }
 

@@ -11,6 +11,7 @@ use gabion_review::{Changes, Subject, Tally, Undoable};
 use gabion_store::{Busy, Record, Sandbox, Store};
 use rustix::process::{Pid, PidfdFlags, Signal};
 
+use crate::family;
 use crate::news::Ask;
 
 pub struct Stored {
@@ -149,6 +150,9 @@ impl Stored {
     /// Removes a sandbox that has nothing left. Undoing `apply` brings it back.
     pub fn retire(self, apply: Option<&Undoable>) -> Result<()> {
         let Some(apply) = apply else { return delete(&self.store, &self.sandbox) };
+        if family::has_had_children(&self.sandbox) {
+            family::remove_descendants(&self.store, &self.record.id);
+        }
         std::fs::rename(self.sandbox.path(), apply.spent_sandbox())
             .cannot_on("remove", self.sandbox.path())?;
         release_cgroups(&self.record);
@@ -186,7 +190,7 @@ pub fn all(store: &Store) -> (Vec<Stored>, Vec<String>) {
 /// The sandboxes of the innermost project that holds `directory`, oldest first.
 pub fn of_project(store: &Store, directory: &Path) -> Vec<Stored> {
     let mut found = all(store).0;
-    found.retain(|stored| stored.record.is_reviewed());
+    found.retain(|stored| stored.record.is_reviewed() && stored.parent().is_none());
     if !found.iter().any(|stored| stored.belongs_to(directory)) {
         // Those of the repository's subdirectories will do.
         let is_in_repository = |stored: &Stored| {
@@ -241,6 +245,16 @@ pub fn remove(store: &Store, name: &str, force: bool, may_lose: impl Fn(&Tally) 
             Error::new(format!("{name} has changes that were not applied"))
                 .fix(format!("see them with `gabion diff {name}`, or throw them away with: {anyway}"))
         };
+        let children =
+            family::has_had_children(&stored.sandbox).then(|| family::descendants(store, &stored.record.id));
+        let has_work = |child: &&Stored| child.unapplied().is_ok_and(|tally| tally.has_work());
+        if let Some(child) = children.iter().flatten().find(has_work) {
+            return Err(Error::new(format!(
+                "{name}'s child {} has changes that were not applied",
+                child.sandbox.name
+            ))
+            .fix(format!("throw them away with: {anyway}")));
+        }
         let seen = stored.unapplied()?;
         (!seen.has_work() || may_lose(&seen)).then_some(()).ok_or_else(refusal)?;
         // A process in the background may have written since.
@@ -270,6 +284,9 @@ fn signal_supervisor(record: &Record, name: &str) {
 /// The caller holds the lock.
 pub(crate) fn delete(store: &Store, sandbox: &Sandbox) -> Result<()> {
     let record = sandbox.record().ok().flatten();
+    if let Some(record) = record.as_ref().filter(|_| family::has_had_children(sandbox)) {
+        family::remove_descendants(store, &record.id);
+    }
     let discarded = store.discard_sandbox(sandbox)?;
     if let Some(record) = record {
         release_cgroups(&record);

@@ -96,6 +96,13 @@ impl Stored {
         Ok(())
     }
 
+    /// Its files, for a child. It is never restarted for that, and is free for other commands afterwards.
+    pub(crate) fn save_at_work(mut self, lease: &Lease) -> Result<Saved> {
+        self.hold_still()?;
+        self.hold.as_ref().ok_or_else(|| self.not_running())?;
+        self.capture(lease)
+    }
+
     pub(crate) fn save_for_forks(&mut self, lease: &Lease) -> Result<Taken> {
         let (saved, resumed) = self.save(lease, Processes::KeptIfPossible)?;
         resumed?;
@@ -153,6 +160,7 @@ impl Stored {
         record.project = saved.project;
         self.sandbox.save_durably(&record)?;
         self.record = record;
+        let _ = tree::remove(&self.sandbox, gabion_store::HANDED_OVER.as_ref());
         self.log(if snapshot.is_some() { "rolled-back" } else { "reset" }, snapshot.map(str::to_owned));
         self.sandbox.tidy(&self.record);
         let memory = saved.memory.map(|memory| memory.layer);

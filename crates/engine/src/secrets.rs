@@ -123,10 +123,12 @@ impl Config {
     }
 
     fn hide_secret_files(&mut self) -> Result<()> {
-        let files = self.settings.secret_sources.iter().filter_map(|known| match &known.source {
-            Source::File(path) => path.canonicalize().ok(),
-            _ => None,
-        });
+        let of_servers = self.settings.mcp_servers.iter().flat_map(|server| &server.settings.secret_sources);
+        let files =
+            self.settings.secret_sources.iter().chain(of_servers).filter_map(|known| match &known.source {
+                Source::File(path) => path.canonicalize().ok(),
+                _ => None,
+            });
         self.additions.secret_files.extend(files);
         let mut named = self.settings.mounts.iter().map(|mount| &mount.source).chain(&self.settings.show);
         let shown = named

@@ -66,7 +66,12 @@ pub(crate) fn narrowing_part(user: Settings) -> Settings {
 pub fn selection(store: &Store, flags: &[(String, String)], service: Service) -> Result<Selection> {
     let flags =
         flags.iter().map(|(name, value)| Ok((Key::named(name)?, value.clone()))).collect::<Result<_>>()?;
-    Ok(Selection { workspace: Some(store.serve_path()), flags, program: None, service: Some(service) })
+    Ok(Selection {
+        workspace: Some(store.serve_path()),
+        flags,
+        service: Some(service),
+        ..Selection::default()
+    })
 }
 
 /// The settings that `flags` come to, and their network with its presets expanded.

@@ -13,6 +13,7 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use clap::Parser;
+use gabion_engine::doors::{self, Doormen};
 
 /// Gabion itself failed or refused.
 const FAILED: u8 = 125;
@@ -35,7 +36,12 @@ fn main() -> ExitCode {
             return ExitCode::from(if error.use_stderr() { FAILED } else { 0 });
         }
     };
-    ExitCode::from(commands::dispatch(arguments.command).unwrap_or_else(|error| {
+    doors::appoint(Doormen { for_children: commands::delegation::answer, for_tools: gabion_mcp::keep_door });
+    let outcome = match std::env::var(doors::DELEGATE_VARIABLE).ok().filter(|door| !door.is_empty()) {
+        Some(door) => commands::delegation::ask(&door, arguments.command),
+        None => commands::dispatch(arguments.command),
+    };
+    ExitCode::from(outcome.unwrap_or_else(|error| {
         say::error(&error);
         FAILED
     }))

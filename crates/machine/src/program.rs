@@ -48,7 +48,7 @@ pub fn guest(shelf: &Path) -> Result<PathBuf> {
         let _ = std::fs::remove_file(&draft);
         if !is_static.cannot_on("write", &path)? {
             return Err(Error::new(
-                "this build of Gabion is not linked statically, so no other kernel can start it",
+                "this build of Gabion is not linked statically, so it cannot run in a sandbox",
             )
             .fix("install glibc's static archives (libc6-dev, glibc-static), and build it again"));
         }

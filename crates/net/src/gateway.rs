@@ -31,12 +31,16 @@ const MAX_STREAMS: usize = 1024;
 /// How long what the command sent just before it exited may take to leave.
 const LINGER: Duration = Duration::from_secs(2);
 
+/// The name under which a sandbox reaches Gabion itself. It is never looked up or dialled.
+pub const DOOR_HOST: &str = "gabion.internal";
+
 /// What the tier has set up inside.
-#[derive(Clone, Copy)]
 pub struct Addresses {
     pub resolver: SocketAddr,
     /// The start of the range that stands for names.
     pub first_name: Ipv4Addr,
+    /// The ports of [`DOOR_HOST`] that are open.
+    pub doors: Vec<u16>,
 }
 
 /// What the gateway needs in order to open connections.
@@ -65,6 +69,8 @@ pub enum Notice {
     Asked(Host, u16),
     /// Something that the user has to put right.
     Trouble(Error),
+    /// The far end of a connection to that port of [`DOOR_HOST`].
+    Door(u16, OwnedFd),
     /// Lets the workload's `connect` return.
     Verdict {
         id: u64,
@@ -88,6 +94,7 @@ pub(crate) struct Shared {
     /// The destination of each connection that waits for a rule.
     pub waiting: Mutex<Vec<(Host, u16)>>,
     pub notify: Box<dyn Fn(Notice) + Send + Sync>,
+    doors: Vec<u16>,
     names: Mutex<Names>,
     awaited: Mutex<HashMap<u64, oneshot::Sender<Vec<OwnedFd>>>>,
     connections: Arc<Semaphore>,
@@ -109,10 +116,16 @@ impl Shared {
         self.policy.borrow().clone()
     }
 
+    pub fn is_door(&self, host: &Host, port: u16) -> bool {
+        self.doors.contains(&port) && host.to_string() == DOOR_HOST
+    }
+
     pub fn answer_dns(&self, packet: &[u8]) -> Option<Vec<u8>> {
         let question = Question::parse(packet)?;
         let name = question.name();
-        let allowed = name.as_ref().is_some_and(|name| self.policy().mentions(&Host::Name(name.clone())));
+        let allowed = name.clone().map(Host::Name).is_some_and(|host| {
+            self.policy().mentions(&host) || self.doors.iter().any(|port| self.is_door(&host, *port))
+        });
         let host = name.as_ref().map_or_else(|| question.written(), ToString::to_string);
         (self.notify)(Notice::Record(Event::Dns { host, query: question.type_name(), allowed }));
         let reply = match name.and_then(|name| lock(&self.names).address_of(&name, allowed)) {
@@ -170,6 +183,7 @@ impl Gateway {
             waiting: Mutex::default(),
             notify: Box::new(notify),
             names: Mutex::new(Names::starting_at(addresses.first_name)),
+            doors: addresses.doors,
             awaited: Mutex::default(),
             connections: permits(),
             uploads: permits(),
@@ -247,11 +261,13 @@ impl Gateway {
     }
 
     fn open(&mut self, mut outbound: Outbound, is_dns: bool, blocking: bool) -> Result<()> {
-        if !is_dns && !outbound.is_allowed() {
+        let is_door = outbound.is_for_door();
+        if !is_dns && !is_door && !outbound.is_allowed() {
             return Ok(());
         }
         match self.shared.admit() {
             Some(permits) if is_dns => drop(self.runtime()?.spawn(outbound.serve_dns(permits))),
+            Some(permits) if is_door => drop(self.runtime()?.spawn(outbound.open_door(permits))),
             Some(permits) => drop(self.runtime()?.spawn(outbound.carry(blocking, permits))),
             None => outbound.fail(Errno::NOBUFS, format!("{MAX_CONNECTIONS} connections are open")),
         }

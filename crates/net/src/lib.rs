@@ -17,7 +17,7 @@ mod tls;
 mod verdict;
 
 pub use dial::is_own;
-pub use gateway::{Addresses, Blocked, Gateway, Keys, Notice};
+pub use gateway::{Addresses, Blocked, DOOR_HOST, Gateway, Keys, Notice};
 pub use open::ESCAPED;
 pub use publish::{Published, connect_inside};
 pub use secret::{Login, Secret};

@@ -236,6 +236,19 @@ impl Outbound {
         }
     }
 
+    pub fn is_for_door(&self) -> bool {
+        self.shared.is_door(&self.host, self.port)
+    }
+
+    /// What is asked for there is recorded, and not the connection.
+    pub async fn open_door(mut self, _permits: Permits) -> Option<()> {
+        self.recorded = true;
+        let socket = self.accept().await?.into_std().ok()?;
+        let _ = socket.set_nodelay(true);
+        (self.shared.notify)(Notice::Door(self.port, socket.into()));
+        Some(())
+    }
+
     /// DNS over TCP: each message follows its length.
     pub async fn serve_dns(mut self, permits: Permits) -> Option<()> {
         self.recorded = true;

@@ -66,6 +66,13 @@ impl Binding {
         }
     }
 
+    /// What [`fmt::Display`] has written. An agent's login has a name that no variable could have.
+    pub(crate) fn parse_stored(value: &str) -> Result<Self> {
+        value
+            .rsplit_once('@')
+            .map_or_else(|| Self::parse(value), |(name, destination)| Self::new(name, destination))
+    }
+
     pub fn new(name: &str, destination: &str) -> Result<Self> {
         let invalid = |reason: &str| {
             Error::new(format!("`{}` is no destination for {name}: {reason}", text::escape(destination)))
@@ -144,7 +151,9 @@ impl NetworkPolicy {
     /// The secrets that may be sent there.
     pub fn secrets_for(&self, to: &Destination) -> impl Iterator<Item = &Binding> {
         let host = to.host.on_this_machine();
-        self.secrets.iter().filter(move |binding| binding.host == host && binding.port == to.port)
+        let bound =
+            self.secrets.iter().filter(move |binding| binding.host == host && binding.port == to.port);
+        bound.filter(|binding| self.chain().skip(1).all(|above| above.secrets.contains(binding)))
     }
 
     /// Whether the sandbox's own credentials are kept back there. With those it could send what it has read to
@@ -154,5 +163,6 @@ impl NetworkPolicy {
         self.secrets_for(to).next().is_some()
             || self.headers_for(to).any(|rule| !rule.secrets.is_empty())
             || (is_web && self.secrets.iter().any(|binding| binding.host == to.host))
+            || self.above.as_ref().is_some_and(|above| above.guards_credentials(to))
     }
 }

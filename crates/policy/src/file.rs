@@ -1,11 +1,13 @@
 //! `gabion.toml` and `config.toml`.
 
+use std::borrow::Cow;
 use std::ops::Range;
 
 use gabion_base::{Error, Result, text};
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
+use crate::mcp;
 use crate::paths::Anchors;
 use crate::settings::{Key, Settings};
 
@@ -42,23 +44,75 @@ pub fn parse(source: &str, name: &str, anchors: Anchors<'_>) -> Result<Settings>
             .fix(r#"write key = "value" or key = ["one", "two"], once for each key"#)
             .at(place(span))
     })?;
-    let mut entries: Vec<_> = table.get_ref().iter().collect();
-    entries.sort_by_key(|(key, _)| key.span().start);
-    let mut settings = Settings::default();
-    for (written, value) in entries {
-        let key =
-            find_key(written.get_ref(), value.get_ref()).map_err(|error| error.at(place(written.span())))?;
-        let items: Vec<&Spanned<DeValue<'_>>> = match value.get_ref() {
-            DeValue::Array(items) if key.is_list() => items.iter().collect(),
-            _ => vec![value],
-        };
-        for item in items {
-            scalar(item, source, key)
-                .and_then(|value| settings.set(key, &value, anchors))
-                .map_err(|error| error.at(key.name()).at(place(item.span())))?;
-        }
+    let reader = Reader { source, name, anchors };
+    let mut settings = reader.settings(table.get_ref(), mcp::SECTION)?;
+    if let Some(section) = table.get_ref().get(mcp::SECTION) {
+        settings.mcp_servers = reader.servers(section)?;
     }
     Ok(settings)
+}
+
+struct Reader<'a> {
+    source: &'a str,
+    name: &'a str,
+    anchors: Anchors<'a>,
+}
+
+impl Reader<'_> {
+    fn place(&self, span: Range<usize>) -> String {
+        format!("{}:{}", self.name, line_at(self.source, span.start))
+    }
+
+    /// The key `other` is left to the caller.
+    fn settings(&self, table: &DeTable<'_>, other: &str) -> Result<Settings> {
+        let mut entries: Vec<_> = table.iter().filter(|(key, _)| key.get_ref() != other).collect();
+        entries.sort_by_key(|(key, _)| key.span().start);
+        let mut settings = Settings::default();
+        for (written, value) in entries {
+            let key = find_key(written.get_ref(), value.get_ref())
+                .map_err(|error| error.at(self.place(written.span())))?;
+            let items: Vec<&Spanned<DeValue<'_>>> = match value.get_ref() {
+                DeValue::Array(items) if key.is_list() => items.iter().collect(),
+                _ => vec![value],
+            };
+            for item in items {
+                scalar(item, self.source, key)
+                    .and_then(|value| settings.set(key, &value, self.anchors))
+                    .map_err(|error| error.at(key.name()).at(self.place(item.span())))?;
+            }
+        }
+        Ok(settings)
+    }
+
+    fn servers(&self, section: &Spanned<DeValue<'_>>) -> Result<Vec<mcp::Server>> {
+        let misshapen = |span: Range<usize>| {
+            Error::new("an MCP server needs a table with a `command`")
+                .fix(format!(
+                    r#"write [{}.NAME], and below it: command = ["PROGRAM", "ARGUMENT"]"#,
+                    mcp::SECTION
+                ))
+                .at(self.place(span))
+        };
+        let server = |(name, value): (&Spanned<Cow<'_, str>>, &Spanned<DeValue<'_>>)| {
+            let at_name = |error: Error| error.at(self.place(name.span()));
+            mcp::check_name(name.get_ref()).map_err(at_name)?;
+            let table = value.get_ref().as_table().ok_or_else(|| misshapen(name.span()))?;
+            let words = table.get("command").and_then(|command| command.get_ref().as_array());
+            let command: Option<Vec<String>> = words.and_then(|words| {
+                words.iter().map(|word| word.get_ref().as_str().map(str::to_owned)).collect()
+            });
+            let command = command.filter(|words| !words.is_empty()).ok_or_else(|| misshapen(name.span()))?;
+            let settings = self.settings(table, "command")?;
+            if !settings.mcp.is_empty() {
+                return Err(at_name(
+                    Error::new("an MCP server cannot be granted tools")
+                        .fix("put `mcp` above the first table"),
+                ));
+            }
+            Ok(mcp::Server { name: name.get_ref().to_string(), command, settings })
+        };
+        section.get_ref().as_table().ok_or_else(|| misshapen(section.span()))?.iter().map(server).collect()
+    }
 }
 
 fn find_key(written: &str, value: &DeValue<'_>) -> Result<Key> {
@@ -68,7 +122,11 @@ fn find_key(written: &str, value: &DeValue<'_>) -> Result<Key> {
     let names = Key::ALL.map(|(name, _)| name);
     let fix = match crate::nearest(&written.to_lowercase(), names) {
         _ if value.is_table() => {
-            format!("there are no sections; put these keys at the top: {}", names.join(", "))
+            format!(
+                "the only section is [{}.NAME]; put these keys at the top: {}",
+                mcp::SECTION,
+                names.join(", ")
+            )
         }
         Some(meant) => format!("did you mean `{meant}`?"),
         None => format!("the keys are {}", names.join(", ")),
@@ -80,7 +138,7 @@ fn scalar(item: &Spanned<DeValue<'_>>, source: &str, key: Key) -> Result<String>
     let written = source.get(item.span()).unwrap_or_default();
     match item.get_ref() {
         DeValue::String(text) => Ok(text.to_string()),
-        DeValue::Boolean(value) if key == Key::Ask => Ok(value.to_string()),
+        DeValue::Boolean(value) if key.is_switch() => Ok(value.to_string()),
         DeValue::Integer(_) | DeValue::Float(_) => Ok(written.replace('_', "")),
         _ => {
             let form = if key.is_list() { r#"["one", "two"]"# } else { r#""value""# };

@@ -3,10 +3,12 @@
 pub mod address;
 pub mod agent;
 mod binding;
+mod delegation;
 pub mod file;
 pub mod hide;
 mod host;
 pub mod image;
+pub mod mcp;
 mod narrowing;
 mod network;
 pub mod paths;
@@ -19,6 +21,7 @@ pub mod units;
 mod values;
 
 pub use binding::{Binding, SecretSource, Source, placeholder};
+pub use delegation::Written;
 pub use host::{Host, HostName};
 pub use narrowing::{HeaderRule, Narrowing};
 pub use network::{Decision, NetworkPolicy, Refusal};

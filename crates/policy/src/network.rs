@@ -3,6 +3,7 @@
 
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::sync::Arc;
 
 use crate::settings::add;
 
@@ -27,6 +28,8 @@ pub struct NetworkPolicy {
     pub asks: bool,
     pub narrowing: Narrowing,
     pub headers: Vec<HeaderRule>,
+    /// A child's parent's, which has to agree to everything.
+    pub above: Option<Arc<NetworkPolicy>>,
 }
 
 pub type Decision<T> = Result<T, Refusal>;
@@ -37,6 +40,8 @@ pub enum Refusal {
     Denied(Rule),
     /// By the client of the API.
     Narrowed,
+    /// By a parent.
+    Above(Box<Refusal>),
     /// A wildcard led to this private address.
     Private(IpAddr),
     /// The address is loopback, link-local, a metadata service or the host's own.
@@ -74,6 +79,7 @@ impl NetworkPolicy {
             && self.allow_requests.is_empty()
             && self.deny_requests.is_empty()
             && self.headers.is_empty())
+            || self.above.as_deref().is_some_and(Self::needs_authority)
     }
 
     /// Where connections may go so that their requests can be judged.
@@ -100,6 +106,7 @@ impl NetworkPolicy {
     pub fn decide(&self, host: &Host, port: u16) -> Decision<&Rule> {
         self.check_narrowing(host, port, None)?;
         self.check_denials(host, port)?;
+        self.check_above(|above| above.decide(host, port).map(drop))?;
         let allowing = || self.allow.iter().chain(self.for_requests()).filter(|rule| rule.allows(host, port));
         let exact = allowing().find(|rule| matches!(rule.target, Target::Name(_)));
         exact.or_else(|| allowing().next()).ok_or(Refusal::NoRule)
@@ -108,6 +115,7 @@ impl NetworkPolicy {
     /// Decides on an address that `host` led to. `own` says that it belongs to the machine Gabion runs on.
     pub fn decide_address(&self, host: &Host, port: u16, address: IpAddr, own: bool) -> Decision<()> {
         let rule = self.decide(host, port)?;
+        self.check_above(|above| above.decide_address(host, port, address, own))?;
         let address = address.to_canonical();
         self.check_narrowing(host, port, Some(address))?;
         self.check_denials(&address.into(), port)?;
@@ -138,6 +146,10 @@ impl NetworkPolicy {
     pub fn decide_host_port(&self, port: u16) -> Decision<()> {
         let loopback: [IpAddr; 2] = [Ipv4Addr::LOCALHOST.into(), Ipv6Addr::LOCALHOST.into()];
         self.check_narrowing(&loopback[0].into(), port, None)?;
+        self.check_above(|above| {
+            above.all_host_ports().find(|known| *known == port).ok_or(Refusal::NoRule)?;
+            above.decide_host_port(port)
+        })?;
         loopback.into_iter().try_for_each(|address| self.check_denials(&address.into(), port))
     }
 
@@ -170,6 +182,13 @@ impl NetworkPolicy {
             .any(|port| self.decide(host, port).is_ok())
     }
 
+    fn check_above(&self, decide: impl FnOnce(&Self) -> Decision<()>) -> Decision<()> {
+        self.above.as_deref().map_or(Ok(()), decide).map_err(|refusal| match refusal {
+            Refusal::Above(_) => refusal,
+            _ => Refusal::Above(Box::new(refusal)),
+        })
+    }
+
     fn check_narrowing(&self, host: &Host, port: u16, address: Option<IpAddr>) -> Decision<()> {
         self.narrowing.admits(host, port, address).then_some(()).ok_or(Refusal::Narrowed)
     }
@@ -198,7 +217,7 @@ impl Refusal {
             Self::NoRule | Self::Private(_) => Some(allow(host.clone())),
             Self::Sensitive(address) if address.is_loopback() => Some(format!("--host-port {port}")),
             Self::Sensitive(address) => Some(allow((*address).into())),
-            Self::Denied(_) | Self::Narrowed => None,
+            Self::Denied(_) | Self::Narrowed | Self::Above(_) => None,
         }
     }
 }
@@ -209,6 +228,7 @@ impl fmt::Display for Refusal {
             Self::NoRule => write!(out, "no rule allows it"),
             Self::Denied(rule) => write!(out, "the deny rule {rule} covers it"),
             Self::Narrowed => write!(out, "the sandbox's network settings in the API deny it"),
+            Self::Above(refusal) => write!(out, "for a parent of the sandbox, {refusal}"),
             Self::Private(address) => write!(out, "a wildcard cannot lead to the private address {address}"),
             Self::Sensitive(address) => {
                 write!(out, "{address} is this machine or its link, and no rule gives it")

@@ -116,6 +116,17 @@ impl Rule {
         has_hosts && other.ports().iter().any(|port| self.ports().contains(port))
     }
 
+    /// Whether it allows all that another allow rule does.
+    pub(crate) fn contains(&self, other: &Self) -> bool {
+        let has_hosts = match (&self.target, &other.target) {
+            (Target::AnyName, Target::Below(_)) => true,
+            (Target::Below(own), Target::Below(theirs)) if theirs.is_below(own) => true,
+            (Target::Network(own), Target::Network(theirs)) => own.contains(theirs),
+            (own, theirs) => own == theirs || other.host().is_some_and(|host| self.covers(&host)),
+        };
+        has_hosts && other.ports().iter().all(|port| self.ports().contains(port))
+    }
+
     pub(crate) fn covers(&self, host: &Host) -> bool {
         match (&self.target, host) {
             (Target::Name(wanted), Host::Name(name)) => wanted == name,

@@ -9,6 +9,7 @@ use crate::agent::NONE;
 use crate::binding::{Binding, SecretSource};
 use crate::hide::HidePattern;
 use crate::image::{Mirror, Reference, Registry};
+use crate::mcp;
 use crate::paths::Anchors;
 use crate::rule::NetworkRule;
 use crate::units::{self, MIB};
@@ -29,10 +30,12 @@ pub enum Key {
     Secret,
     SecretFrom,
     Agent,
+    Mcp,
     RegistryMirror,
     InsecureRegistry,
     Env,
     Ask,
+    Delegate,
     Image,
     User,
     LayerLimit,
@@ -47,7 +50,7 @@ pub enum Key {
 }
 
 impl Key {
-    pub const ALL: [(&str, Self); 25] = [
+    pub const ALL: [(&str, Self); 27] = [
         ("allow", Self::Allow),
         ("deny", Self::Deny),
         ("publish", Self::Publish),
@@ -58,10 +61,12 @@ impl Key {
         ("secret", Self::Secret),
         ("secret-from", Self::SecretFrom),
         ("agent", Self::Agent),
+        ("mcp", Self::Mcp),
         ("registry-mirror", Self::RegistryMirror),
         ("insecure-registry", Self::InsecureRegistry),
         ("env", Self::Env),
         ("ask", Self::Ask),
+        ("delegate", Self::Delegate),
         ("image", Self::Image),
         ("user", Self::User),
         ("layer-limit", Self::LayerLimit),
@@ -84,6 +89,11 @@ impl Key {
         found.ok_or_else(|| Error::new(format!("this version has no --{name}")).fix("upgrade Gabion"))
     }
 
+    /// As a flag it has no value.
+    pub fn is_switch(self) -> bool {
+        matches!(self, Self::Ask | Self::Delegate)
+    }
+
     pub fn is_list(self) -> bool {
         self as usize <= Self::Env as usize
     }
@@ -103,6 +113,10 @@ pub struct Settings {
     pub agents: Vec<String>,
     pub env: Vec<Variable>,
     pub ask: Option<bool>,
+    pub delegate: Option<bool>,
+    pub mcp: Vec<mcp::Grant>,
+    /// Only `config.toml` has any.
+    pub mcp_servers: Vec<mcp::Server>,
     pub mirrors: Vec<Mirror>,
     pub insecure_registries: Vec<Registry>,
     pub image: Option<Reference>,
@@ -140,7 +154,9 @@ impl Settings {
             Key::Secret => add(&mut self.secrets, Binding::parse(value)?),
             Key::SecretFrom => self.secret_sources.push(SecretSource::parse(value, anchors)?),
             Key::Agent => add(&mut self.agents, crate::agent::check_name(value).map(|()| value.to_owned())?),
-            Key::Ask => self.ask = Some(one_of(value, "a switch", &[("true", true), ("false", false)])?),
+            Key::Mcp => add(&mut self.mcp, mcp::Grant::parse(value)?),
+            Key::Ask => self.ask = Some(switch(value)?),
+            Key::Delegate => self.delegate = Some(switch(value)?),
             Key::RegistryMirror => add(&mut self.mirrors, Mirror::parse(value)?),
             Key::InsecureRegistry => add(&mut self.insecure_registries, Registry::parse(value)?),
             Key::Image => self.image = Some(Reference::parse(value)?),
@@ -175,6 +191,9 @@ impl Settings {
             secret_sources: [self.secret_sources, upper.secret_sources].concat(),
             agents: union(self.agents, upper.agents),
             ask: upper.ask.or(self.ask),
+            delegate: upper.delegate.or(self.delegate),
+            mcp: union(self.mcp, upper.mcp),
+            mcp_servers: [self.mcp_servers, upper.mcp_servers].concat(),
             mirrors: union(upper.mirrors, self.mirrors),
             insecure_registries: union(self.insecure_registries, upper.insecure_registries),
             image: upper.image.or(self.image),
@@ -227,6 +246,10 @@ impl Settings {
             units::show_size,
         );
         wider.single(Key::Ask, &mut self.ask, Some(base.ask.unwrap_or(false)), |ask| ask.to_string());
+        wider.single(Key::Delegate, &mut self.delegate, Some(base.delegate.unwrap_or(false)), |on| {
+            on.to_string()
+        });
+        wider.list(Key::Mcp, &mut self.mcp, &base.mcp, ToString::to_string);
         // Even a fixed value can widen: `LD_PRELOAD` or a base URL redirects what the user trusts.
         wider.list(Key::Env, &mut self.env, &base.env, |Variable { name, value }| {
             value.as_ref().map_or(name.clone(), |value| format!("{name}={value}"))
@@ -298,6 +321,10 @@ pub(crate) fn add<T: PartialEq>(list: &mut Vec<T>, value: T) {
 fn union<T: PartialEq>(mut lower: Vec<T>, upper: Vec<T>) -> Vec<T> {
     upper.into_iter().for_each(|value| add(&mut lower, value));
     lower
+}
+
+fn switch(value: &str) -> Result<bool> {
+    one_of(value, "a switch", &[("true", true), ("false", false)])
 }
 
 fn size_from(least: u64, value: &str) -> Result<u64> {

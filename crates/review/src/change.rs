@@ -66,6 +66,8 @@ pub struct Change {
     pub written: Option<Time>,
     /// Which of the area's layers has it.
     pub(crate) level: usize,
+    /// For a child, which layer of the base has what `host` describes.
+    pub(crate) base_level: usize,
     /// A deleted directory that the deletions in it already stand for.
     pub(crate) implied: bool,
     pub(crate) origin: Origin,
@@ -87,6 +89,7 @@ impl Change {
             own: None,
             written: None,
             level: 0,
+            base_level: 0,
             implied: false,
             origin: Origin::Absent,
         }
@@ -106,6 +109,13 @@ pub(crate) struct Sides {
     pub is_project_gone: bool,
     /// The project's areas, by their paths in it.
     pub areas: Vec<(PathBuf, Stack)>,
+    /// For a child, the same as it found them. They stand for the host's side.
+    pub bases: Vec<(PathBuf, Stack)>,
+}
+
+fn holder<'s, 'p>(areas: &'s [(PathBuf, Stack)], path: &'p Path) -> io::Result<(&'s Stack, &'p Path)> {
+    let holders = areas.iter().filter_map(|(prefix, stack)| Some((stack, below(path, prefix)?)));
+    Ok(holders.min_by_key(|(_, rest)| rest.as_os_str().len()).ok_or(Errno::NOENT)?)
 }
 
 impl Sides {
@@ -115,8 +125,7 @@ impl Sides {
 
     /// The area that holds `path`, and the path in there.
     pub fn area<'p>(&self, path: &'p Path) -> io::Result<(&Stack, &'p Path)> {
-        let holders = self.areas.iter().filter_map(|(prefix, stack)| Some((stack, below(path, prefix)?)));
-        Ok(holders.min_by_key(|(_, rest)| rest.as_os_str().len()).ok_or(Errno::NOENT)?)
+        holder(&self.areas, path)
     }
 
     /// The layer that has the sandbox's file, and its path in there.
@@ -130,7 +139,11 @@ impl Sides {
     }
 
     pub fn read_host(&self, change: &Change, limit: u64) -> io::Result<Vec<u8>> {
-        content::read(self.project()?, &change.path, limit)
+        if self.bases.is_empty() {
+            return content::read(self.project()?, &change.path, limit);
+        }
+        let (stack, rest) = holder(&self.bases, &change.path)?;
+        content::read(stack.at(change.base_level)?, rest, limit)
     }
 }
 

@@ -19,7 +19,7 @@ pub struct Fingerprint {
     pub(crate) inode: u64,
     modified: Time,
     pub size: u64,
-    mode: u32,
+    pub(crate) mode: u32,
 }
 
 impl Fingerprint {

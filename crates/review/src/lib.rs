@@ -5,6 +5,7 @@ mod base;
 mod bases;
 mod carry;
 mod change;
+mod child;
 mod compare;
 mod content;
 mod git;
@@ -13,6 +14,7 @@ mod journal;
 mod ledger;
 mod live;
 mod merge;
+mod parent;
 mod patch;
 mod renames;
 mod restored;
@@ -25,12 +27,13 @@ pub use apply::{Applied, Outcome, Prefer, Request, apply};
 pub use bases::{keep_modified, keep_uncommitted};
 pub use carry::{carry_over, renew};
 pub use change::{Change, Changes, Hold, Kind, Tally};
-pub use compare::changes;
+pub use child::{Offer, Version};
 pub use content::Fingerprint;
 pub use git::{Action, Commit, History, HistoryPlan, RefChange};
 pub use journal::{Entry as Undoable, Recovery, Turn, recover, undoable};
 pub use ledger::Ledger;
 pub use live::live_changes;
+pub use parent::Intake;
 pub use patch::{FilePatch, Form, Line};
 pub use settle::{Settlement, settlement};
 pub use undo::{Undone, UndoneRef, undo};
@@ -41,4 +44,9 @@ pub struct Subject<'a> {
     pub store: &'a Store,
     pub sandbox: &'a Sandbox,
     pub record: &'a Record,
+}
+
+/// What is still to be applied: to the host, or by a child to its parent.
+pub fn changes(subject: Subject<'_>) -> gabion_base::Result<Changes> {
+    if subject.record.ancestors().is_empty() { compare::changes(subject) } else { child::changes(subject) }
 }

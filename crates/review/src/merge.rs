@@ -123,7 +123,7 @@ fn settle(sides: &Sides, change: &mut Change, ancestor: Option<&Ancestor>) -> bo
     is_change
 }
 
-fn merge(ancestor: &[u8], theirs: &[u8], ours: &[u8]) -> Option<Vec<u8>> {
+pub(crate) fn merge(ancestor: &[u8], theirs: &[u8], ours: &[u8]) -> Option<Vec<u8>> {
     if ancestor == theirs || ancestor == ours {
         return Some(if ancestor == ours { theirs } else { ours }.to_vec());
     }

@@ -33,10 +33,11 @@ pub use layers::{Lease, MOST_LAYERS};
 pub use logs::LogFile;
 pub use names::check_name;
 pub use record::{
-    Area, Branch, Ending, Launch, Memory, Part, Place, ProjectCopy, Record, Repository, Saved, Worktree,
+    Ancestor, Area, Branch, Ending, Launch, Memory, Part, Place, ProjectCopy, Record, Repository, Saved,
+    Worktree,
 };
 pub use rooted::Rooted;
-pub use sandbox::{Busy, MEMORY, Sandbox};
+pub use sandbox::{Busy, FAMILY, HANDED_OVER, MEMORY, Sandbox};
 pub use service::{AtDeadline, Header, Piece, Service};
 pub use stack::Stack;
 

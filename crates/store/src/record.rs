@@ -104,6 +104,14 @@ impl Record {
         self
     }
 
+    pub fn ancestors(&self) -> &[Ancestor] {
+        self.launch.as_ref().map_or(&[], |launch| &launch.ancestors)
+    }
+
+    pub fn descends_from(&self, id: &str) -> bool {
+        self.ancestors().iter().any(|ancestor| ancestor.id == id)
+    }
+
     pub fn is_reviewed(&self) -> bool {
         self.workspace_mode == WorkspaceMode::Review
     }
@@ -149,6 +157,18 @@ pub struct Launch {
     pub credentials: BTreeMap<String, Option<String>>,
     #[serde(default)]
     pub service: Option<Service>,
+    /// A child's, its parent first. Its flags are then only what it asked its parent for.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub ancestors: Vec<Ancestor>,
+    /// It is the sandbox of this server of `config.toml`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mcp_server: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Ancestor {
+    pub name: String,
+    pub id: String,
 }
 
 /// A directory that the sandbox can write to without reaching the host.

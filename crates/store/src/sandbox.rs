@@ -14,6 +14,10 @@ use crate::{Discarded, Store, names};
 
 /// In a sandbox's directory: where its memory is written, on the way to a layer.
 pub const MEMORY: &str = "memory";
+/// There too: a link to the log of each descendant that it has had, so that they count against its disk.
+pub const FAMILY: &str = "family";
+/// In a child's: a layer with what it has applied to its parent.
+pub const HANDED_OVER: &str = "handed-over";
 const RECORD: &str = "record.json";
 
 pub struct Sandbox {
@@ -170,7 +174,7 @@ impl Sandbox {
         let uppers = uppers.chain(record.freezing.iter().map(|(upper, _)| upper));
         let mut needed: Vec<PathBuf> =
             uppers.filter_map(|upper| upper.0.iter().next().map(PathBuf::from)).collect();
-        needed.extend([RECORD, "busy", "copies", "socket"].map(PathBuf::from));
+        needed.extend([RECORD, FAMILY, HANDED_OVER, "busy", "copies", "socket"].map(PathBuf::from));
         let files = [self.survey_path(record.epoch), self.ledger_path(record.epoch), self.bases_path(record)];
         needed.extend(files.iter().filter_map(|path| path.file_name().map(PathBuf::from)));
         for name in crate::names_in(&self.path).iter().map(Path::new) {

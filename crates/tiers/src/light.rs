@@ -59,6 +59,7 @@ pub fn check(tier: Isolation, settings: &Settings, has_image: bool, has_volumes:
             settings.mounts.iter().any(|mount| mount.access == Access::ReadWrite),
             "way to write to the host (--mount with :rw)",
         ),
+        (settings.delegate == Some(true), "way to run Gabion inside (--delegate)"),
         (has_volumes, "volumes"),
         (!settings.publish.is_empty(), "ports to publish (-p)"),
         (settings.agents.iter().any(|name| name != agent::NONE), "way to run an agent (--agent)"),

@@ -17,7 +17,7 @@ use gabion_store::{Scratch, Store};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use gabion_machine::program::forget_all;
-pub use gabion_machine::program::forget_unused;
+pub use gabion_machine::program::{forget_unused, guest as own_program};
 pub use gabion_machine::vm::kernel::prepare as prepare_kernel;
 
 /// The files of saved memory, beside those of runsc's own.

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use gabion_base::channel::unframe;
+use gabion_engine::link::Link;
 use gabion_engine::{Ask, News, Task};
 use gabion_guest::calls::{Action, Answer, Call, Entry};
 use gabion_guest::protocol::{Control, Report, Stdio, Stream, Work};
@@ -10,7 +11,6 @@ use rustix::io::Errno;
 
 use super::refusal;
 use crate::http::{Failure, Outcome};
-use crate::link::Link;
 use crate::sandboxes::Served;
 
 const LARGEST_ANSWER: usize = 256 * 1024;

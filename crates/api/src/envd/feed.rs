@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
+use gabion_engine::link::Link;
 use gabion_engine::{News, Resource, Summary};
 use gabion_guest::protocol::{Control, Report, Stream};
 use hyper::body::Bytes;
@@ -12,7 +13,6 @@ use serde_json::json;
 
 use super::rpc::{self, Listener};
 use crate::http::{Failure, Outcome};
-use crate::link::Link;
 use crate::lock;
 use crate::sandboxes::Entry;
 

@@ -1,6 +1,7 @@
 //! A refusal, in the shapes that the SDKs expect.
 
 use gabion_base::Error;
+use gabion_engine::link::Unanswered;
 use hyper::StatusCode;
 use rustix::io::Errno;
 use serde_json::{Value, json};
@@ -126,5 +127,17 @@ impl From<Error> for Failure {
             status,
             [Some(error.message), error.fix].into_iter().flatten().collect::<Vec<_>>().join("; "),
         )
+    }
+}
+
+impl From<Unanswered> for Failure {
+    fn from(why: Unanswered) -> Self {
+        match why {
+            Unanswered::OtherVersion => Self::conflict(
+                "another version of Gabion started the sandbox; resume it with a reboot, or kill it",
+            ),
+            Unanswered::Silent => Self::unavailable("the sandbox does not answer"),
+            Unanswered::Broken(error) => error.into(),
+        }
     }
 }

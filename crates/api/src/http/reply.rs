@@ -67,6 +67,10 @@ impl Reply {
         Self::new(StatusCode::CREATED, &value.into())
     }
 
+    pub fn value(&self) -> Value {
+        serde_json::from_slice(&self.body).unwrap_or_default()
+    }
+
     pub fn nothing() -> Self {
         Self { status: StatusCode::NO_CONTENT, body: Bytes::new(), header: None }
     }

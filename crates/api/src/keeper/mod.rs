@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use gabion_base::channel::Channel;
 use gabion_base::{Context, Error, Result};
+use gabion_engine::link::Link;
 use gabion_engine::sandboxes::{self, Stored};
 use gabion_engine::served::{self, Order, Silence};
 use gabion_engine::{MAX_FRAME, prune};
@@ -25,7 +26,6 @@ use tokio::sync::Semaphore;
 
 pub use build::{From, Recipe, build};
 
-use crate::link::Link;
 use crate::lock;
 use crate::templates::Source;
 
@@ -41,6 +41,7 @@ pub enum Errand {
     Amend(String, Service),
     Deny(String, Vec<String>),
     Snapshot(String, String, gabion_engine::Processes),
+    Rollback(String, String),
     Fork(String, Vec<Order>),
     Build(Recipe),
     Release(Vec<Source>),
@@ -156,6 +157,7 @@ fn obey(store: &Store, errand: Errand, server: &Mutex<Channel>) -> Result<Word> 
         Errand::Snapshot(name, snapshot, processes) => {
             open(&name)?.snapshot(&snapshot, false, false, processes).map(drop)?
         }
+        Errand::Rollback(name, snapshot) => open(&name)?.go_back(Some(&snapshot)).map(drop)?,
         Errand::Fork(name, orders) => return open(&name)?.fork_for(orders).map(Word::Forked),
         Errand::Build(recipe) => {
             let own = pidfd_open(getpid(), PidfdFlags::empty()).cannot("begin the build")?;

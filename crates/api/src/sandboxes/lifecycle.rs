@@ -17,6 +17,7 @@ use crate::http::{Failure, Outcome, Reply};
 use crate::keeper::Errand;
 use crate::observe;
 use crate::server::Server;
+use crate::templates::{self, Source};
 
 /// In seconds.
 const USUAL_TIMEOUT: u64 = 300;
@@ -36,6 +37,17 @@ pub(super) async fn remove(server: &Server, served: &Served, event: &str) -> Out
 pub async fn kill(call: &Call, id: &str) -> Outcome<Reply> {
     let (_turn, served) = Served::for_change(call, id).await?;
     remove(&call.server, &served, "killed").await.map(|()| Reply::nothing())
+}
+
+/// `snapshot` is one of the key's.
+pub async fn roll_back(call: &Call, id: &str, snapshot: &str) -> Outcome<()> {
+    let (_turn, served) = Served::for_change(call, id).await?;
+    served.must_run()?;
+    let Source::Snapshot(name) = templates::find_ready(call, snapshot)?.1.source()?.clone() else {
+        return Err(Failure::invalid(format!("{snapshot} is a template that was built, and no snapshot")));
+    };
+    call.server.keeper.run(Errand::Rollback(id.to_owned(), name)).await?;
+    super::start::start(&Served::owned(call, id).await?).await
 }
 
 async fn extend(server: &Server, served: &mut Served, deadline: Time) -> Outcome<()> {

@@ -45,6 +45,7 @@ fn entry(Record { time, event }: &Record) -> Value {
             verdict(&http.allowed).0,
             format!("{} {} {}{}", verdict(&http.allowed).1, http.method, http.host, http.path),
         ),
+        Event::Mcp { .. } | Event::Child { .. } => ("info", gabion_audit::describe(event).concat()),
         Event::Limit { message, .. } => ("error", message.clone()),
         Event::Policy { .. } => ("debug", "the policy was set".to_owned()),
         Event::Lifecycle { event, message, .. } => {

@@ -17,6 +17,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use gabion_base::{Context, Time};
+use gabion_engine::link::{self, Link};
 use gabion_engine::sandboxes::{State, Stored};
 use gabion_engine::{Ask, News};
 use gabion_store::{AtDeadline, Service, Store};
@@ -34,7 +35,6 @@ use crate::control::Call;
 use crate::http::{Failure, Outcome};
 use crate::keeper::{Errand, Word};
 use crate::keys::{self, Key};
-use crate::link::{self, Link};
 use crate::server::Server;
 use crate::{envd, observe};
 

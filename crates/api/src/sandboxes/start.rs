@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use gabion_engine::link::Link;
 use gabion_engine::{Ask, News, Summary, Task};
 use gabion_guest::protocol::{Control, Report, Stdio, Work};
 use serde::{Deserialize, Serialize};
@@ -9,7 +10,6 @@ use serde::{Deserialize, Serialize};
 use super::Served;
 use crate::envd::UNLISTED;
 use crate::http::{Failure, Outcome};
-use crate::link::Link;
 
 const LAST_WORDS: usize = 2000;
 

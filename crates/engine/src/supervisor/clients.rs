@@ -12,7 +12,7 @@ use super::network::texts;
 use super::observed::Interruption;
 use super::serve::Running;
 use crate::config::{Config, carried_variables};
-use crate::news::{Ask, Carried, CommandStatus, News, Started, Status, Usage, VERSION};
+use crate::news::{Ask, Carried, CommandStatus, News, Share, Started, Status, Usage, VERSION};
 
 const MOST_CLIENTS: usize = 512;
 
@@ -35,6 +35,8 @@ pub(super) enum Role {
     /// It waits for the command to take what it has been sent so far.
     Feeding(u32, Control),
     Holding,
+    /// The supervisor of a child, which has this share.
+    Child(Share),
     Saving,
     Stopping,
     /// It has had its last news, and goes when that has been sent.
@@ -103,7 +105,9 @@ impl Running<'_> {
             }
             _ => {}
         }
-        self.clients.remove(&id);
+        if let Some(Client { role: Role::Child(_), .. }) = self.clients.remove(&id) {
+            let _ = self.watch.lend(self.lent());
+        }
         self.go_on_unless_held();
     }
 
@@ -124,6 +128,9 @@ impl Running<'_> {
                     Some(ask) => self.answer(id, ask),
                     None => break,
                 },
+                // An answer that came too late.
+                Role::Child(_) if channel.take::<()>()?.is_some() => {}
+                Role::Child(_) => break,
                 _ => match (channel.take::<Control>()?, &*role) {
                     (Some(control), &Role::Attached(job)) => {
                         if matches!(&control, Control::Input(bytes) if bytes.is_empty()) {
@@ -164,6 +171,7 @@ impl Running<'_> {
                 let news = self.amend(*service)?;
                 self.dismiss(client, &news);
             }
+            Ask::Adopt(adoption) => self.adopt(client, adoption)?,
             Ask::SaveMemory => self.save_memory(client)?,
             Ask::Steer(job, control) => self.steer(client, job, control)?,
             Ask::Sockets(port) => self.ask_for_sockets(client, port),

@@ -18,9 +18,10 @@ use super::serve::Running;
 use super::sessions::{KILLED, Session};
 use super::{Afterwards, Past, Restart};
 use crate::agents::history;
+use crate::doors::Doors;
 use crate::limits::Resource;
 use crate::news::{Blocked, News, Summary};
-use crate::{presets, prune};
+use crate::{family, presets, prune};
 
 const LOWEST_PRIORITY: i32 = 19;
 const MOST_BLOCKED_NAMED: usize = 10;
@@ -38,6 +39,8 @@ impl Running<'_> {
             // What ran just before the end is still on its way.
             while self.hear_guest().unwrap_or(false) {}
         }
+        self.doors = Doors::default();
+        self.end_children();
         let wrote_too_much = self.sessions.get(&FIRST_JOB).is_some_and(Session::wrote_too_much);
         limits_hit.extend(self.watch.stop().or(wrote_too_much.then_some(Resource::Disk)));
         limits_hit.into_iter().for_each(|resource| self.hit(resource, false));
@@ -73,7 +76,11 @@ impl Running<'_> {
             Afterwards::KeepOnSuccess => summary.code == 0 && summary.error.is_none(),
         };
         summary.kept &= self.observed.is_ready || self.record.generation > 0;
+        if !summary.kept && self.run.config.delegates() {
+            family::remove_descendants(self.store, &self.record.id);
+        }
         let discarded = self.close_records(&mut summary);
+        self.parent = None;
         let housekeeping = self.store.claim_housekeeping(prune::HOUSEKEEPING_INTERVAL);
         let news = match summary.error.take_if(|_| !self.observed.is_ready) {
             Some(error) => News::Failed(error),
@@ -188,7 +195,7 @@ impl Running<'_> {
     /// Logs each changed file of the project by its relative path, and of a writable mount by its full one.
     fn record_changes(&mut self, summary: &mut Summary) -> Result<()> {
         let mut project = if self.has_written() { self.changes()? } else { Changes::default() };
-        if self.run.afterwards == Afterwards::KeepForReview {
+        if self.run.afterwards == Afterwards::KeepForReview && self.parent.is_none() {
             let subject = Subject { store: self.store, sandbox: &self.sandbox, record: &self.record };
             gabion_review::keep_modified(subject, project.listed());
         }

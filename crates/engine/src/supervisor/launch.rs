@@ -17,7 +17,7 @@ use gabion_jail::{Identity, Jail, Kernel, network, sys};
 use gabion_net::{Addresses, Authority, Gateway, Keys, Published, Roots};
 use gabion_policy::paths::{Anchors, below};
 use gabion_policy::{Access, Isolation, NetworkPolicy, Settings, WorkspaceMode};
-use gabion_store::{Sandbox, Store};
+use gabion_store::{Ancestor, Sandbox, Store};
 use gabion_tiers::light;
 use gabion_tiers::machine::{self, Machine};
 use gabion_tiers::process::{self, Layout, Own, Sizes};
@@ -31,7 +31,9 @@ use super::network::{Rules, policy_event, texts};
 use super::observed::{Observed, first_few};
 use super::serve::Running;
 use super::stillness::Stillness;
-use super::{Inbox, Message, Past, Run, record};
+use super::{Inbox, Message, Past, Run, kin, record};
+use crate::doors::Doors;
+use crate::family::{self, Parent};
 use crate::limits::{Limit, Limits};
 use crate::news::Started;
 use crate::presets;
@@ -115,13 +117,20 @@ impl<'a> Launcher<'a> {
             Rlimit { current: descriptors, maximum: descriptors },
         );
 
+        let doors = match run.is_brief() {
+            true => Doors::default(),
+            false => Doors::open(&Parent { store, config, name: &sandbox.name, id: &self.id })?,
+        };
+
         let created = Time::now();
         let mut record = record::begin(run, &self.id, created);
-        let limits = Limits::new(
+        let mut limits = Limits::new(
             settings,
             store.path(),
             record.deadline.filter(|_| !run.is_brief()).map(|deadline| deadline.since(created)),
         );
+        let (mut policy, expansions) = presets::network_policy(store, config)?;
+        let parent = self.join_parent(&sandbox, &mut limits, &mut policy)?;
         // PID 1, and with a terminal the leader of its session, do not count against the command.
         let tasks = limits.pids + 1 + u64::from(run.stdio.terminal.is_some());
         let wanted = cgroup::Limits { memory: limits.memory, cpus: limits.cpus, tasks };
@@ -133,12 +142,16 @@ impl<'a> Launcher<'a> {
             machine.as_ref().map_or(wanted, Machine::outer_limits)
         };
         let mounts = MountTable::read()?;
-        let (policy, expansions) = presets::network_policy(store, config)?;
         let authority = policy.needs_authority().then(|| Authority::new(&sandbox.name)).transpose()?;
-        let for_wasm = (tier == Isolation::Wasm).then(|| config.additions_for_wasm(store)).transpose()?;
+        let mut additions = if tier == Isolation::Wasm {
+            config.additions_for_wasm(store)?
+        } else {
+            config.additions.clone()
+        };
+        config.add_doors(store, &mut additions)?;
         let request = Request {
             past: run.past.for_view(),
-            additions: for_wasm.as_ref().unwrap_or(&config.additions),
+            additions: &additions,
             authority: authority.as_ref().map(Authority::certificate),
             ..config.view_request(&sandbox.name, identity, store, &mounts)
         };
@@ -192,7 +205,10 @@ impl<'a> Launcher<'a> {
         (record.areas, record.cgroups) = (areas, cgroup.made.clone());
         record::complete(store, run, &sandbox, &view, &mut record)?;
         let mut log = Writer::new(store.open_log(&self.id, &sandbox.name)?);
-        let workspace = Some(text::lossy(config.workspace.as_os_str().as_encoded_bytes()));
+        family::share_log(store, &record, &sandbox.name)?;
+        // Only what the user has started is a project's latest.
+        let is_users = config.launch.ancestors.is_empty() && config.launch.mcp_server.is_none();
+        let workspace = is_users.then(|| text::lossy(config.workspace.as_os_str().as_encoded_bytes()));
         log.record(Event::Lifecycle {
             event: "started".into(),
             name: sandbox.name.clone(),
@@ -234,7 +250,7 @@ impl<'a> Launcher<'a> {
         let inbox = Inbox::new()?;
         let postman = inbox.clone();
         let first_name = (u32::from(network::OWN_ADDRESS) + 1).into();
-        let addresses = Addresses { resolver: network::RESOLVER.into(), first_name };
+        let addresses = Addresses { resolver: network::RESOLVER.into(), first_name, doors: doors.ports() };
         let started = self.started(&sandbox, &view, cgroup, &policy, enforcement);
         let keys = Keys {
             authority,
@@ -249,7 +265,12 @@ impl<'a> Launcher<'a> {
         sys::use_built_in_resolver();
         gateway.publish(ports.into_iter().flatten().collect())?;
         let live_paths = live.iter().map(|(path, _)| path.as_path());
-        let mut watch = Watch::new(limits, settings, cgroup.clone(), sandbox.path(), live_paths, created)?;
+        let mut watch =
+            Watch::new(limits, settings, (cgroup.clone(), wanted), sandbox.path(), live_paths, created)?;
+        if config.delegates() {
+            let (store, record) = (store.clone(), record.clone());
+            watch.charge_too(move || family::footprint(&store, &record));
+        }
         if tier != Isolation::Process {
             watch.watch_machine(wanted, if identity.kernel == Kernel::Gvisor { &[] } else { &members })?;
         }
@@ -297,10 +318,36 @@ impl<'a> Launcher<'a> {
             files: FileLog::default(),
             is_closing: false,
             has_said_behind: false,
+            doors,
+            parent,
             pause_guard: None,
         };
         remembered.into_iter().for_each(|remembered| running.remember(remembered));
         Ok(running)
+    }
+
+    /// A copy that runs no program needs nothing of its parent's.
+    fn join_parent(
+        &self,
+        sandbox: &Sandbox,
+        limits: &mut Limits,
+        policy: &mut NetworkPolicy,
+    ) -> Result<Option<Channel>> {
+        let Self { store, run, id, .. } = self;
+        let Some(parent) = run.config.launch.ancestors.first().filter(|_| !run.is_brief()) else {
+            return Ok(None);
+        };
+        let child = Ancestor { name: sandbox.name.clone(), id: id.clone() };
+        let link = kin::join(store, (parent, child), &run.config.settings, limits, policy)?;
+        // A later start keeps the rules that the parent has lost since, to no effect.
+        if let Some(above) = policy.above.as_ref().filter(|_| !matches!(run.past, Past::Own { .. })) {
+            for rule in &run.config.settings.allow {
+                presets::expand(store, Some(&run.config), rule)?
+                    .iter()
+                    .try_for_each(|rule| above.check_for_child(rule))?;
+            }
+        }
+        Ok(Some(link))
     }
 
     fn machine(

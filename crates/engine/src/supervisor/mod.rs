@@ -5,6 +5,7 @@ mod clients;
 mod files;
 mod finish;
 mod inbox;
+mod kin;
 mod launch;
 mod memory;
 mod network;
@@ -150,7 +151,7 @@ fn await_start(store: &Store, run: &Run) -> Result<(Channel, Started)> {
 /// Starts a supervisor, and returns the channel of its [`News`]. Closing that ends a sandbox that has a
 /// command.
 pub fn start(store: &Store, run: &Run) -> Result<Channel> {
-    run.config.check_workspace().and_then(|()| run.config.check_tier())?;
+    run.config.check_before_start()?;
     run.config.check_for_secrets("the command line", run.command.iter())?;
     run.name.as_deref().map_or(Ok(()), gabion_store::check_name)?;
     let (ours, theirs) = UnixStream::pair().cannot("make a socket pair")?;

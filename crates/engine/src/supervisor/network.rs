@@ -46,6 +46,7 @@ impl Running<'_> {
                 }
             }
             Notice::Trouble(trouble) => concerned.for_each(|session| session.refusals.note_trouble(&trouble)),
+            Notice::Door(port, socket) => self.doors.admit(port, socket),
             Notice::Verdict { id, refusal } => self.tell_guest(&ToGuest::Verdict { id, refusal }),
             Notice::NeedSockets { id, port } => {
                 self.tell_guest(&ToGuest::OpenSockets { id, port: Inbound { port, on_loopback: true } })
@@ -68,6 +69,9 @@ impl Running<'_> {
         let is_lifted = |rule: &String| change.allows && !change.kept_denials.contains(rule);
         for written in change.rules.iter().flat_map(|(_, expanded)| expanded) {
             let rule = NetworkRule::parse(written)?;
+            if let Some(above) = policy.above.as_ref().filter(|_| change.allows) {
+                above.check_for_child(&rule)?;
+            }
             if is_lifted(written) {
                 policy.lift_denial(&rule);
             }
@@ -80,6 +84,7 @@ impl Running<'_> {
         }
         self.tell_guest(&ToGuest::HostPorts(policy.loopback_ports()));
         self.gateway.set_policy(policy);
+        self.pass_policy_down();
         for (written, expanded) in &change.rules {
             self.rules
                 .deny
@@ -134,6 +139,8 @@ pub(super) fn policy_event(
         mounts: texts(&config.settings.mounts),
         secrets: texts(&policy.secrets),
         agents: config.agents.iter().map(|agent| agent.profile.name.clone()).collect(),
+        mcp: texts(&config.settings.mcp),
+        delegate: config.delegates(),
         presets: rules.expansions.clone(),
         limits: limits.iter().map(describe).collect(),
     }

@@ -32,6 +32,7 @@ use super::service::FOR_CLIENT;
 use super::sessions::Session;
 use super::stillness::Stillness;
 use super::{Message, Postman, Run};
+use crate::doors::Doors;
 use crate::limits::{Limits, Resource};
 use crate::news::{News, Started};
 use crate::watch::Watch;
@@ -89,6 +90,9 @@ pub(super) struct Running<'a> {
     /// News waits until other commands can have the sandbox.
     pub is_closing: bool,
     pub has_said_behind: bool,
+    pub doors: Doors,
+    /// A child's link.
+    pub parent: Option<Channel>,
     pub pause_guard: Option<super::service::PauseGuard>,
 }
 
@@ -138,6 +142,8 @@ impl Running<'_> {
             endings.thread_block().and_then(|()| SignalFd::with_flags(&endings, SfdFlags::SFD_CLOEXEC));
         let endings = endings.cannot("watch for signals")?;
         let mut settling = Settling::begin();
+        // Its first news may have come together with the next.
+        self.hear_parent()?;
         while !self.is_over() {
             self.log.flush().cannot("write the audit log")?;
             let readable = |fd| (fd, PollFlags::IN);
@@ -147,15 +153,19 @@ impl Running<'_> {
                 Some(readable(self.inbox.as_fd())),
                 Some(readable(endings.as_fd())),
                 self.listener.as_ref().map(AsFd::as_fd).map(readable),
+                self.parent_source(),
             ];
             sources.extend(
                 self.clients.values().map(|client| Some((client.channel.as_fd(), client.channel.interest()))),
             );
             let ready = wait_for_any(&sources, settling.turn(self.patience())).cannot("wait")?;
             let Some((own, of_clients)) = ready.split_first_chunk() else { continue };
-            let [guest, dns, inbox, ending, caller] = own.map(|ready| !ready.is_empty());
+            let [guest, dns, inbox, ending, caller, parent] = own.map(|ready| !ready.is_empty());
             let speaking = self.clients.keys().zip(of_clients).filter(|(_, ready)| !ready.is_empty());
             let speaking: Vec<u32> = speaking.map(|(id, _)| *id).collect();
+            if parent {
+                self.hear_parent()?;
+            }
             // First, so that a command's end finds its requests in the log.
             if self.inbox.next_round().is_some() {
                 self.read_inbox();
@@ -199,7 +209,7 @@ impl Running<'_> {
             self.hear_paused(false);
         }
         self.guard_pause();
-        self.watch.set_busy(self.sessions.values().any(Session::is_alive));
+        self.watch.set_busy(self.sessions.values().any(Session::is_alive) || self.has_children());
         self.enforce_timeouts();
         self.look_at_files_when_due();
         self.scan_when_due();

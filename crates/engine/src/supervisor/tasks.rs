@@ -39,6 +39,8 @@ impl Running<'_> {
             self.sessions.iter().any(|(id, session)| session.is_running() || session.describe(*id).is_some());
         self.run.is_lasting()
             && self.live.is_empty()
+            && !self.has_children()
+            && self.parent.is_none()
             && !self.record.paused
             && !has_commands
             && self.is_empty()
@@ -49,7 +51,7 @@ impl Running<'_> {
             }
     }
 
-    pub fn run_task(&mut self, client: u32, task: Task, may_be_stale: bool) -> Result<()> {
+    pub fn run_task(&mut self, client: u32, mut task: Task, may_be_stale: bool) -> Result<()> {
         let (name, config) = (&self.sandbox.name, &self.run.config);
         if self.run.is_brief() && matches!(task.work, Work::Program(_)) {
             return Err(
@@ -77,8 +79,10 @@ impl Running<'_> {
         let exposed = self.sentry.exposed(self.store, &config.settings);
         let subject = Subject { store: self.store, sandbox: &self.sandbox, record: &self.record };
         let may_restart = may_be_stale && self.is_idle();
-        let is_news =
-            !self.has_said_behind && config.launch.service.is_none() && matches!(task.work, Work::Program(_));
+        let is_news = !self.has_said_behind
+            && self.parent.is_none()
+            && config.launch.service.is_none()
+            && matches!(task.work, Work::Program(_));
         let is_behind = (may_restart || is_news)
             && gabion_review::settlement(subject, false).is_ok_and(|settlement| settlement.is_behind);
         if may_restart && (!exposed.is_empty() || is_behind) {
@@ -95,6 +99,9 @@ impl Running<'_> {
         let default =
             config.command_timeout(task.stdio.terminal.is_some() || task.is_detached).filter(|_| is_program);
         let directory = Anchors { base: &self.template.directory, home: &self.home };
+        if let (Work::Call(call), None) = (&mut task.work, &task.directory) {
+            call.path = directory.resolve(&call.path).to_string_lossy().into_owned();
+        }
         let other = task.user.filter(|user| self.template.user.as_ref().is_some_and(|own| own != user));
         let inherited = self
             .template

@@ -58,6 +58,7 @@ pub(super) struct DiskMeter {
     /// Allocations that were allowed since the walk, and that may not have happened yet.
     promised: u64,
     next_walk: Instant,
+    pub others: Option<Box<dyn Fn() -> Vec<PathBuf> + Send>>,
 }
 
 impl DiskMeter {
@@ -85,6 +86,7 @@ impl DiskMeter {
             used_at_walk: 0,
             promised: 0,
             next_walk,
+            others: None,
         })
     }
 
@@ -129,6 +131,9 @@ impl DiskMeter {
                 Ok(directory) => tally.directory(directory.as_fd(), area.since, 0, index > 0),
                 Err(_) => rustix::fs::fstat(&area.root).iter().for_each(|file| tally.file(file, area.since)),
             }
+        }
+        for other in self.others.iter().flat_map(|find| find()).flat_map(|path| tree::open_root(&path)) {
+            tally.directory(other.as_fd(), Time(i64::MIN), 0, true);
         }
         processes.unlinked_files().iter().for_each(|file| tally.file(file, Time(i64::MIN)));
         tally.bytes

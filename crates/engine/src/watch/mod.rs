@@ -5,17 +5,17 @@ mod disk;
 mod processes;
 
 use std::os::fd::OwnedFd;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use gabion_base::{Context, Result, Time};
-use gabion_jail::cgroup::{Cgroup, Controller};
+use gabion_jail::cgroup::{self, Cgroup, Controller};
 use gabion_policy::Settings;
 
 use crate::limits::{Limits, Resource};
-use crate::news::Usage;
+use crate::news::{Share, Usage};
 use crate::supervisor::{Message, Postman};
 use disk::DiskMeter;
 pub use disk::{charge, measure};
@@ -49,6 +49,10 @@ pub(crate) struct Watch {
     /// Tells the thread whether anything may be running. Dropping this ends it.
     thread: Option<mpsc::Sender<bool>>,
     is_busy: bool,
+    /// What children have of the limits, by which the gauges' and the cgroup's are lower.
+    lent: Share,
+    /// The cgroup's with nothing lent.
+    whole: cgroup::Limits,
 }
 
 fn lock(gauges: &Mutex<Gauges>) -> MutexGuard<'_, Gauges> {
@@ -60,7 +64,7 @@ impl Watch {
     pub fn new<'a>(
         limits: Limits,
         asked: &Settings,
-        cgroup: Cgroup,
+        (cgroup, whole): (Cgroup, cgroup::Limits),
         own: &Path,
         live: impl Iterator<Item = &'a Path>,
         since: Time,
@@ -81,7 +85,30 @@ impl Watch {
             processes: Processes::Unknown,
             thread: None,
             is_busy: true,
+            lent: Share::default(),
+            whole,
         })
+    }
+
+    /// `lent` is all that its children have from now on.
+    pub fn lend(&mut self, lent: Share) -> std::io::Result<()> {
+        let (gauges, whole) = (&mut *lock(&self.gauges), self.whole);
+        let without = |share: Share| cgroup::Limits {
+            memory: whole.memory.saturating_sub(share.memory),
+            cpus: whole.cpus.saturating_sub(share.cpus),
+            tasks: whole.tasks.saturating_sub(share.pids),
+        };
+        let (before, after) = (without(self.lent), without(lent));
+        gauges.cgroup.resize(before, after).inspect_err(|_| _ = gauges.cgroup.resize(after, before))?;
+        gauges.limits.memory = (gauges.limits.memory + self.lent.memory).saturating_sub(lent.memory);
+        gauges.limits.pids = (gauges.limits.pids + self.lent.pids).saturating_sub(lent.pids);
+        self.lent = lent;
+        Ok(())
+    }
+
+    /// The directories that `find` returns count against the disk too.
+    pub fn charge_too(&self, find: impl Fn() -> Vec<PathBuf> + Send + 'static) {
+        lock(&self.gauges).disk.others = Some(Box::new(find));
     }
 
     /// Takes the sandbox's own `/proc`.
@@ -94,11 +121,7 @@ impl Watch {
 
     /// For a sandbox with a kernel of its own, which is held to `outer` as a whole. `members` are its processes, if
     /// the jail's `/proc` will not show them.
-    pub fn watch_machine(
-        &mut self,
-        outer: gabion_jail::cgroup::Limits,
-        members: &[rustix::process::Pid],
-    ) -> Result<()> {
+    pub fn watch_machine(&mut self, outer: cgroup::Limits, members: &[rustix::process::Pid]) -> Result<()> {
         let open = |pid: &rustix::process::Pid| {
             gabion_base::tree::open_root(Path::new(&format!("/proc/{}", pid.as_raw_nonzero())))
         };

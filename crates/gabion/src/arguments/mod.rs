@@ -3,6 +3,7 @@
 mod access;
 mod images;
 mod lasting;
+mod mcp;
 mod policy;
 mod review;
 mod serve;
@@ -15,6 +16,7 @@ use clap::{Args, Parser, Subcommand, ValueHint};
 pub use access::*;
 pub use images::*;
 pub use lasting::*;
+pub use mcp::*;
 pub use policy::*;
 pub use review::*;
 pub use serve::*;
@@ -202,6 +204,13 @@ To leave again, press Ctrl-P and then Ctrl-Q, or Ctrl-\\ if the command has no t
     /// Wait for the server, and print the variables that point E2B's SDKs at it
     #[command(after_help = "Examples:\n  eval \"$(gabion env)\"\n  gabion env --key ci --mode domain --json")]
     Env(Env),
+    /// Offer sandboxes as tools to an MCP client, on standard input and output
+    #[command(after_help = "Examples:
+  claude mcp add gabion -- gabion mcp --allow @npm
+  gabion mcp --workspace ~/code/shop --allow-apply --memory 2g
+
+Each sandbox gets these flags. The model can only take away from them.")]
+    Mcp(Box<Mcp>),
     /// Make, list and revoke the server's API keys
     #[command(after_help = "Examples:\n  gabion keys create ci --max-sandboxes 20\n  gabion keys ls")]
     Keys {

@@ -35,6 +35,12 @@ pub struct Policy {
     /// Bring this agent's hosts, settings and key, or `none` [default: by the command's name]
     #[arg(long, value_name = "NAME", help_heading = "Agents and secrets")]
     agent: Vec<String>,
+    /// Grant the tools of a server that config.toml names, at $GABION_MCP_URL; TOOL may end in *
+    #[arg(long, value_name = "SERVER[:TOOL]", help_heading = "Agents and secrets")]
+    mcp: Vec<String>,
+    /// Let `gabion` inside make child sandboxes, each with a part of what this one has
+    #[arg(long, help_heading = "Agents and secrets")]
+    delegate: bool,
     /// Run in this image, with the project at /workspace [default: the host's own tools]
     #[arg(long, value_name = "REF", help_heading = "Images")]
     image: Option<String>,
@@ -127,6 +133,8 @@ impl From<Policy> for Selection {
             (Key::Mount, policy.mount),
             (Key::Publish, policy.publish),
             (Key::Agent, policy.agent),
+            (Key::Mcp, policy.mcp),
+            (Key::Delegate, Vec::from_iter(policy.delegate.then(|| true.to_string()))),
             (Key::Image, Vec::from_iter(policy.image)),
             (Key::User, Vec::from_iter(policy.user)),
             (Key::Isolation, Vec::from_iter(policy.isolation)),

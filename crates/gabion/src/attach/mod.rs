@@ -212,6 +212,8 @@ impl Relay {
                     | News::Done
                     | News::Spawned(_)
                     | News::Commands(_)
+                    | News::Adopted(..)
+                    | News::Policy(_)
                     | News::Sockets(_) => {}
                     News::Finished(summary) => {
                         self.input

@@ -31,13 +31,13 @@ pub fn apply(store: &Store, arguments: &arguments::Apply) -> Result<u8> {
 }
 
 /// Which changes the flags and paths ask for.
-struct Selection<'a> {
-    chosen: &'a [PathBuf],
-    ignored: bool,
+pub(super) struct Selection<'a> {
+    pub chosen: &'a [PathBuf],
+    pub ignored: bool,
 }
 
 impl Selection<'_> {
-    fn covers(&self, change: &Change) -> bool {
+    pub fn covers(&self, change: &Change) -> bool {
         let is_asked_for =
             |root: &PathBuf| self.ignored || self.chosen.iter().any(|path| is_within(path, root));
         (self.chosen.is_empty() || self.chosen.iter().any(|path| is_within(&change.path, path)))
@@ -90,6 +90,7 @@ fn ask_about_each(stored: &Stored, selection: &Selection<'_>) -> Result<Answers>
 /// Unless `lists`, standard output is left to the sandbox's command.
 pub fn apply_to(mut stored: Stored, arguments: &arguments::Apply, lists: bool) -> Result<u8> {
     let (name, dry_run) = (stored.sandbox.name.clone(), arguments.dry_run);
+    stored.refuse_child("apply")?;
     let project = stored.record.workspace.clone();
     let chosen = listing::in_project(&arguments.paths, &stored)?;
     let selection = Selection { chosen: &chosen, ignored: arguments.ignored };

@@ -21,7 +21,12 @@ const START_SHELL: &str =
     r#"for shell in "$SHELL" bash sh; do command -v "$shell" > /dev/null && exec "$shell"; done"#;
 
 pub fn shell(store: &Store, arguments: arguments::Shell) -> Result<u8> {
-    let words: &[&str] = match Stored::open(store, &arguments.name)?.record.isolation {
+    let tier = Stored::open(store, &arguments.name)?.record.isolation;
+    exec(store, as_command(arguments, tier)?)
+}
+
+pub(super) fn as_command(arguments: arguments::Shell, tier: Isolation) -> Result<arguments::Exec> {
+    let words: &[&str] = match tier {
         Isolation::Wasm => {
             return Err(Error::new("the wasm tier has no shell")
                 .fix(format!("run one command: gabion exec {} -- python FILE", arguments.name)));
@@ -32,11 +37,11 @@ pub fn shell(store: &Store, arguments: arguments::Shell) -> Result<u8> {
     };
     let command = words.iter().map(OsString::from).collect();
     let arguments::Shell { name, options } = arguments;
-    exec(store, arguments::Exec { name, command, detach: false, tty: false, interactive: false, options })
+    Ok(arguments::Exec { name, command, detach: false, tty: false, interactive: false, options })
 }
 
-pub fn exec(store: &Store, arguments: arguments::Exec) -> Result<u8> {
-    let options = arguments.options;
+pub(super) fn task_of(arguments: &arguments::Exec, tier: Isolation) -> Result<(Task, Attachment)> {
+    let options = &arguments.options;
     let timeout =
         options.timeout.as_deref().map(parse_duration).transpose().map_err(|error| error.at("--timeout"))?;
     let own_terminal = ["TERM", "COLORTERM"].map(str::to_owned);
@@ -45,17 +50,11 @@ pub fn exec(store: &Store, arguments: arguments::Exec) -> Result<u8> {
         let value = value.map(OsString::from).or_else(|| std::env::var_os(&name));
         Ok(value.map(|value| [name.into(), "=".into(), value].into_iter().collect::<OsString>()))
     };
-    let mut stored = Stored::open(store, &arguments.name)?;
-    let attachment = if arguments.detach {
-        Attachment::without_terminal()
-    } else {
-        Attachment::new(stored.record.isolation)?
-    };
+    let attachment = if arguments.detach { Attachment::without_terminal() } else { Attachment::new(tier)? };
     let stdio = attachment.stdio_for_exec(arguments.tty, arguments.detach);
     let names = own_terminal.iter().filter(|_| stdio.terminal.is_some()).chain(&options.env);
     let environment = names.filter_map(|text| assign(text).transpose()).collect::<Result<_>>()?;
-    let agent = arguments.command.first().and_then(|program| gabion_engine::agents::for_command(program));
-    let (work, directory) = (Work::Program(arguments.command), options.workdir.map(Place));
+    let (work, directory) = (Work::Program(arguments.command.clone()), options.workdir.clone().map(Place));
     let task = Task {
         label: None,
         work,
@@ -63,10 +62,16 @@ pub fn exec(store: &Store, arguments: arguments::Exec) -> Result<u8> {
         directory,
         stdio,
         timeout,
-        user: options.user,
+        user: options.user.clone(),
         is_detached: arguments.detach,
     };
+    Ok((task, attachment))
+}
 
+pub fn exec(store: &Store, arguments: arguments::Exec) -> Result<u8> {
+    let (mut stored, options) = (Stored::open(store, &arguments.name)?, &arguments.options);
+    let (task, attachment) = task_of(&arguments, stored.record.isolation)?;
+    let agent = arguments.command.first().and_then(|program| gabion_engine::agents::for_command(program));
     let (channel, started) = stored.run(task, summary::warn)?;
     summary::warn_stale(&started, options.quiet);
     if let Some(agent) = agent.filter(|agent| !started.agents.contains(agent) && !options.quiet) {
@@ -113,7 +118,7 @@ pub fn attach(store: &Store, arguments: &arguments::Attach) -> Result<u8> {
     follow(attachment.resumed(), channel, &started, false)
 }
 
-fn follow(attachment: Attachment, channel: Channel, started: &Started, quiet: bool) -> Result<u8> {
+pub(super) fn follow(attachment: Attachment, channel: Channel, started: &Started, quiet: bool) -> Result<u8> {
     let Some((ended, interrupt)) = attachment.follow(channel)? else {
         say::line(format!(
             "the command goes on; to come back to it: gabion attach {} {}",

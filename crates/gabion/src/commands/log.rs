@@ -1,9 +1,9 @@
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::io::{self, Write};
 use std::path::Path;
 use std::time::Duration;
 
-use gabion_audit::{Event, Http, Reader, Record};
+use gabion_audit::{Event, Reader, Record, describe};
 use gabion_base::text::{self, escape};
 use gabion_base::{Context, Error, Result, Time};
 use gabion_engine::sandboxes::Stored;
@@ -42,7 +42,7 @@ pub fn log(store: &Store, arguments: &arguments::Log) -> Result<()> {
                 match record {
                     _ if !is_wanted(&record) => {}
                     _ if arguments.format.json => text::write_json(out, &record)?,
-                    Record { event, .. } if arguments.tree => tree.add(event),
+                    Record { event, .. } if arguments.tree => tree.add(store, event, None),
                     Record { time, event } => {
                         describe(&event).iter().try_for_each(|line| {
                             writeln!(out, "{} {:9} {line}", time.local(), event.type_name())
@@ -101,89 +101,6 @@ pub fn find(store: &Store, name: Option<&str>) -> Result<LogFile> {
     }
 }
 
-fn describe(event: &Event) -> Vec<String> {
-    let note = |text: &Option<String>| text.as_ref().map(|text| format!(": {text}")).unwrap_or_default();
-    let verdict = |allowed: &bool| if *allowed { "allowed" } else { "blocked" };
-    let list = |name: &str, values: &[String]| {
-        if values.is_empty() { String::new() } else { format!("{name} {}; ", values.join(" ")) }
-    };
-    let line = match event {
-        Event::Output { pid, stream, text, truncated, .. } => {
-            let cut = truncated.then(|| "[truncated: the rest of the output was not kept]".to_owned());
-            return text
-                .lines()
-                .map(|line| format!("[{pid}] {stream}: {}", escape(line)))
-                .chain(cut)
-                .collect();
-        }
-        Event::Exec { pid, argv, cwd, truncated, .. } => format!(
-            "[{pid}] {}{}{}",
-            text::command_line(argv),
-            if *truncated { " ..." } else { "" },
-            if cwd.is_empty() { String::new() } else { format!("  (in {cwd})") }
-        ),
-        Event::Exit { pid, code, signal } => {
-            format!("[{pid}] status {code}{}", note(&signal.map(|signal| format!("signal {signal}"))))
-        }
-        Event::File { path, kind, held_back } => {
-            format!("{kind} {path}{}", if *held_back { " (held back)" } else { "" })
-        }
-        Event::Dns { host, query, allowed } => format!("{host} {query} {}", verdict(allowed)),
-        Event::Connect { port, inbound: true, reason, .. } => {
-            format!("from the host to port {port}{}", note(reason))
-        }
-        Event::Connect { pid, host, port, allowed, reason, .. } => {
-            format!("[{}] {host}:{port} {}{}", pid.unwrap_or(0), verdict(allowed), note(reason))
-        }
-        Event::Http(Http {
-            pid,
-            host,
-            port,
-            method,
-            path,
-            allowed,
-            status,
-            reason,
-            secrets,
-            dropped,
-            refs,
-            ..
-        }) => {
-            let lists = [("with", secrets), ("without its own", dropped), ("for", refs)]
-                .into_iter()
-                .filter(|(_, values)| !values.is_empty());
-            let lists: String =
-                lists.map(|(word, values)| format!(", {word} {}", values.join(" "))).collect();
-            let status = status.map(|status| format!(" {status}")).unwrap_or_default();
-            format!(
-                "[{pid}] {method} {host}:{port}{path} {}{status}{lists}{}",
-                verdict(allowed),
-                note(reason)
-            )
-        }
-        Event::Limit { message, .. } => message.clone(),
-        Event::Policy { allow, deny, host_ports, publish, mounts, secrets, agents, limits, .. } => {
-            let host_ports: Vec<String> = host_ports.iter().map(ToString::to_string).collect();
-            let limits: Vec<String> = limits.iter().map(|(name, value)| format!("{name} {value}")).collect();
-            [
-                list("allow", allow),
-                list("deny", deny),
-                list("secret", secrets),
-                list("agent", agents),
-                list("host-port", &host_ports),
-                list("publish", publish),
-                list("mount", mounts),
-                limits.join(", "),
-            ]
-            .concat()
-        }
-        Event::Lifecycle { event, name, workspace, message } => {
-            format!("{name} {event}{}{}", note(workspace), note(message))
-        }
-    };
-    vec![escape(line)]
-}
-
 /// Each program under the one that started it, or that it replaced.
 #[derive(Default)]
 struct Tree {
@@ -191,17 +108,38 @@ struct Tree {
     roots: Vec<usize>,
     /// The latest program of each process, and that process's parent.
     latest: HashMap<u32, (usize, u32)>,
+    /// The ids of those that are in it. One that was started twice has one log.
+    children: HashSet<String>,
 }
 
 impl Tree {
     const DEEPEST_INDENT: usize = 60;
 
-    fn add(&mut self, event: Event) {
-        let Event::Exec { pid, ppid, argv, .. } = event else { return };
+    /// A child's programs go under its name, which is the node `top`.
+    fn add(&mut self, store: &Store, event: Event, top: Option<usize>) {
         let index = self.nodes.len();
+        let (pid, ppid, argv) = match event {
+            Event::Exec { pid, ppid, argv, .. } => (pid, ppid, argv),
+            Event::Child { name, id } if self.children.insert(id.clone()) => {
+                self.nodes.push((format!("child {}", escape(&name)), Vec::new()));
+                top.map_or(&mut self.roots, |top| &mut self.nodes[top].1).push(index);
+                let (own, mut reader) =
+                    (std::mem::take(&mut self.latest), Reader::open(&store.log_path(&id, &name)));
+                while let Ok(Ok(Some(record))) = reader.as_mut().map(Reader::next_record) {
+                    self.add(store, record.event, Some(index));
+                }
+                return self.latest = own;
+            }
+            _ => return,
+        };
         self.nodes.push((format!("[{pid}] {}", text::command_line(argv)), Vec::new()));
         let replaced = self.latest.get(&pid).filter(|(_, parent)| *parent == ppid);
-        match replaced.or(self.latest.get(&ppid)).map(|(node, _)| *node).or(self.roots.first().copied()) {
+        match replaced
+            .or(self.latest.get(&ppid))
+            .map(|(node, _)| *node)
+            .or(top)
+            .or(self.roots.first().copied())
+        {
             Some(parent) => self.nodes[parent].1.push(index),
             None => self.roots.push(index),
         }

@@ -18,6 +18,7 @@ pub fn describe(stored: &Stored, tally: Option<Tally>) -> Value {
         "name": stored.sandbox.name,
         "id": record.id,
         "state": stored.state().name(),
+        "parent": stored.parent(),
         "lasting": record.lasting,
         "created": record.created,
         "isolation": record.isolation,
@@ -36,17 +37,38 @@ pub fn ls(store: &Store, arguments: &arguments::Ls) -> Result<()> {
         .iter()
         .rev()
         .partition(|stored| arguments.all || stored.belongs_to(&current) || stored.state() != State::Stopped);
+    list(&listed, &damaged, arguments.format.json)?;
+    if !others.is_empty() && !arguments.format.json {
+        say::line(format!("other projects have {} more: gabion ls --all", others.len()));
+    }
+    Ok(())
+}
+
+/// Each child after its parent, with how many of its ancestors are listed.
+fn as_tree<'a>(listed: &[&'a Stored]) -> Vec<(usize, &'a Stored)> {
+    let place = |id: &str| listed.iter().position(|stored| stored.record.id == id);
+    let way = |(own, stored): (usize, &&'a Stored)| {
+        let above = stored.record.ancestors().iter().rev().filter_map(|ancestor| place(&ancestor.id));
+        (above.chain([own]).collect::<Vec<_>>(), *stored)
+    };
+    let mut ways: Vec<_> = listed.iter().enumerate().map(way).collect();
+    ways.sort_by(|(one, _), (other, _)| one.cmp(other));
+    ways.into_iter().map(|(way, stored)| (way.len() - 1, stored)).collect()
+}
+
+pub(super) fn list(listed: &[&Stored], damaged: &[String], is_json: bool) -> Result<()> {
     let tally = |stored: &Stored| stored.changes().ok().map(|changes| changes.tally());
-    if arguments.format.json {
+    if is_json {
         let describe = |stored: &&Stored| describe(stored, tally(stored));
         let damaged = damaged.iter().map(|name| json!({ "name": name, "state": "damaged" }));
         return say::json(&listed.iter().map(describe).chain(damaged).collect::<Vec<_>>());
     }
-    let row = |stored: &&Stored| {
+    let row = |(depth, stored): (usize, &Stored)| {
         let record = &stored.record;
         let command = text::command_line(record.command.iter().map(|word| word.as_encoded_bytes()));
         [
-            stored.sandbox.name.clone(),
+            depth.checked_sub(1).map(|indent| "   ".repeat(indent) + "└─ ").unwrap_or_default()
+                + &stored.sandbox.name,
             (record.ending.filter(|ending| !record.lasting || ending.code != 0))
                 .map_or(stored.state().name().to_owned(), |ending| format!("stopped ({})", ending.code)),
             show_duration(Time::now().since(record.created)),
@@ -61,13 +83,9 @@ pub fn ls(store: &Store, arguments: &arguments::Ls) -> Result<()> {
         ]
     };
     let mut rows = vec![["NAME", "STATE", "AGE", "CHANGES", "WORKSPACE", "COMMAND"].map(str::to_owned)];
-    rows.extend(listed.iter().map(row));
+    rows.extend(as_tree(listed).into_iter().map(row));
     rows.extend(damaged.iter().map(|name| [name, "damaged", "", "", "", ""].map(text::escape)));
-    say::table(&rows)?;
-    if !others.is_empty() {
-        say::line(format!("other projects have {} more: gabion ls --all", others.len()));
-    }
-    Ok(())
+    say::table(&rows)
 }
 
 pub fn rm(store: &Store, arguments: &arguments::Rm) -> u8 {

@@ -3,6 +3,7 @@ mod applied;
 mod apply;
 mod choose;
 mod copy;
+pub mod delegation;
 mod diff;
 mod doctor;
 mod exec;
@@ -12,6 +13,7 @@ mod lifecycle;
 mod listing;
 mod log;
 mod manage;
+mod mcp;
 mod project;
 mod rules;
 mod run;
@@ -74,6 +76,7 @@ pub fn dispatch(command: Command) -> Result<u8> {
         Command::Logout { agent } => agents::logout(&store()?, &agent),
         Command::Serve(arguments) => serve::serve(store()?, *arguments),
         Command::Env(arguments) => serve::env(&arguments),
+        Command::Mcp(arguments) => return mcp::mcp(store()?, *arguments),
         Command::Keys { command } => serve::keys(&store()?, command),
         Command::Prepare(arguments) => serve::prepare(&store()?, arguments),
         Command::Init(arguments) => arguments.from.as_deref().map_or_else(project::init, project::propose),

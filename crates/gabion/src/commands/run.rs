@@ -41,7 +41,7 @@ pub fn run(store: &Store, arguments: arguments::Run) -> Result<u8> {
     let applies = has_work && arguments.apply && ended.code == 0;
     let is_watched = || rustix::termios::isatty(rustix::stdio::stdout()) && ask::is_possible();
     let asks = has_work && !applies && !quiet && interrupt.is_none() && is_watched();
-    summary::conclude(&run, &ended, quiet, !applies && !asks);
+    summary::conclude(run.config.mode(), &ended, quiet, !applies && !asks);
     if has_work && arguments.apply && !applies {
         say::line(format!(
             "nothing was applied, because the command failed; to apply it anyway: gabion apply {}",

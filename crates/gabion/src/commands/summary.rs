@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use gabion_base::text::{self, count};
 use gabion_engine::agents::Agent;
 use gabion_engine::prune::EXPIRY;
-use gabion_engine::{Config, Resource, Run, Started, Summary};
+use gabion_engine::{Config, Resource, Started, Summary};
 use gabion_policy::units::show_duration;
 use gabion_policy::{Binding, Isolation, NetworkRule, Rule, VmAccel, WorkspaceMode};
 use gabion_review::Tally;
@@ -92,6 +92,14 @@ pub fn banner(config: &Config, started: &Started) {
         );
     }
     lines.extend(config.notes.iter().cloned().chain(started.needless_rules.iter().take(3).map(needless)));
+    let tools: Vec<String> = settings.mcp.iter().map(ToString::to_string).collect();
+    lines.extend((!tools.is_empty()).then(|| {
+        format!("it may call the MCP tools {}", some_of(&tools[..tools.len().min(6)], tools.len()))
+    }));
+    lines.extend(
+        (settings.delegate == Some(true))
+            .then(|| "it may make child sandboxes, out of what it has".to_owned()),
+    );
     lines.extend((settings.ask == Some(true)).then(|| {
         format!("other connections wait; decide in another terminal with: gabion ask {}", started.name)
     }));
@@ -123,7 +131,7 @@ pub fn needless((rule, whole): &(String, String)) -> String {
 }
 
 /// Errors and limits are reported even when quiet, since they explain the exit status.
-pub fn conclude(run: &Run, summary: &Summary, quiet: bool, advises: bool) {
+pub fn conclude(mode: WorkspaceMode, summary: &Summary, quiet: bool, advises: bool) {
     summary.troubles.iter().chain(&summary.error).for_each(say::error);
     let limits = summary.limits_hit.iter().filter(|(resource, _)| !quiet || *resource != Resource::Cpus);
     let limits = limits.map(|(_, message)| message.clone());
@@ -160,7 +168,7 @@ pub fn conclude(run: &Run, summary: &Summary, quiet: bool, advises: bool) {
             summary.name
         )
     }));
-    lines.extend(changes(run, summary).into_iter().take(if advises { 2 } else { 1 }));
+    lines.extend(changes(mode, summary).into_iter().take(if advises { 2 } else { 1 }));
     say::lines(lines);
 }
 
@@ -221,8 +229,8 @@ pub fn throw_away(name: &str, tally: &Tally) -> String {
     format!("{name} has changes that were not applied ({}). Throw them away?", describe(tally))
 }
 
-fn changes(run: &Run, summary: &Summary) -> Vec<String> {
-    let (tally, name, mode) = (&summary.changes, &summary.name, run.config.mode());
+fn changes(mode: WorkspaceMode, summary: &Summary) -> Vec<String> {
+    let (tally, name) = (&summary.changes, &summary.name);
     if tally.is_empty() {
         return Vec::from_iter(
             (mode >= WorkspaceMode::Review && !summary.kept).then(|| "no changes to the project".to_owned()),

@@ -50,7 +50,7 @@ fn a_bad_file_stops_the_run_and_names_the_line() {
         ("deny = [\n  \"a.test\",\n  \"b test\",\n]\n", ":3: deny: `b test`", "HOST[:PORT]"),
         ("\n\nmemory = 2g\n", ":3: ", "key = \"value\""),
         ("timeout = \"soon\"\n", ":1: timeout: `soon`", "90s"),
-        ("[network]\nallow = []\n", ":1: unknown key `network`", "no sections"),
+        ("[network]\nallow = []\n", ":1: unknown key `network`", "the only section"),
         ("disk = [\"1g\"]\n", ":1: disk: ", "disk = \"value\""),
     ];
     for name in ["gabion.toml", "~/.config/gabion/config.toml"] {

@@ -83,6 +83,24 @@ impl Cgroup {
         self.directories[controller as usize].is_some()
     }
 
+    /// Replaces the limits that are in force. `before` are those.
+    pub fn resize(&self, before: Limits, limits: Limits) -> io::Result<()> {
+        for controller in Controller::ALL {
+            match &self.directories[controller as usize] {
+                None => {}
+                Some(directory) if self.backend != Backend::V1 => v2::limit(directory, controller, limits)?,
+                Some(directory) => {
+                    // It may never be below the limit without swap.
+                    if controller == Controller::Memory && limits.memory > before.memory {
+                        write_if_present(directory, "memory.memsw.limit_in_bytes", limits.memory)?;
+                    }
+                    v1::limit(directory, controller, limits)?
+                }
+            }
+        }
+        Ok(())
+    }
+
     /// How often the limit has killed a process, throttled the sandbox or refused a fork.
     pub fn hits(&self, controller: Controller) -> u64 {
         let (file, key) = match controller {

@@ -59,7 +59,7 @@ pub(super) fn create(
     (cgroup, to_join)
 }
 
-fn limit(directory: &Path, controller: Controller, limits: Limits) -> io::Result<()> {
+pub(super) fn limit(directory: &Path, controller: Controller, limits: Limits) -> io::Result<()> {
     match controller {
         Controller::Memory => {
             write(directory, "memory.limit_in_bytes", limits.memory)?;

@@ -81,10 +81,20 @@ fn beneath(
     let directory = own.join(name);
     std::fs::create_dir(&directory)?;
     made.push(directory.clone());
-    write(&directory, "memory.max", limits.memory)?;
     write_if_present(&directory, "memory.swap.max", 0)?;
-    write_if_present(&directory, "cpu.max", format!("{} {CPU_PERIOD_MICROS}", limits.cpu_quota_micros()))?;
-    write_if_present(&directory, "pids.max", limits.tasks)?;
+    Controller::ALL.into_iter().try_for_each(|controller| limit(&directory, controller, limits))?;
     members.iter().try_for_each(|pid| write(&directory, "cgroup.procs", pid.as_raw_nonzero()))?;
     Ok(directory)
+}
+
+pub(super) fn limit(directory: &Path, controller: Controller, limits: Limits) -> io::Result<()> {
+    match controller {
+        Controller::Memory => write(directory, "memory.max", limits.memory),
+        Controller::Cpu => write_if_present(
+            directory,
+            "cpu.max",
+            format!("{} {CPU_PERIOD_MICROS}", limits.cpu_quota_micros()),
+        ),
+        Controller::Pids => write_if_present(directory, "pids.max", limits.tasks),
+    }
 }

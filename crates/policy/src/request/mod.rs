@@ -65,6 +65,8 @@ pub enum RequestRefusal {
     Denied(Box<RequestRule>),
     Deletion(String),
     Ref(String),
+    /// By a parent.
+    Above(Box<RequestRefusal>),
 }
 
 impl Request {
@@ -103,6 +105,36 @@ impl Request {
 impl RequestRule {
     pub fn destination(&self) -> &Rule {
         &self.destination
+    }
+
+    /// Whether it allows all that `other` does. In doubt it does not.
+    pub(crate) fn contains(&self, other: &Self) -> bool {
+        let has_action = match (&self.action, &other.action) {
+            (Action::Methods(own), _) if own.is_empty() => {
+                self.path.is_none() || matches!(other.action, Action::Methods(_))
+            }
+            (Action::Methods(own), Action::Methods(theirs)) => {
+                !theirs.is_empty() && theirs.iter().all(|method| own.contains(method))
+            }
+            (Action::Fetch | Action::Push(_), Action::Fetch) => true,
+            (Action::Push(own), Action::Push(theirs)) => {
+                let [own, theirs] = [own, theirs].map(|refs| refs.as_deref().unwrap_or("*"));
+                let is_start = |start: &str| {
+                    theirs.starts_with(start) && own.starts_with("refs/") == theirs.starts_with("refs/")
+                };
+                own == theirs || own.strip_suffix('*').is_some_and(is_start)
+            }
+            _ => false,
+        };
+        let has_path = self.path.as_ref().is_none_or(|own| {
+            other.path.as_ref().is_some_and(|theirs| {
+                let (wide, narrow) = (own.0.to_string(), theirs.0.to_string());
+                wide == narrow
+                    || wide.strip_suffix("/**").is_some_and(|start| narrow.starts_with(&format!("{start}/")))
+                    || (!narrow.contains('*') && own.matches(&theirs.0, Stance::Allowing))
+            })
+        });
+        has_action && has_path && self.destination.contains(&other.destination)
     }
 
     fn has_path(&self, path: &RequestPath, stance: Stance) -> bool {
@@ -180,13 +212,13 @@ impl NetworkPolicy {
     }
 
     pub fn has_request_rules(&self, to: &Destination) -> bool {
-        self.requests_allowed(to).chain(self.requests_denied(to)).next().is_some()
+        self.chain().any(|own| own.requests_allowed(to).chain(own.requests_denied(to)).next().is_some())
     }
 
     /// Whether a push has to be read before it can be decided.
     pub fn has_push_rules(&self, to: &Destination) -> bool {
-        self.requests_allowed(to)
-            .chain(self.requests_denied(to))
+        self.chain()
+            .flat_map(|own| own.requests_allowed(to).chain(own.requests_denied(to)))
             .any(|rule| matches!(rule.action, Action::Push(_)))
     }
 
@@ -199,6 +231,9 @@ impl NetworkPolicy {
     pub fn decide_request(&self, to: &Destination, request: &Request) -> Result<(), RequestRefusal> {
         if let Some(rule) = self.requests_denied(to).find(|rule| rule.denies(request)) {
             return Err(RequestRefusal::Denied(Box::new(rule.clone())));
+        }
+        if let Some(above) = &self.above {
+            above.decide_request(to, request).map_err(|refusal| RequestRefusal::Above(Box::new(refusal)))?;
         }
         let is_limited = self.requests_allowed(to).next().is_some();
         if self.allows_outright(&to.host, to.port) || (!is_limited && self.secrets_for(to).next().is_some()) {
@@ -248,6 +283,8 @@ impl fmt::Display for RequestRefusal {
             Self::NoRule => write!(out, "no rule allows this request"),
             Self::Denied(rule) => write!(out, "the deny rule `{rule}` covers it"),
             Self::Deletion(name) => write!(out, "a push may not delete {name}"),
+            Self::Above(refusal) if matches!(**refusal, Self::Above(_)) => refusal.fmt(out),
+            Self::Above(refusal) => write!(out, "for a parent of the sandbox, {refusal}"),
             Self::Ref(name) => write!(out, "no rule allows a push to {name}"),
         }
     }

@@ -24,6 +24,10 @@ const MOST_ENTRIES: usize = 4096;
 pub struct Additions {
     /// `-e` overrides these.
     pub variables: Vec<(String, String)>,
+    /// Directories inside that go before the rest of `PATH`.
+    pub search_path: Vec<PathBuf>,
+    /// Even a light tier has these.
+    pub addresses: Vec<(String, String)>,
     pub placeholders: Vec<(String, String)>,
     pub git_settings: Vec<(String, String)>,
     pub files: Vec<(PathBuf, Vec<u8>)>,

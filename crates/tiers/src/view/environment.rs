@@ -76,6 +76,7 @@ pub(super) fn build(request: &Request<'_>, view: &View) -> Vec<OsString> {
     if !request.is_light() {
         add_for_tools(request, view, &mut set);
     }
+    request.additions.addresses.iter().for_each(|(name, value)| drop(set(name, value.into())));
     let placeholders = &request.additions.placeholders;
     placeholders.iter().for_each(|(name, placeholder)| drop(set(name, placeholder.into())));
     for variable in request
@@ -86,6 +87,11 @@ pub(super) fn build(request: &Request<'_>, view: &View) -> Vec<OsString> {
     {
         let value = variable.value.clone().map(OsString::from).or_else(|| std::env::var_os(&variable.name));
         value.and_then(|value| set(&variable.name, value));
+    }
+    for directory in &request.additions.search_path {
+        let before =
+            |rest: &mut OsString| *rest = [directory.as_os_str(), ":".as_ref(), rest].into_iter().collect();
+        variables.entry("PATH".into()).and_modify(before);
     }
     variables
         .into_iter()

@@ -115,6 +115,7 @@ pub fn build(store: &Store, build: &Build, watcher: &impl Watcher) -> Result<Ima
     };
     // Of what the settings files say, a step gets the network, the secrets and the limits.
     let settings = &mut config.settings;
+    (settings.delegate, settings.mcp) = Default::default();
     (settings.mounts, settings.publish, settings.env, settings.user, config.agents) = Default::default();
     let mut config = config.unlock(store, None)?;
     watcher.begin(&config);

@@ -6,8 +6,7 @@ use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
 use gabion_base::channel::Channel;
-use gabion_base::{Context, Result};
-use gabion_engine::{Ask, MAX_FRAME, News, VERSION};
+use gabion_base::{Context, Error, Result};
 use gabion_store::Sandbox;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use serde::Serialize;
@@ -15,7 +14,7 @@ use serde::de::DeserializeOwned;
 use tokio::io::unix::AsyncFd;
 use tokio::io::{Interest, Ready};
 
-use crate::http::{Failure, Outcome};
+use crate::{Ask, MAX_FRAME, News, VERSION};
 
 /// For a supervisor that is starting, or that another call has down for a moment.
 pub const PATIENCE: Duration = Duration::from_secs(120);
@@ -28,11 +27,37 @@ pub fn watched<T: AsFd + AsRawFd>(source: T) -> Result<AsyncFd<T>> {
     AsyncFd::new(source).cannot("watch a descriptor")
 }
 
+pub enum Unanswered {
+    OtherVersion,
+    Silent,
+    Broken(Error),
+}
+
+impl From<Error> for Unanswered {
+    fn from(error: Error) -> Self {
+        Self::Broken(error)
+    }
+}
+
+impl From<Unanswered> for Error {
+    fn from(why: Unanswered) -> Self {
+        match why {
+            Unanswered::OtherVersion => Self::new("another version of Gabion started the sandbox"),
+            Unanswered::Silent => Self::new("the sandbox does not answer"),
+            Unanswered::Broken(error) => error,
+        }
+    }
+}
+
 pub struct Link(AsyncFd<Channel>);
 
 impl Link {
     pub fn new(stream: UnixStream) -> Result<Self> {
-        watched(Channel::new(stream, MAX_FRAME)).map(Self)
+        Self::of(Channel::new(stream, MAX_FRAME))
+    }
+
+    pub fn of(channel: Channel) -> Result<Self> {
+        watched(channel).map(Self)
     }
 
     /// What does not fit yet goes during [`Self::receive`]. A peer that has gone shows there too.
@@ -67,7 +92,7 @@ impl Link {
     }
 
     /// The link and the first answer, which may be [`News::Failed`]. `None` if the sandbox is not up.
-    pub async fn ask(sandbox: &Sandbox, ask: &Ask) -> Outcome<Option<(Self, News)>> {
+    pub async fn ask(sandbox: &Sandbox, ask: &Ask) -> std::result::Result<Option<(Self, News)>, Unanswered> {
         let began = Instant::now();
         loop {
             let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
@@ -81,9 +106,7 @@ impl Link {
                 let _ = link.0.get_mut().queue(&VERSION, Vec::new());
                 link.post(ask);
                 if link.receive::<u32>().await.is_some_and(|version| version != VERSION) {
-                    return Err(Failure::conflict(
-                        "another version of Gabion started the sandbox; resume it with a reboot, or kill it",
-                    ));
+                    return Err(Unanswered::OtherVersion);
                 }
                 if let Some(news) = link.receive().await {
                     return Ok(Some((link, news)));
@@ -93,7 +116,7 @@ impl Link {
                 return Ok(None);
             }
             if began.elapsed() > PATIENCE {
-                return Err(Failure::unavailable("the sandbox does not answer"));
+                return Err(Unanswered::Silent);
             }
             tokio::time::sleep(Duration::from_millis(2)).await;
         }

@@ -1,0 +1,50 @@
+//! `mcp`.
+
+use gabion_base::Result;
+use gabion_engine::doors::server_named;
+use gabion_engine::{Afterwards, Run, Selection};
+use gabion_mcp::Options;
+use gabion_policy::Key;
+use gabion_store::Store;
+
+use super::summary;
+use crate::arguments;
+use crate::attach::Attachment;
+use crate::progress::Teller;
+
+pub fn mcp(store: Store, arguments: arguments::Mcp) -> Result<u8> {
+    let arguments::Mcp { allow_apply, sandbox, max_sandboxes, server, policy } = arguments;
+    if let Some(name) = server {
+        return run_server(&store, &name);
+    }
+    let options = Options {
+        selection: policy.into(),
+        may_apply: allow_apply,
+        lent: sandbox,
+        most_sandboxes: max_sandboxes,
+    };
+    gabion_mcp::serve_stdio(store, options, summary::warn).map(|()| 0)
+}
+
+fn run_server(store: &Store, name: &str) -> Result<u8> {
+    let flags = vec![(Key::Timeout, "0".to_owned())];
+    let selection = Selection { mcp_server: Some(name.to_owned()), flags, ..Selection::default() };
+    let (config, past) = gabion_engine::prepare(store, selection, None, &Teller { is_quiet: true })?;
+    summary::warn(&config);
+    let words = server_named(&config.settings.mcp_servers, name)?.command.iter().map(Into::into).collect();
+    let (attachment, unique) =
+        (Attachment::without_terminal(), gabion_base::digest(gabion_store::unique().as_bytes()));
+    let run = Run {
+        memory: None,
+        command: config.command(Some("".into()), words)?,
+        config,
+        name: Some(format!("mcp-{name}-{}", &unique[..6])),
+        directory: None,
+        stdio: attachment.stdio(),
+        afterwards: Afterwards::Remove,
+        past,
+    };
+    let (ended, _) = attachment.relay(gabion_engine::start(store, &run)?, |_| {})?;
+    summary::conclude_command(&ended, false);
+    Ok(ended.code)
+}
