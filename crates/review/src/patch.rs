@@ -111,6 +111,11 @@ impl FilePatch {
         self.contents().is_some()
     }
 
+    /// Of both sides' content, if it is complete.
+    pub fn digest(&self) -> Option<String> {
+        Some(self.contents()?.map(gabion_base::digest).concat())
+    }
+
     pub fn is_binary(&self) -> bool {
         self.contents().is_none_or(|both| both.into_iter().any(is_binary))
     }

@@ -1,6 +1,7 @@
 //! The commands and their flags. These names are public.
 
 mod access;
+mod console;
 mod images;
 mod lasting;
 mod mcp;
@@ -14,6 +15,7 @@ use std::path::PathBuf;
 use clap::{Args, Parser, Subcommand, ValueHint};
 
 pub use access::*;
+pub use console::*;
 pub use images::*;
 pub use lasting::*;
 pub use mcp::*;
@@ -211,6 +213,9 @@ To leave again, press Ctrl-P and then Ctrl-Q, or Ctrl-\\ if the command has no t
 
 Each sandbox gets these flags. The model can only take away from them.")]
     Mcp(Box<Mcp>),
+    /// Serve a web page of the sandboxes: their timelines, blocked hosts, changes and terminals
+    #[command(after_help = "Examples:\n  gabion console\n  gabion console --listen 7421 --json")]
+    Console(Console),
     /// Make, list and revoke the server's API keys
     #[command(after_help = "Examples:\n  gabion keys create ci --max-sandboxes 20\n  gabion keys ls")]
     Keys {

@@ -31,6 +31,9 @@ pub struct Diff {
     /// Do not use $PAGER
     #[arg(long)]
     pub no_pager: bool,
+    /// For the console, and no interface
+    #[arg(long, hide = true)]
+    pub for_console: bool,
     #[command(flatten)]
     pub format: Format,
 }
@@ -60,6 +63,9 @@ pub struct Apply {
     /// Settle each conflict with this side's version
     #[arg(long, value_name = "SIDE")]
     pub prefer: Option<Side>,
+    /// For the console, and no interface
+    #[arg(long, hide = true)]
+    pub reviewed: Option<String>,
     #[command(flatten)]
     pub format: Format,
 }

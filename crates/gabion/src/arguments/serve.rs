@@ -72,7 +72,7 @@ pub struct Serve {
     registries: Registries,
 }
 
-fn parse_listen(text: &str) -> Result<SocketAddr, String> {
+pub(super) fn parse_listen(text: &str) -> Result<SocketAddr, String> {
     let port =
         text.strip_prefix("localhost:").or(text.bytes().all(|byte| byte.is_ascii_digit()).then_some(text));
     let whole = port.map_or(text.to_owned(), |port| format!("127.0.0.1:{port}"));

@@ -99,6 +99,9 @@ pub fn apply_to(mut stored: Stored, arguments: &arguments::Apply, lists: bool) -
     if !dry_run {
         stored.hold_for_apply()?;
     }
+    if let Some(digest) = &arguments.reviewed {
+        super::reviewed::check(&stored, digest)?;
+    }
     if stored.may_be_incomplete() {
         say::line(format!(
             "the machine has restarted since {name} ran; after a crash, its last writes may be incomplete"

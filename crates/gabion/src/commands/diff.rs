@@ -67,6 +67,7 @@ pub fn diff(store: &Store, arguments: &arguments::Diff) -> Result<()> {
         None => sandboxes::of_project(store, &current_directory()?).pop(),
     };
     match stored {
+        Some(stored) if arguments.for_console => super::reviewed::show(&stored),
         Some(stored) => show(&stored, arguments),
         None if arguments.format.json => {
             say::json(&json!({ "name": arguments.name, "changes": [], "commits": 0, "history": [] }))

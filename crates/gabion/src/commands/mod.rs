@@ -2,6 +2,7 @@ mod agents;
 mod applied;
 mod apply;
 mod choose;
+mod console;
 mod copy;
 pub mod delegation;
 mod diff;
@@ -15,6 +16,7 @@ mod log;
 mod manage;
 mod mcp;
 mod project;
+mod reviewed;
 mod rules;
 mod run;
 pub mod serve;
@@ -77,6 +79,7 @@ pub fn dispatch(command: Command) -> Result<u8> {
         Command::Serve(arguments) => serve::serve(store()?, *arguments),
         Command::Env(arguments) => serve::env(&arguments),
         Command::Mcp(arguments) => return mcp::mcp(store()?, *arguments),
+        Command::Console(arguments) => console::console(store()?, &arguments),
         Command::Keys { command } => serve::keys(&store()?, command),
         Command::Prepare(arguments) => serve::prepare(&store()?, arguments),
         Command::Init(arguments) => arguments.from.as_deref().map_or_else(project::init, project::propose),

@@ -1,0 +1,36 @@
+//! Reads the lines of a log that may still be growing, a block at a time.
+
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+
+const BLOCK: usize = 256 << 10;
+/// The longest record is an `exec` whose 256 KiB of arguments all need escapes.
+pub const LONGEST_LINE: usize = 4 << 20;
+
+pub enum Block {
+    /// Whole lines, each with its newline.
+    Lines(Vec<u8>),
+    /// So many bytes with no newline in them.
+    Overlong(usize),
+    /// What is left has no newline yet.
+    End,
+}
+
+pub fn read_block(file: &File, offset: u64) -> io::Result<Block> {
+    let mut bytes = Vec::new();
+    while bytes.len() < LONGEST_LINE {
+        let start = bytes.len();
+        bytes.extend_from_slice(&[0; BLOCK]);
+        let length = file.read_at(&mut bytes[start..], offset + start as u64)?;
+        bytes.truncate(start + length);
+        if let Some(end) = memchr::memrchr(b'\n', &bytes[start..]) {
+            bytes.truncate(start + end + 1);
+            return Ok(Block::Lines(bytes));
+        }
+        if length == 0 {
+            return Ok(Block::End);
+        }
+    }
+    Ok(Block::Overlong(bytes.len()))
+}

@@ -1,0 +1,71 @@
+//! The changes, `apply` and `undo`.
+
+use gabion_base::{Error, Result};
+use gabion_store::{LogFile, Store};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use crate::{program, sandboxes};
+
+#[derive(Deserialize)]
+pub struct Apply {
+    /// Of the changes that the page shows. `apply` refuses any others.
+    digest: String,
+    /// None for all that is not held back.
+    #[serde(default)]
+    paths: Vec<String>,
+    prefer: Option<Side>,
+}
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Side {
+    Host,
+    Sandbox,
+}
+
+#[derive(Deserialize)]
+pub struct Undo {
+    dry_run: bool,
+}
+
+pub fn changes(store: &Store, log: &LogFile) -> Result<Value> {
+    let name = sandboxes::current_name(store, log).ok();
+    let review = name.map(|name| program::report(&["diff", "--for-console", name])).transpose()?;
+    Ok(json!({ "review": review, "can_undo": can_undo(store, log) }))
+}
+
+pub fn apply(name: &str, request: &Apply) -> Result<Value> {
+    let reviewed = format!("--reviewed={}", request.digest);
+    let mut arguments = vec!["apply", "--json", &reviewed, name];
+    arguments.extend(request.prefer.map(|side| match side {
+        Side::Host => "--prefer=host",
+        Side::Sandbox => "--prefer=sandbox",
+    }));
+    arguments.push("--");
+    arguments.extend(request.paths.iter().map(String::as_str));
+    let outcome = program::run(&arguments)?;
+    // After a conflict it fails, and yet has applied the rest.
+    match outcome.report {
+        Some(_) => Ok(json!({ "is_complete": outcome.is_success, "notes": outcome.notes })),
+        None => Err(outcome.error()),
+    }
+}
+
+pub fn undo(store: &Store, log: &LogFile, request: &Undo) -> Result<Value> {
+    if !can_undo(store, log) {
+        return Err(Error::new(format!("there is no apply of {} to undo", log.name))
+            .fix("an apply can be undone for 7 days"));
+    }
+    match request.dry_run {
+        true => program::report(&["undo", "--json", "--dry-run", "--", &log.name]),
+        false => program::act(&["undo", "--", &log.name]),
+    }
+}
+
+/// Whether `gabion undo NAME` would mean this sandbox, and not another that has had its name.
+fn can_undo(store: &Store, log: &LogFile) -> bool {
+    let applies = gabion_review::undoable(store);
+    let latest = applies.iter().find(|apply| apply.is_apply() && apply.sandbox() == log.name);
+    latest.is_some_and(|apply| apply.sandbox_id() == log.id)
+}

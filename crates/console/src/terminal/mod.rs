@@ -1,0 +1,90 @@
+//! A shell for each sandbox. It is emulated here, so the page gets text and colours, and never an escape sequence.
+
+mod frame;
+mod session;
+
+use std::collections::HashMap;
+use std::num::NonZeroU16;
+use std::sync::{Arc, Mutex};
+
+use gabion_base::{Context, Error, Result};
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::lock;
+use session::Session;
+
+const MOST_TERMINALS: usize = 16;
+
+#[derive(Clone, Copy, Deserialize)]
+pub struct Size {
+    rows: u16,
+    columns: u16,
+}
+
+impl Size {
+    /// Rows and columns.
+    fn bounded(self) -> (NonZeroU16, NonZeroU16) {
+        let within = |value: u16, most: u16| NonZeroU16::MIN.saturating_add(value.clamp(4, most) - 1);
+        (within(self.rows, 200), within(self.columns, 500))
+    }
+}
+
+#[derive(Deserialize)]
+pub struct Look {
+    /// Wait until the screen is no longer this version.
+    after: Option<u64>,
+    /// How many lines to scroll back.
+    #[serde(default)]
+    back: usize,
+}
+
+#[derive(Deserialize)]
+pub struct Keys {
+    text: String,
+}
+
+/// By the sandbox's id. They outlast a reload of the page.
+#[derive(Default)]
+pub struct Terminals(Mutex<HashMap<String, Arc<Session>>>);
+
+impl Terminals {
+    /// Keeps a shell that is still running.
+    pub fn open(&self, id: &str, name: &str, size: Size) -> Result<Value> {
+        let mut sessions = lock(&self.0);
+        sessions.retain(|_, session| !session.has_ended());
+        if !sessions.contains_key(id) {
+            if sessions.len() >= MOST_TERMINALS {
+                return Err(Error::new(format!("the console has {MOST_TERMINALS} terminals open"))
+                    .fix("leave one with `exit`"));
+            }
+            sessions.insert(id.to_owned(), Session::start(name, size).cannot("open a terminal")?);
+        }
+        Ok(Value::Null)
+    }
+
+    pub fn close(&self, id: &str) -> Value {
+        lock(&self.0).get(id).inspect(|session| session.hang_up());
+        Value::Null
+    }
+
+    /// Null if the sandbox has no terminal.
+    pub fn screen(&self, id: &str, look: &Look) -> Value {
+        self.find(id).map_or(Value::Null, |session| session.look(look))
+    }
+
+    pub fn type_keys(&self, id: &str, keys: &Keys) -> Result<Value> {
+        self.find(id)?.type_keys(keys.text.as_bytes()).cannot("type in the terminal").map(|()| Value::Null)
+    }
+
+    pub fn resize(&self, id: &str, size: Size) -> Result<Value> {
+        self.find(id)?.resize(size).cannot("resize the terminal").map(|()| Value::Null)
+    }
+
+    fn find(&self, id: &str) -> Result<Arc<Session>> {
+        lock(&self.0)
+            .get(id)
+            .cloned()
+            .ok_or_else(|| Error::new("the terminal is closed").fix("open it again"))
+    }
+}

@@ -1,0 +1,104 @@
+//! A sandbox's changes as the console shows them, and the digest that ties an `apply` to what was shown.
+
+use std::collections::HashMap;
+use std::io;
+
+use gabion_base::{Error, Result, digest};
+use gabion_engine::sandboxes::Stored;
+use gabion_review::{Change, FilePatch, Form, HistoryPlan, Hold, Line, RefChange};
+use serde_json::{Value, json};
+
+use super::listing::{change_json, lossy, ref_json, ref_line};
+use crate::say;
+
+const MOST_FILES: usize = 2000;
+const MOST_LINES_EACH: usize = 5000;
+const MOST_BYTES: usize = 8 << 20;
+const LONGEST_LINE: usize = 2000;
+
+pub fn show(stored: &Stored) -> Result<()> {
+    say::json(&review(stored, MOST_FILES)?)
+}
+
+/// The caller holds the sandbox still.
+pub fn check(stored: &Stored, seen: &str) -> Result<()> {
+    if review(stored, 0)?["digest"] == seen {
+        return Ok(());
+    }
+    Err(Error::new(format!(
+        "nothing was applied, as the changes of {} are no longer those that were shown",
+        stored.sandbox.name
+    ))
+    .fix("review them again"))
+}
+
+/// Ignored files are only counted: they are not applied, and a build may write them all the time.
+fn review(stored: &Stored, most_files: usize) -> Result<Value> {
+    let mut changes = stored.changes()?;
+    let history = HistoryPlan::new(stored.subject(), &mut changes, &[], |_, is_ignored| !is_ignored);
+    changes.find_renames();
+    let (ignored, listed): (Vec<_>, Vec<_>) =
+        changes.listed().into_iter().partition(|change| change.ignored.is_some());
+    let refs: Vec<Value> = history.refs().into_iter().map(describe_ref).collect();
+
+    let shown = || listed.iter().filter(|change| !change.is_renamed_away());
+    let mut files: Vec<Value> = shown().take(most_files).map(|change| describe_file(change)).collect();
+    let places: HashMap<_, _> = shown()
+        .zip(0..files.len())
+        .map(|(change, place)| ((&change.path, change.kind.name()), place))
+        .collect();
+    let mut facts: String =
+        listed.iter().map(|change| digest(change_json(change).to_string().as_bytes())).collect();
+    facts += &json!(refs).to_string();
+    let mut room = MOST_BYTES;
+    for (change, patch) in changes.patches(&stored.record, &listed) {
+        // Of the very bytes that are shown: a write through a mapping changes no time.
+        facts +=
+            &patch.digest().unwrap_or_else(|| format!("{:?}", (change.own, change.written, change.host)));
+        if let Some(place) = places.get(&(&change.path, change.kind.name())) {
+            add_lines(&mut files[*place], &patch, &mut room);
+        }
+    }
+    Ok(json!({
+        "digest": digest(facts.as_bytes()),
+        "unlisted": shown().count() - files.len(),
+        "files": files,
+        "ignored": ignored.len(),
+        "history": refs,
+        "failures": history.failures,
+    }))
+}
+
+fn describe_file(change: &Change) -> Value {
+    let mut file = change_json(change);
+    file["is_never_applied"] = matches!(change.hold, Some(Hold::Always(_))).into();
+    file
+}
+
+fn describe_ref(change: &RefChange) -> Value {
+    let mut described = ref_json(change);
+    (described["path"], described["summary"]) = (lossy(&change.path()).into(), ref_line(change).into());
+    described
+}
+
+/// Its hunks, for as long as there is `room`.
+fn add_lines(file: &mut Value, patch: &FilePatch, room: &mut usize) {
+    let (mut lines, mut is_cut) = (Vec::new(), !patch.is_complete());
+    if !patch.is_binary() {
+        let written = patch.write(Form::Readable, &mut |kind, line| {
+            if lines.len() == MOST_LINES_EACH || *room == 0 {
+                return Err(io::ErrorKind::FileTooLarge.into());
+            }
+            if kind != Line::Header {
+                let kept = &line[..line.floor_char_boundary(LONGEST_LINE)];
+                *room = room.saturating_sub(kept.len() + 8);
+                is_cut |= kept.len() < line.len();
+                lines.push(if kept.len() < line.len() { format!("{kept}…") } else { kept.to_owned() });
+            }
+            Ok(())
+        });
+        is_cut |= written.is_err();
+    }
+    (file["lines"], file["is_cut"]) = (lines.into(), is_cut.into());
+    file["is_binary"] = (patch.is_complete() && patch.is_binary()).into();
+}
