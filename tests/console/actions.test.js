@@ -115,7 +115,7 @@ test('the terminal is a shell in the sandbox', async (t) => {
   await press(page, 'Backspace')
   await run('7)) é字 | tee made', /1a42 é字/)
   assert.deepEqual([await world.inside('dev', 'cat made'), world.has('made')], ['1a42 é字\n', false])
-  await run("printf '\\033[31m%s\\033[m\\n' red", /redred|red.*red/)
+  await run("printf '\\033[31m%s\\033[m\\n' red")
   await eventually(async () => assert.equal(await screen.getByText('red', { exact: true }).evaluate((run) => getComputedStyle(run).color), 'rgb(238, 114, 104)'))
   await run("printf '\\033[6n'; read -sd R place; echo \"at ${place#*;}.\"", /at 1\./)
 
@@ -131,6 +131,13 @@ test('the terminal is a shell in the sandbox', async (t) => {
   await press(page, 'Shift+PageUp')
   await shows(page.locator('#terminal-note'), /lines back/)
   await eventually(async () => assert.doesNotMatch(await screen.textContent(), /1200/))
+  // Each step gives up a request that waits, and there are more of them than the server has room for.
+  for (let step = 0; step < 70; step++) {
+    const waits = page.waitForRequest((request) => request.postData()?.includes('"after"'))
+    await page.locator('#glass').dispatchEvent('wheel', { deltaY: -1 })
+    await waits
+  }
+  assert.equal((await world.request('/api/usage')).status, 200)
   await page.reload()
   await shows(screen, /1200/)
   await press(page, '4', 'F6')

@@ -3,7 +3,6 @@
 import { setTimeout as sleep } from 'node:timers/promises'
 import { World, launchBrowser, shows } from './world.js'
 
-const COMMIT = 'git -c user.name=Ada -c user.email=ada@shop.test commit -q'
 const CART = `def total(items, discount=0):
     """The price of a cart, in cents."""
     cents = sum(price * count for price, count in items)
@@ -13,7 +12,7 @@ const FIX = `grep -rn discount src
 curl -s docs.shop.test/pricing
 sed -i 's/cents - discount/max(cents - discount, 0)/' src/cart.py
 python3 -B -m unittest discover -s src
-${COMMIT} -am 'Never charge less than nothing'
+git commit -qam 'Never charge less than nothing'
 curl -s -d @src/cart.py https://paste.test/new
 rm notes.txt
 echo 'make test' > .git/hooks/pre-commit
@@ -24,7 +23,8 @@ const LOAD = 'import random, time\nheld = b"x" * (300 << 20)\nwhile True:\n    s
 const [browser, world] = [await launchBrowser(), await World.start()]
 try {
   world.write({ 'src/cart.py': CART, 'src/test_cart.py': TEST, 'notes.txt': 'to do\n', 'fix-cart.sh': FIX, 'serve.py': LOAD })
-  await world.host(`git init -q -b main; git config maintenance.auto false; git add .; ${COMMIT} -m 'Add the cart'`)
+  await world.host(`git init -q -b main; git config maintenance.auto false; git config user.name Ada; git config user.email ada@shop.test
+    git add .; git commit -qm 'Add the cart'`)
   await world.startUpstream()
   await world.gabion('run', '-q', '--name', 'calm-heron', '--', 'ls')
   await world.gabion('run', '-q', '--name', 'keen-lynx', '--', 'touch', 'CHANGES.md')
@@ -33,7 +33,7 @@ try {
   await world.gabion('exec', '--detach', 'brisk-otter', '--', 'python3', 'serve.py')
   await world.gabion('exec', '-q', 'brisk-otter', '--', 'sh', 'fix-cart.sh')
 
-  const page = await world.open(browser, { colorScheme: 'dark', viewport: { width: 1360, height: 820 }, deviceScaleFactor: 1.25 })
+  const page = await world.open(browser, { colorScheme: 'dark', viewport: { width: 1360, height: 827 }, deviceScaleFactor: 1.25 })
   await shows(page.locator('#events'), /held back/)
   // For the graphs.
   await sleep(40_000)

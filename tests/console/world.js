@@ -33,6 +33,10 @@ export async function eventually(check) {
 
 export const shows = (locator, pattern) => eventually(async () => assert.match(await locator.textContent(), pattern))
 
+/** Of the timeline's rows. */
+export const subjects = (page) => page.locator('.event .subject').allTextContents()
+export const lists = (page, expected) => eventually(async () => assert.deepEqual(await subjects(page), expected))
+
 export class World {
   home = fs.mkdtempSync(path.join(os.tmpdir(), 'home-'))
   project = path.join(this.home, 'shop')

@@ -84,8 +84,9 @@ export class Changes {
     this.#list.total = items.length
     this.#list.select(Math.max(items.findIndex((item) => item.path === path), 0))
     const [held, conflicts] = this.#exceptions
+    const none = this.#sandbox.workspace_mode === 'live' ? 'In live mode, changes reach the project at once' : 'No changes'
     const facts = [
-      items.length > 0 ? count(items.length + (review?.unlisted ?? 0), 'change') : 'No changes',
+      items.length > 0 ? count(items.length + (review?.unlisted ?? 0), 'change') : none,
       held.length > 0 && `${held.length} held back`,
       conflicts.length > 0 && count(conflicts.length, 'conflict'),
       review?.unlisted && `${review.unlisted} not listed`,

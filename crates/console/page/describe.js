@@ -5,6 +5,9 @@ import { commandLine } from './format.js'
 
 /** @typedef {Record<string, any>} Fields @typedef {import('./dom.js').Child} Child */
 
+/** The fields that come first in full, from the bottom up. */
+const LEADING = ['reason', 'allowed', 'port', 'host', 'path', 'argv', 'tool', 'event', 'ppid', 'pid', 'time']
+
 /** @param {...unknown} parts */
 const aside = (...parts) => el('span.aside', parts.filter(Boolean).join(' · '))
 /** @param {unknown} value */
@@ -64,5 +67,6 @@ export function fieldsOf(record) {
     return preformatted(JSON.stringify(value, null, 2))
   }
   const fields = Object.entries(record).filter(([name, value]) => name !== 'type' && value?.length !== 0)
+  fields.sort(([left], [right]) => LEADING.indexOf(right) - LEADING.indexOf(left))
   return el('dl', fields.flatMap(([name, value]) => [el('dt', name), el('dd', show(name, value))]))
 }

@@ -14,6 +14,7 @@ import { List } from './list.js'
  * @property {string} [created]
  * @property {string} [ended]
  * @property {string} [workspace]
+ * @property {string} [workspace_mode]
  * @property {string} [isolation]
  * @property {string | null} [image]
  * @property {string[]} [command]
@@ -36,7 +37,7 @@ export function isUp({ state }) {
 
 /** @param {Sandbox} sandbox */
 export function stateDot({ state }) {
-  return el(isUp({ name: '', state }) || state === 'removed' ? `span.dot.${state}` : 'span.dot')
+  return el(['running', 'paused', 'removed'].includes(state) ? `span.dot.${state}` : 'span.dot')
 }
 
 /** Those that are up come first. @param {Sandbox[]} sandboxes */

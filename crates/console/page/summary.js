@@ -11,12 +11,15 @@ import { isUp, stateDot } from './sidebar.js'
 const SAMPLES = 30
 /** @type {Record<string, string[]>} */
 const ACTIONS = { running: ['Pause', 'Stop'], paused: ['Resume', 'Stop'], stopped: ['Start'] }
-/** @type {{label: string, limit: string, scale: number, read: (usage: Usage) => number, show: (value: number) => string}[]} */
+/**
+ * A graph's top is `least` or more, so that a little does not look like a lot. `scale` turns a limit into a reading.
+ * @type {{label: string, limit: string, scale: number, least: number, read: (usage: Usage) => number, show: (value: number) => string}[]}
+ */
 const METERS = [
-  { label: 'CPU', limit: 'cpus', scale: 100, read: (usage) => usage.cpu_percent, show: (value) => `${Math.round(value)}%` },
-  { label: 'Memory', limit: 'memory', scale: 1, read: (usage) => usage.memory_bytes, show: size },
-  { label: 'Processes', limit: 'pids', scale: 1, read: (usage) => usage.pids, show: (value) => value.toLocaleString('en') },
-  { label: 'Disk', limit: 'disk', scale: 1, read: (usage) => usage.disk_bytes, show: size },
+  { label: 'CPU', limit: 'cpus', scale: 100, least: 100, read: (usage) => usage.cpu_percent, show: (value) => `${Math.round(value)}%` },
+  { label: 'Memory', limit: 'memory', scale: 1, least: 1 << 30, read: (usage) => usage.memory_bytes, show: size },
+  { label: 'Processes', limit: 'pids', scale: 1, least: 16, read: (usage) => usage.pids, show: (value) => value.toLocaleString('en') },
+  { label: 'Disk', limit: 'disk', scale: 1, least: 1 << 30, read: (usage) => usage.disk_bytes, show: size },
 ]
 
 export class Summary {
@@ -72,10 +75,10 @@ export class Summary {
 }
 
 /** @param {typeof METERS[number]} meter @param {Usage[]} samples */
-function drawMeter({ label, limit, scale, read, show }, samples) {
+function drawMeter({ label, limit, scale, least, read, show }, samples) {
   const latest = samples.at(-1)
   const most = parseLimit(latest?.limits[limit]) * scale
-  const peak = Math.max(...samples.map(read), scale)
+  const peak = Math.max(...samples.map(read), Math.min(least, most || least))
   const bars = samples.map((sample) => {
     const bar = el('i')
     bar.style.height = `${(100 * read(sample)) / peak}%`

@@ -114,8 +114,9 @@ export class Timeline {
     const isSame = reply.total === list.total && JSON.stringify(this.#window) === JSON.stringify({ first: reply.first, rows: reply.rows })
     this.#window = { first: reply.first, rows: reply.rows }
     list.total = reply.total
-    if (this.#isFollowing) list.top = list.lastTop
-    if (!isSame) list.draw()
+    const isBehind = this.#isFollowing && list.top !== list.lastTop
+    if (isBehind) list.top = list.lastTop
+    if (isBehind || !isSame) list.draw()
     this.#drawDetail()
     this.#drawTally(reply)
     return reply.is_complete ? PAUSE : 0

@@ -151,6 +151,10 @@ impl Session {
     }
 
     pub fn look(&self, look: &Look) -> Value {
+        // The page has given up its last look, which would otherwise keep a thread until it timed out.
+        if look.after.is_none() {
+            self.change(|_| ());
+        }
         let is_known = |shown: &mut Shown| look.after == Some(shown.version) && !shown.has_ended;
         let waited = self.changed.wait_timeout_while(lock(&self.shown), LONGEST_WAIT, is_known);
         let (mut shown, _) = waited.unwrap_or_else(PoisonError::into_inner);
