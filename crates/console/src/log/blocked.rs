@@ -23,7 +23,7 @@ enum State {
 pub struct Blocked {
     /// `host:port`, or a request.
     subject: String,
-    /// The narrowest that allows it.
+    /// That would allow it. A sandbox cannot get a wildcard into it.
     pub rule: Option<String>,
     /// It is not a name, so it may be this machine or its network.
     is_address: bool,
@@ -56,14 +56,14 @@ pub struct BlockedHosts {
     pub list: Vec<Blocked>,
     /// Attempts for which the list had no room.
     pub unlisted: u64,
-    places: HashMap<String, usize>,
+    /// By subject. Pushes to one repository may each need a rule of their own.
+    places: HashMap<String, Vec<usize>>,
 }
 
 impl BlockedHosts {
     /// A `connect` or an `http` record.
     pub fn hear_attempt(&mut self, line: &[u8], is_allowed: bool) {
-        let is_open = |blocked: &Blocked| blocked.state != State::Allowed;
-        if is_allowed && !self.list.iter().any(is_open) {
+        if is_allowed && self.list.is_empty() {
             return;
         }
         let Some(attempt) = serde_json::from_slice::<Attempt>(line).ok().filter(|attempt| !attempt.inbound)
@@ -72,7 +72,7 @@ impl BlockedHosts {
         };
         if !is_allowed {
             self.note(&attempt, State::Blocked).into_iter().for_each(|blocked| blocked.attempts += 1);
-        } else if let Some(place) = self.places.get(&attempt.subject()) {
+        } else if let Some([place]) = self.places.get(&attempt.subject()).map(Vec::as_slice) {
             self.list[*place].state = State::Allowed;
         }
     }
@@ -115,19 +115,19 @@ impl BlockedHosts {
     }
 
     fn note(&mut self, attempt: &Attempt<'_>, state: State) -> Option<&mut Blocked> {
-        let subject = attempt.subject();
-        let place = self.places.get(&subject).copied().unwrap_or(self.list.len());
+        let (subject, host) = (attempt.subject(), Host::parse(&attempt.host).ok());
+        let rule = match attempt.method {
+            Some(_) => attempt.rule.clone().filter(|rule| rule.len() <= LONGEST_TEXT),
+            None => host.as_ref().map(|host| host.with_port(attempt.port)),
+        };
+        let mut alike = self.places.get(&subject).into_iter().flatten().copied();
+        let place = alike.find(|place| self.list[*place].rule == rule).unwrap_or(self.list.len());
         if place == MOST_LISTED {
             self.unlisted += 1;
             return None;
         }
         if place == self.list.len() {
-            let host = Host::parse(&attempt.host).ok();
-            let rule = match attempt.method {
-                Some(_) => attempt.rule.clone().filter(|rule| rule.len() <= LONGEST_TEXT),
-                None => host.as_ref().map(|host| host.with_port(attempt.port)),
-            };
-            self.places.insert(subject.clone(), place);
+            self.places.entry(subject.clone()).or_default().push(place);
             self.list.push(Blocked {
                 subject,
                 rule,

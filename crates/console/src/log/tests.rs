@@ -112,13 +112,21 @@ fn a_row_is_small_whatever_its_record_holds() {
 
 #[test]
 fn a_blocked_host_keeps_its_place_until_and_after_a_rule_allows_it() {
+    let push = |branch: &str| {
+        let mut request = json!({ "type": "http", "host": "git.test", "port": 8443, "allowed": false });
+        (request["method"], request["path"]) = ("POST".into(), "/shop/git-receive-pack".into());
+        request["rule"] = format!("git-push git.test:8443/shop {branch}").into();
+        request
+    };
     let mut fixture = Fixture::new(&[
         connect("a.test", false),
         connect("::1", false),
         connect("*", false),
         connect("a.test", false),
+        push("one"),
+        push("two"),
         json!({ "type": "lifecycle", "event": "asked", "message": "b.test:22" }),
-        json!({ "type": "lifecycle", "event": "allowed", "message": "@npm, *.test" }),
+        json!({ "type": "lifecycle", "event": "allowed", "message": "@npm, *.test, git-push git.test:8443/shop one" }),
     ]);
     fixture.window(json!({}));
     let brief = |host: &Value| json!([host["rule"], host["state"], host["attempts"], host["is_address"]]);
@@ -127,6 +135,8 @@ fn a_blocked_host_keeps_its_place_until_and_after_a_rule_allows_it() {
         ["a.test:443", "allowed", 2, false],
         ["[::1]:443", "blocked", 1, true],
         [null, "blocked", 1, false],
+        ["git-push git.test:8443/shop one", "allowed", 1, false],
+        ["git-push git.test:8443/shop two", "blocked", 1, false],
         ["b.test:22", "waiting", 0, false],
     ]);
     assert_eq!(listed, expected);
