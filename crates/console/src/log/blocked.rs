@@ -103,7 +103,10 @@ impl BlockedHosts {
     fn change_rules(&mut self, rules: &str, state: State) {
         for written in rules.split(", ") {
             let rule = NetworkRule::parse(written);
-            let covers = |(host, port): &(Host, u16)| matches!(&rule, Ok(NetworkRule::Rule(rule)) if rule.allows(host, *port));
+            let covers = |(host, port): &(Host, u16)| match &rule {
+                Ok(NetworkRule::Rule(rule)) => rule.allows(host, *port),
+                _ => false,
+            };
             for blocked in &mut self.list {
                 if blocked.rule.as_deref() == Some(written)
                     || blocked.destination.as_ref().is_some_and(covers)
