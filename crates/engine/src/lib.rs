@@ -24,6 +24,7 @@ mod supervisor;
 mod usage;
 mod watch;
 pub mod why;
+pub mod workstation;
 
 pub use config::{Config, PROJECT_FILE, ProjectFile, Selection};
 pub use gabion_jail::sys::is_ignored as signal_is_ignored;

@@ -227,6 +227,12 @@ Each sandbox gets these flags. The model can only take away from them.")]
         after_help = "Examples:\n  gabion prepare code-interpreter\n  gabion prepare code-interpreter --image python:3.13"
     )]
     Prepare(Prepare),
+    /// Start Chromium, JupyterLab and VS Code in a lasting sandbox, and print their addresses
+    #[command(after_help = "Examples:
+  gabion prepare workstation
+  gabion workstation --name desk --allow docs.example.com
+  gabion workstation --name desk --json      Bring it back, and print the addresses again")]
+    Workstation(Box<Create>),
     /// Write a gabion.toml for this project
     #[command(after_help = "Examples:\n  gabion init\n  gabion init --from brisk-otter")]
     Init(Init),

@@ -153,8 +153,8 @@ pub struct KeyQuotas {
 
 #[derive(Args)]
 pub struct Prepare {
-    /// The template that `run_code` needs, the kernel of the microvm tier, or the wasm tier's python, its js, or both
-    #[arg(value_name = "WHAT", value_parser = ["code-interpreter", "microvm", "wasm", "python", "js"])]
+    /// The template that `run_code` needs, the workstation's image, the kernel of the microvm tier, or the wasm tier's python, its js, or both
+    #[arg(value_name = "WHAT", value_parser = ["code-interpreter", "workstation", "microvm", "wasm", "python", "js"])]
     pub what: String,
     /// For microvm: this vmlinuz [default: the distribution's, through apt, or else the host's own]
     #[arg(long, value_name = "FILE", requires = "modules", conflicts_with_all = ["image", "allow"])]
@@ -165,10 +165,10 @@ pub struct Prepare {
     /// For python or js: its package, which has been downloaded already [default: through cargo or npm]
     #[arg(long, value_name = "FILE")]
     pub package: Option<PathBuf>,
-    /// Build it on this image, which needs bash and Python 3.11 or later [default: the host's /usr]
+    /// Build it on this image, which needs bash and Python 3.11 or later [default: the host's /usr]; for workstation, on this Debian [default: node:24-bookworm-slim]
     #[arg(long, value_name = "REF")]
     image: Option<String>,
-    /// Let its steps reach this too, beside @pip
+    /// Let its steps reach this too, beside @pip, and for workstation @apt and @npm
     #[arg(long, value_name = "RULE")]
     allow: Vec<String>,
     /// Print no progress

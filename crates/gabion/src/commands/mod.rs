@@ -24,6 +24,7 @@ mod snapshots;
 mod summary;
 mod undo;
 mod why;
+mod workstation;
 
 use std::io::Write;
 use std::path::PathBuf;
@@ -82,6 +83,7 @@ pub fn dispatch(command: Command) -> Result<u8> {
         Command::Console(arguments) => console::console(store()?, &arguments),
         Command::Keys { command } => serve::keys(&store()?, command),
         Command::Prepare(arguments) => serve::prepare(&store()?, arguments),
+        Command::Workstation(arguments) => workstation::workstation(&store()?, *arguments),
         Command::Init(arguments) => arguments.from.as_deref().map_or_else(project::init, project::propose),
         Command::Trust(arguments) => project::trust(&arguments),
         Command::Doctor(format) => return doctor::doctor(&format),

@@ -64,11 +64,14 @@ pub fn prepare(store: &Store, mut arguments: arguments::Prepare) -> Result<()> {
     let (what, package) = (arguments.what.clone(), arguments.package.take());
     let flags = arguments.flags();
     match what.as_str() {
-        "wasm" | "microvm" | "code-interpreter" if package.is_some() => return misplaced("package", &what),
-        "wasm" | "python" | "js" | "code-interpreter" if kernel.is_some() => {
+        "wasm" | "microvm" | "code-interpreter" | "workstation" if package.is_some() => {
+            return misplaced("package", &what);
+        }
+        "wasm" | "python" | "js" | "code-interpreter" | "workstation" if kernel.is_some() => {
             return misplaced("kernel", &what);
         }
         "code-interpreter" => {}
+        "workstation" => return super::workstation::prepare(store, flags, &teller),
         _ if let Some((key, _)) = flags.first() => return misplaced(key.name(), &what),
         "microvm" => {}
         _ => return crate::light::prepare(store, &what, package.as_deref(), &|note| teller.note(note)),
