@@ -42,8 +42,8 @@ for part in . lib/vscode lib/vscode/extensions; do
 done
 cd lib/vscode
 npm rebuild node-pty @parcel/watcher @vscode/spdlog @vscode/native-watchdog @vscode/fs-copyfile
-ln -s code-linux.sh bin/remote-cli/code-server
-ln -s browser-linux.sh bin/helpers/browser.sh
+ln -sf code-linux.sh bin/remote-cli/code-server
+ln -sf browser-linux.sh bin/helpers/browser.sh
 END
 
 FROM common
