@@ -5,4 +5,5 @@ export default [
   js.configs.recommended,
   { ignores: ['crates/console/page/*'], languageOptions: { globals: globals.node } },
   { files: ['crates/console/page/*.js', 'tests/console/*.js'], languageOptions: { globals: globals.browser } },
+  { files: ['crates/engine/workstation/page.js'], languageOptions: { sourceType: 'script', globals: globals.browser } },
 ]

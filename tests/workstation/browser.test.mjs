@@ -4,7 +4,7 @@ import assert from 'node:assert/strict'
 import fs from 'node:fs'
 import { before, test } from 'node:test'
 
-import { browse, fails, gabion, nameFor, project, serveProject, succeeds } from './harness.mjs'
+import { browse, eventually, fails, gabion, inside, nameFor, project, serveProject, succeeds } from './harness.mjs'
 
 const name = nameFor('browser')
 const PAGES = {
@@ -16,7 +16,7 @@ const PAGES = {
     <button onclick="said.textContent = confirm('Sure?')">Ask</button><button disabled>Off</button>
     <button onclick="setTimeout(() => { for (;;); }, 1500)">Hang</button>
     <div id="host"></div><script>host.attachShadow({ mode: 'open' }).innerHTML = '<a href="next.html?shadow">Within</a>'</script>
-    <a href="next.html?tab" target="_blank">Beside</a>
+    <a href="next.html?tab" target="_blank">Beside</a><a href="next.html" download="saved.html">Save</a>
     <p style="position: relative"><button>Under</button><span id="veil" style="position: absolute; inset: 0"></span>
     <p style="margin-top: 3000px"><a href="next.html">Far <b>below</b></a>`,
   'next.html': '<title>Next</title><button onclick="window.close()">Close</button>',
@@ -35,7 +35,8 @@ before(async () => {
 })
 
 test('calls at the same time start one Chromium', async () => {
-  for (const text of await Promise.all([act('read'), act('read'), act('read')])) assert.match(text, /Address: about:blank/)
+  for (const text of await Promise.all([act('read'), act('read'), act('read')]))
+    assert.match(text, /Address: about:blank/)
 })
 
 test('open gives the title, the address and a bad status', async () => {
@@ -76,15 +77,27 @@ test('click scrolls, follows links and tabs, and answers dialogs', async () => {
   assert.match(await act('click', { selector: 'text=Far below' }), /Title: Next/)
 })
 
+test('a download lands in the home directory', async () => {
+  await open()
+  assert.match(await act('click', { selector: 'text=Save' }), /Downloading saved.html to ~\/Downloads/)
+  await eventually(async () => assert.equal(await inside(name, 'cat ~/Downloads/saved.html'), PAGES['next.html']), 10)
+})
+
 test('type replaces, chooses and submits', async () => {
   await open()
   await act('type', { selector: 'text=Query', text: 'né "w"' })
   await act('type', { selector: 'select', text: 'Large' })
   await act('type', { selector: '[name=day]', text: '2030-01-02' })
   await act('type', { selector: '[type=password]', text: '' })
-  assert.match(await act('read', { selector: 'form' }), /has "né \\"w\\""[^]*password field "":[^]*is "Large"[^]*has "2030-01-02"/)
+  assert.match(
+    await act('read', { selector: 'form' }),
+    /has "né \\"w\\""[^]*password field "":[^]*is "Large"[^]*has "2030-01-02"/,
+  )
   await open('search.html')
-  assert.match(await act('type', { selector: 'text=Find', text: 'a b', submit: true }), /Title: Next\n.*next.html\?q=a\+b\n/)
+  assert.match(
+    await act('type', { selector: 'text=Find', text: 'a b', submit: true }),
+    /Title: Next\n.*next.html\?q=a\+b\n/,
+  )
 })
 
 test('screenshot prints only a PNG of the window', async () => {
@@ -120,6 +133,12 @@ test('it works after a restart, as root, and in a run of its own', async () => {
   await succeeds(gabion('stop', '--timeout', '0', name))
   await succeeds(gabion('start', name))
   assert.match(await act('open', { url: '/workspace/next.html' }), /Title: Next/)
-  assert.match(await succeeds(gabion('exec', '-u', 'root', name, '--', 'gabion-browser', '{"action":"read"}')), /Title: Next/)
-  assert.match(await succeeds(gabion('run', '--rm', '-u', 'root', '--image', 'workstation', '--', 'gabion-browser', request)), /Title: Next/)
+  assert.match(
+    await succeeds(gabion('exec', '-u', 'root', name, '--', 'gabion-browser', '{"action":"read"}')),
+    /Title: Next/,
+  )
+  assert.match(
+    await succeeds(gabion('run', '--rm', '-u', 'root', '--image', 'workstation', '--', 'gabion-browser', request)),
+    /Title: Next/,
+  )
 })

@@ -58,7 +58,8 @@ export async function eventually(check, seconds = 60) {
 }
 
 /** Its name and addresses. */
-export const workstation = async (name, ...flags) => JSON.parse(await succeeds(gabion('workstation', '--name', name, '--json', ...flags)))
+export const workstation = async (name, ...flags) =>
+  JSON.parse(await succeeds(gabion('workstation', '--name', name, '--json', ...flags)))
 
 export const inside = (name, script) => succeeds(gabion('exec', name, '--', 'sh', '-c', script))
 
@@ -66,7 +67,10 @@ export const browse = (name, request) => gabion('exec', '-q', name, '--', 'gabio
 
 export async function records(name, ...flags) {
   const lines = await succeeds(gabion('log', name, '--json', ...flags))
-  return lines.split('\n').filter(Boolean).map((line) => JSON.parse(line))
+  return lines
+    .split('\n')
+    .filter(Boolean)
+    .map((line) => JSON.parse(line))
 }
 
 /** Serves the project at http://localhost:8000 inside. */

@@ -6,7 +6,19 @@ import fs from 'node:fs'
 import https from 'node:https'
 import { before, test } from 'node:test'
 
-import { browse, environment, eventually, fails, gabion, nameFor, records, scratch, succeeds, withPage, workstation } from './harness.mjs'
+import {
+  browse,
+  environment,
+  eventually,
+  fails,
+  gabion,
+  nameFor,
+  records,
+  scratch,
+  succeeds,
+  withPage,
+  workstation,
+} from './harness.mjs'
 
 const name = nameFor('network')
 const open = (url) => browse(name, { action: 'open', url })
@@ -16,12 +28,31 @@ let station
 function serve(port, hosts) {
   const [key, cert] = ['key', 'crt'].map((ending) => `${scratch}/${port}.${ending}`)
   const extensions = [`subjectAltName=${hosts.map((host) => `DNS:${host}`)}`, 'basicConstraints=CA:FALSE']
-  const make = (...words) => execFileSync('openssl', ['req', '-x509', '-newkey', 'rsa:2048', '-nodes', '-days', '2', ...words], { stdio: 'ignore' })
+  const make = (...words) =>
+    execFileSync('openssl', ['req', '-x509', '-newkey', 'rsa:2048', '-nodes', '-days', '2', ...words], {
+      stdio: 'ignore',
+    })
   make('-subj', `/CN=Authority ${port}`, '-keyout', `${key}.ca`, '-out', `${cert}.ca`)
-  make('-subj', '/CN=Server', '-keyout', key, '-out', cert, '-CA', `${cert}.ca`, '-CAkey', `${key}.ca`, ...extensions.flatMap((text) => ['-addext', text]))
-  const answer = (request, response) => response.setHeader('content-type', 'text/html').end(`<title>At ${request.headers.host}</title>`)
+  make(
+    '-subj',
+    '/CN=Server',
+    '-keyout',
+    key,
+    '-out',
+    cert,
+    '-CA',
+    `${cert}.ca`,
+    '-CAkey',
+    `${key}.ca`,
+    ...extensions.flatMap((text) => ['-addext', text]),
+  )
+  const answer = (request, response) =>
+    response.setHeader('content-type', 'text/html').end(`<title>At ${request.headers.host}</title>`)
   const server = https.createServer({ key: fs.readFileSync(key), cert: fs.readFileSync(cert) }, answer)
-  server.on('connection', (socket) => socket.unref()).listen(port, '127.0.0.1').unref()
+  server
+    .on('connection', (socket) => socket.unref())
+    .listen(port, '127.0.0.1')
+    .unref()
   return `${cert}.ca`
 }
 
@@ -33,11 +64,18 @@ before(async () => {
 })
 
 test('a host that is not allowed is refused and logged, for both kinds of client', async () => {
-  await fails(open('http://blocked.test/'), 1, new RegExp(`network policy blocks it.*gabion allow ${name} blocked.test`))
+  await fails(
+    open('http://blocked.test/'),
+    1,
+    new RegExp(`network policy blocks it.*gabion allow ${name} blocked.test`),
+  )
   await withPage(station.devtools, (page) => assert.rejects(page.goto('https://other.test/'), /ACCESS_DENIED/))
   await eventually(async () => {
     const refused = (await records(name, '--type', 'connect')).filter((record) => !record.allowed)
-    assert.deepEqual([...new Set(refused.map(({ host, port }) => `${host}:${port}`))], ['blocked.test:80', 'other.test:443'])
+    assert.deepEqual(
+      [...new Set(refused.map(({ host, port }) => `${host}:${port}`))],
+      ['blocked.test:80', 'other.test:443'],
+    )
   }, 5)
 })
 

@@ -6,7 +6,20 @@ import { before, test } from 'node:test'
 
 import { chromium } from 'playwright-core'
 
-import { browse, eventually, fails, gabion, inside, nameFor, project, records, serveProject, succeeds, withPage, workstation } from './harness.mjs'
+import {
+  browse,
+  eventually,
+  fails,
+  gabion,
+  inside,
+  nameFor,
+  project,
+  records,
+  serveProject,
+  succeeds,
+  withPage,
+  workstation,
+} from './harness.mjs'
 
 const name = nameFor('desk')
 const flags = ['--deny', 'denied.test']
@@ -16,11 +29,17 @@ const fromInside = (address) => address.replace(/:\d+/, ':7421')
 let station
 
 before(async () => {
-  fs.writeFileSync(`${project}/index.html`, '<title>Shop</title><button onclick="this.textContent = 6 * 7">Count</button>')
+  fs.writeFileSync(
+    `${project}/index.html`,
+    '<title>Shop</title><button onclick="this.textContent = 6 * 7">Count</button>',
+  )
   const source = "open('shared.txt', 'w').write(f'the notebook wrote {6 * 7}'); print('cell', 'ran')"
   const cell = { id: 'one', cell_type: 'code', source, metadata: {}, outputs: [], execution_count: null }
   const metadata = { kernelspec: { name: 'python3', display_name: 'Python 3' } }
-  fs.writeFileSync(`${project}/notes.ipynb`, JSON.stringify({ nbformat: 4, nbformat_minor: 5, metadata, cells: [cell] }))
+  fs.writeFileSync(
+    `${project}/notes.ipynb`,
+    JSON.stringify({ nbformat: 4, nbformat_minor: 5, metadata, cells: [cell] }),
+  )
   station = await workstation(name, ...flags)
   await serveProject(name)
 })
@@ -53,7 +72,9 @@ test('the notebook, the editor, its terminal and the shell share their files', a
     await page.keyboard.press('End')
     await page.keyboard.type(', and the editor this.')
     await page.keyboard.press('Control+S')
-    await eventually(async () => assert.equal(await inside(name, 'cat shared.txt'), 'the notebook wrote 42, and the editor this.'))
+    await eventually(async () =>
+      assert.equal(await inside(name, 'cat shared.txt'), 'the notebook wrote 42, and the editor this.'),
+    )
     await page.keyboard.press('Control+`')
     await page.locator('.xterm-rows', { hasText: '/workspace' }).waitFor()
     await page.keyboard.type('cp shared.txt copy.txt\n')
@@ -98,7 +119,9 @@ test('a client that closes Chromium can connect again', async () => {
   const gone = new Promise((resolve) => browser.on('disconnected', resolve))
   void (await browser.newBrowserCDPSession()).send('Browser.close').catch(() => {})
   await gone
-  await withPage(station.devtools, async (page) => assert.equal((await page.goto('http://localhost:8000/')).status(), 200))
+  await withPage(station.devtools, async (page) =>
+    assert.equal((await page.goto('http://localhost:8000/')).status(), 200),
+  )
 })
 
 test('after a stop it has its files and its port, and a new token', async () => {
@@ -121,8 +144,16 @@ test('a copy from a snapshot has the port that was asked for, and a token of its
 })
 
 test('what cannot be a workstation is refused, with the way forward', async () => {
-  await fails(gabion('workstation', '--name', name, '--deny', 'other.test'), 125, /exists already, and was made without --deny other.test/)
-  await fails(gabion('workstation', '--name', nameFor('bare'), '--image', 'debian'), 125, /did not start[^]*gabion prepare workstation/)
+  await fails(
+    gabion('workstation', '--name', name, '--deny', 'other.test'),
+    125,
+    /exists already, and was made without --deny other.test/,
+  )
+  await fails(
+    gabion('workstation', '--name', nameFor('bare'), '--image', 'debian'),
+    125,
+    /did not start[^]*gabion prepare workstation/,
+  )
   const plain = nameFor('plain')
   await succeeds(gabion('create', '--name', plain, '--image', 'workstation'))
   await fails(gabion('workstation', '--name', plain), 125, /does not publish[^]*--snapshot/)

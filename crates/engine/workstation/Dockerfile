@@ -6,7 +6,8 @@ USER root
 ARG DEBIAN_FRONTEND=noninteractive
 RUN command -v apt-get > /dev/null || { echo 'the base has to be Debian 12 or later'; exit 1; }
 RUN apt-get update -qq && apt-get install -qq --no-install-recommends \
-      ca-certificates curl git less procps python3 python3-venv sudo fonts-liberation fonts-noto-color-emoji \
+      ca-certificates curl git less procps python3 python3-venv sudo \
+      fonts-dejavu-core fonts-liberation fonts-noto-color-emoji \
     && apt-get clean
 
 # The editor needs Node 24, which Debian does not have. Its npm is only for fetching that.
@@ -42,8 +43,8 @@ for part in . lib/vscode lib/vscode/extensions; do
 done
 cd lib/vscode
 npm rebuild node-pty @parcel/watcher @vscode/spdlog @vscode/native-watchdog @vscode/fs-copyfile
-ln -sf code-linux.sh bin/remote-cli/code-server
-ln -sf browser-linux.sh bin/helpers/browser.sh
+# It would look for updates whatever the settings say.
+rm -r extensions/copilot node_modules/@github/copilot-sdk-linux-*
 END
 
 FROM common
@@ -51,6 +52,7 @@ ARG DEBIAN_FRONTEND=noninteractive
 COPY --from=editor /opt/code-server /opt/code-server
 RUN { getent passwd 1000 > /dev/null || useradd --uid 1000 --create-home --shell /bin/bash user; } \
     && echo '#1000 ALL=(ALL:ALL) NOPASSWD: ALL' > /etc/sudoers.d/workstation \
+    && echo 'PATH=/opt/venv/bin:$PATH' > /etc/profile.d/workstation.sh \
     && install -d -o 1000 -g "$(id -g 1000)" /opt/venv
 USER 1000
 ENV PATH=/opt/venv/bin:$PATH LANG=C.UTF-8 SHELL=/bin/bash

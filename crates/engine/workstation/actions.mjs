@@ -56,7 +56,8 @@ function addressOf(url) {
   const isLocal = /^(localhost|127\.0\.0\.1|\[::1\])([:/]|$)/.test(url)
   const hasScheme = /^[a-z][a-z0-9+.-]*:(?!\d+([/?#]|$))/i.test(url)
   const whole = hasScheme ? url : `${url.startsWith('/') ? 'file' : isLocal ? 'http' : 'https'}://${url}`
-  if (!URL.canParse(whole)) throw new Error(`${JSON.stringify(url)} is not an address; write one like http://localhost:3000/`)
+  if (!URL.canParse(whole))
+    throw new Error(`${JSON.stringify(url)} is not an address; write one like http://localhost:3000/`)
   return whole
 }
 
@@ -89,7 +90,8 @@ export function click({ selector }) {
 
 export function type({ selector, text, submit }) {
   return act(async (tab) => {
-    if (await tab.call('focusField', selector, text)) await (text ? tab.send('Input.insertText', { text }) : press(tab, DELETE))
+    if (await tab.call('focusField', selector, text))
+      await (text ? tab.send('Input.insertText', { text }) : press(tab, DELETE))
     if (submit) await press(tab, ENTER)
   })
 }

@@ -24,11 +24,13 @@ function parse(words) {
   } catch {
     throw new Error(USAGE)
   }
-  if (words.length > 1 || typeof request?.action !== 'string' || !Object.hasOwn(FIELDS, request.action)) throw new Error(USAGE)
+  if (words.length > 1 || typeof request?.action !== 'string' || !Object.hasOwn(FIELDS, request.action))
+    throw new Error(USAGE)
   for (const [name, type] of Object.entries(FIELDS[request.action])) {
     const wanted = type.replace('?', '')
     const isLeftOut = wanted !== type && (request[name] ?? null) === null
-    if (!isLeftOut && typeof request[name] !== wanted) throw new Error(`${request.action} needs "${name}" as a ${wanted}`)
+    if (!isLeftOut && typeof request[name] !== wanted)
+      throw new Error(`${request.action} needs "${name}" as a ${wanted}`)
   }
   return request
 }

@@ -35,7 +35,8 @@ async function route(request, isUpgrade) {
     headers.host = CHROMIUM_HOST
     delete headers.origin
     // Its own address changes whenever it starts.
-    if (isUpgrade && path === '/') path = new URL(JSON.parse(await askChromium('/json/version')).webSocketDebuggerUrl).pathname
+    if (isUpgrade && path === '/')
+      path = new URL(JSON.parse(await askChromium('/json/version')).webSocketDebuggerUrl).pathname
   }
   return { service, path, headers }
 }
@@ -75,7 +76,9 @@ const server = http.createServer({ requestTimeout: 0, headersTimeout: 60_000 }, 
 server.on('upgrade', (request, socket, head) => {
   socket.on('error', () => socket.destroy())
   passUpgrade(request, socket, head).catch(({ status = 502, message }) => {
-    socket.end(`HTTP/1.1 ${status} ${http.STATUS_CODES[status]}\r\nconnection: close\r\n\r\n${message}\n`, () => socket.destroy())
+    socket.end(`HTTP/1.1 ${status} ${http.STATUS_CODES[status]}\r\nconnection: close\r\n\r\n${message}\n`, () =>
+      socket.destroy(),
+    )
   })
 })
 server.listen(Number(process.argv[2]), '127.0.0.1')

@@ -13,7 +13,10 @@ const FIRST_SETTINGS = {
   'json.schemaDownload.enable': false,
   'npm.fetchOnlinePackageInfo': false,
   'telemetry.telemetryLevel': 'off',
+  // Its text is then in the page, where `gabion-browser` can read it.
+  'terminal.integrated.gpuAcceleration': 'off',
   'typescript.disableAutomaticTypeAcquisition': true,
+  'workbench.secondarySideBar.defaultVisibility': 'hidden',
   'workbench.startupEditor': 'none',
 }
 // A forwarded port would share its origin, and so the token, with whatever scripts its pages load.
@@ -29,6 +32,12 @@ export const editor = {
       fs.writeFileSync(`${data}/User/settings.json`, JSON.stringify(FIRST_SETTINGS, null, 2))
     }
     const options = ['--auth=none', `--socket=${path}`, `--user-data-dir=${data}`]
-    return [process.execPath, '/opt/code-server', ...options, ...DISABLED.map((what) => `--disable-${what}`), process.cwd()]
+    return [
+      process.execPath,
+      '/opt/code-server',
+      ...options,
+      ...DISABLED.map((what) => `--disable-${what}`),
+      process.cwd(),
+    ]
   },
 }

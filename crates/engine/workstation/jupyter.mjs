@@ -9,7 +9,13 @@ export const jupyter = {
   address: { path },
   prepare() {
     const settings = {
-      ServerApp: { sock: path, base_url: `/${token()}/jupyter/`, allow_root: true, open_browser: false, log_level: 'ERROR' },
+      ServerApp: {
+        sock: path,
+        base_url: `/${token()}/jupyter/`,
+        allow_root: true,
+        open_browser: false,
+        log_level: 'ERROR',
+      },
       IdentityProvider: { token: '' },
       LabApp: {
         news_url: null,

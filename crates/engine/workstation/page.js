@@ -18,7 +18,8 @@ const PICKED = ['date', 'datetime-local', 'month', 'week', 'time', 'color', 'ran
 
 const squeeze = (text) => (text ?? '').replace(/\s+/g, ' ').trim()
 const quote = (text) => JSON.stringify(text.length > 100 ? `${text.slice(0, 100)}...` : text)
-const shownText = (element) => squeeze(element.localName === 'input' && PRESSED.includes(element.type) ? element.value : element.innerText)
+const shownText = (element) =>
+  squeeze(element.localName === 'input' && PRESSED.includes(element.type) ? element.value : element.innerText)
 
 function isVisible(element) {
   const { width, height } = element.getBoundingClientRect()
@@ -36,7 +37,8 @@ const select = (css, trees = treesOf(document)) => trees.flatMap((tree) => [...t
 function labelOf(element) {
   const own = ['select', 'textarea'].includes(element.localName) ? '' : shownText(element)
   const attributes = ['aria-label', 'placeholder', 'title', 'alt'].map((name) => element.getAttribute(name))
-  return [own, element.labels?.[0]?.innerText, ...attributes, element.querySelector('img')?.alt].map(squeeze).find(Boolean) ?? ''
+  const inner = [element.querySelector('[alt]')?.alt, element.querySelector('[aria-label]')?.ariaLabel]
+  return [own, element.labels?.[0]?.innerText, ...attributes, ...inner].map(squeeze).find(Boolean) ?? ''
 }
 
 /** Whole matches come before parts, controls before other elements, and inner elements before those around them. */
@@ -44,9 +46,14 @@ function withText(words) {
   const wanted = squeeze(words.replace(/^"(.*)"$/, '$1')).toLowerCase()
   if (!wanted) throw new Error('text= needs words after it')
   const controls = select(CONTROLS).filter(isVisible)
-  const others = select(':not(html, body)').filter((element) => shownText(element).toLowerCase().includes(wanted) && isVisible(element))
+  const others = select(':not(html, body)').filter(
+    (element) => shownText(element).toLowerCase().includes(wanted) && isVisible(element),
+  )
   for (const fits of [(text) => text === wanted, (text) => text.includes(wanted)]) {
-    for (const [elements, textOf] of [[controls, labelOf], [others, shownText]]) {
+    for (const [elements, textOf] of [
+      [controls, labelOf],
+      [others, shownText],
+    ]) {
       const found = elements.filter((element) => fits(textOf(element).toLowerCase()))
       if (found.length > 0) return found.find((element, index) => !element.contains(found[index + 1] ?? null))
     }
@@ -73,7 +80,8 @@ async function find(selector) {
 
 /** One that matches nothing else. An element that has none is marked. */
 function selectorOf(element, trees) {
-  const byAttribute = (name) => `${CSS.escape(element.localName)}[${name}=${JSON.stringify(element.getAttribute(name))}]`
+  const byAttribute = (name) =>
+    `${CSS.escape(element.localName)}[${name}=${JSON.stringify(element.getAttribute(name))}]`
   const isPlain = (name) => /^[ -~]{1,60}$/.test(element.getAttribute(name) ?? '')
   const choices = [
     ...(isPlain('id') ? [`#${CSS.escape(element.id)}`] : []),
@@ -88,7 +96,7 @@ function selectorOf(element, trees) {
 
 function stateOf(element) {
   const { localName, type, value } = element
-  if (localName === 'a') return `to ${quote(element.getAttribute('href') ?? '')}`
+  if (element.matches('a[href]')) return `to ${quote(element.getAttribute('href'))}`
   if (localName === 'iframe') return `of ${quote(element.src)}`
   if (localName === 'select') {
     const options = [...element.options].slice(0, 30).map((option) => quote(option.label))
@@ -100,22 +108,40 @@ function stateOf(element) {
 }
 
 function kindOf(element) {
-  const ofInput = PRESSED.includes(element.type) ? 'button' : TICKED.includes(element.type) ? element.type : `${element.type} field`
+  const ofInput = PRESSED.includes(element.type)
+    ? 'button'
+    : TICKED.includes(element.type)
+      ? element.type
+      : `${element.type} field`
   const kinds = { a: 'link', input: ofInput, textarea: 'text field', select: 'select', iframe: 'frame' }
-  return element.getAttribute('role')?.slice(0, 20) ?? kinds[element.localName] ?? (element.isContentEditable ? 'text field' : 'button')
+  return (
+    element.getAttribute('role')?.slice(0, 20) ??
+    kinds[element.localName] ??
+    (element.isContentEditable ? 'text field' : 'button')
+  )
 }
 
 async function read(selector) {
   const root = selector === null ? (document.body ?? document.documentElement) : await find(selector)
   const [trees, below] = [treesOf(document), treesOf(root)]
   const inShadows = below.slice(1).flatMap((tree) => [...tree.children].filter(isVisible))
-  const text = [root, ...inShadows].map((element) => element.innerText ?? element.textContent).join('\n').replace(/\n\s*\n/g, '\n\n').trim()
+  const text = [root, ...inShadows]
+    .map((element) => element.innerText ?? element.textContent)
+    .join('\n')
+    .replace(/\n\s*\n/g, '\n\n')
+    .trim()
   const controls = [...(root.matches(CONTROLS) ? [root] : []), ...select(CONTROLS, below)].filter(isVisible)
   const describe = (element) => {
-    const facts = [kindOf(element), quote(labelOf(element)), stateOf(element), element.matches(':disabled') && 'disabled']
+    const facts = [
+      kindOf(element),
+      quote(labelOf(element)),
+      stateOf(element),
+      element.matches(':disabled') && 'disabled',
+    ]
     return `- ${facts.filter(Boolean).join(' ')}: ${selectorOf(element, trees)}`
   }
-  const rest = (count, noun) => (count > 0 ? [`[${count} more ${noun}; read with a selector for a part of the page]`] : [])
+  const rest = (count, noun) =>
+    count > 0 ? [`[${count} more ${noun}; read with a selector for a part of the page]`] : []
   return [
     text.slice(0, MOST_CHARACTERS).toWellFormed(),
     ...rest(text.length - MOST_CHARACTERS, 'characters'),
@@ -140,7 +166,9 @@ async function aim(selector) {
   const point = points.find((point) => isOwn(hitAt(point)))
   if (point) return point
   const cover = hitAt(points[0])
-  throw new Error(`${quote(selector)} is ${cover ? `covered by ${selectorOf(cover, treesOf(document))}` : 'outside the window'}`)
+  throw new Error(
+    `${quote(selector)} is ${cover ? `covered by ${selectorOf(cover, treesOf(document))}` : 'outside the window'}`,
+  )
 }
 
 function setValue(field, value) {

@@ -55,6 +55,10 @@ async function start(service) {
 }
 
 export function ensure(service) {
-  if (!starting.has(service)) starting.set(service, start(service).finally(() => starting.delete(service)))
+  if (!starting.has(service))
+    starting.set(
+      service,
+      start(service).finally(() => starting.delete(service)),
+    )
   return starting.get(service)
 }

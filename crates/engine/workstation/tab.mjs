@@ -42,12 +42,16 @@ export class Tab extends EventEmitter {
       this.wasClosed = true
       this.#end('the tab was closed')
     }
-    this.on('Inspector.targetCrashed', () => this.#end('the tab crashed, and may need more --memory; open a page again'))
+    this.on('Inspector.targetCrashed', () =>
+      this.#end('the tab crashed, and may need more --memory; open a page again'),
+    )
     this.on('Page.javascriptDialogOpening', ({ type, message, defaultPrompt }) => {
       this.notes.push(`Accepted a dialog (${type}): ${message.slice(0, 500)}`)
       this.send('Page.handleJavaScriptDialog', { accept: true, promptText: defaultPrompt }).catch(() => {})
     })
-    this.on('Page.downloadWillBegin', ({ suggestedFilename }) => this.notes.push(`Downloading ${suggestedFilename} to ~/Downloads`))
+    this.on('Page.downloadWillBegin', ({ suggestedFilename }) =>
+      this.notes.push(`Downloading ${suggestedFilename} to ~/Downloads`),
+    )
     this.#followLoading()
   }
 
@@ -59,7 +63,8 @@ export class Tab extends EventEmitter {
 
   /** The main frame has the id of its tab. */
   #followLoading() {
-    const ofMainFrame = (event, listener) => this.on(event, (details) => details.frameId === this.id && listener(details))
+    const ofMainFrame = (event, listener) =>
+      this.on(event, (details) => details.frameId === this.id && listener(details))
     ofMainFrame('Page.frameStartedLoading', () => (this.#isLoading = true))
     ofMainFrame('Page.frameStoppedLoading', () => (this.#isLoading = false))
     ofMainFrame('Network.requestWillBeSent', ({ type, requestId, request }) => {
@@ -69,7 +74,8 @@ export class Tab extends EventEmitter {
       if (type === 'Document') this.loaded = { status: response.status }
     })
     this.on('Network.loadingFailed', ({ requestId, errorText, canceled }) => {
-      if (this.#requests.has(requestId) && !canceled) this.loaded = { error: errorText, url: this.#requests.get(requestId) }
+      if (this.#requests.has(requestId) && !canceled)
+        this.loaded = { error: errorText, url: this.#requests.get(requestId) }
     })
   }
 
@@ -83,9 +89,11 @@ export class Tab extends EventEmitter {
     const id = ++this.#lastId
     if (this.#ending) throw new Error(this.#ending)
     this.#socket.send(JSON.stringify({ id, method, params }))
-    const [{ result, error }] = await once(this, `reply ${id}`, { signal: AbortSignal.timeout(seconds * 1000) }).catch(() => {
-      throw new Error(`the page did not answer in ${seconds} s; open a page again, which replaces a tab that hangs`)
-    })
+    const [{ result, error }] = await once(this, `reply ${id}`, { signal: AbortSignal.timeout(seconds * 1000) }).catch(
+      () => {
+        throw new Error(`the page did not answer in ${seconds} s; open a page again, which replaces a tab that hangs`)
+      },
+    )
     if (error) throw new Error(error.message)
     return result
   }
