@@ -209,6 +209,7 @@ fn obey(parent: &Parent<'_>, words: Vec<OsString>) -> Result<u8> {
             ignored,
             color,
             no_pager: _,
+            for_console: _,
             format,
         }) => {
             let child = name.map_or_else(|| parent.child(None), |name| parent.descendant(&name))?;
@@ -224,6 +225,7 @@ fn obey(parent: &Parent<'_>, words: Vec<OsString>) -> Result<u8> {
                     ignored,
                     color,
                     no_pager: true,
+                    for_console: false,
                     format,
                 },
             )
