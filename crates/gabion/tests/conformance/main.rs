@@ -6,6 +6,7 @@
 mod agents;
 mod audit;
 mod crashes;
+mod delegation;
 mod diff;
 mod dockerfiles;
 mod files;
@@ -18,6 +19,7 @@ mod lasting;
 mod layers;
 mod limits;
 mod manage;
+mod mcp;
 mod merges;
 mod network;
 mod processes;
