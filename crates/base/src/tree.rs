@@ -30,7 +30,8 @@ pub fn open(root: impl AsFd, path: impl AsRef<Path>, flags: OFlags) -> Result<Ow
 
 static LACKS_OPENAT2: AtomicBool = AtomicBool::new(false);
 
-/// For a guest on gVisor. There paths are resolved as usual, and all that they can lead to is the sandbox's own.
+/// For code inside a sandbox, which may lack the call. Paths are then resolved as usual, and all that they can lead to is
+/// the sandbox's own.
 pub fn do_without_openat2() {
     LACKS_OPENAT2.store(true, Ordering::Relaxed);
 }

@@ -96,7 +96,7 @@ pub fn stripped<T: AsFd>(keep: T, child: impl FnOnce(T) -> i32) -> ! {
         first > last || unsafe { libc::syscall(libc::SYS_close_range, first, last, 0) } == 0
     };
     // gVisor takes the last for a signed number.
-    let clean = close(3, fd.saturating_sub(1)) && close(fd + 1, c_int::MAX as c_uint);
+    let clean = close(3, fd.saturating_sub(1)) && close(fd.max(2) + 1, c_int::MAX as c_uint);
     exit(if clean { child(keep) } else { 125 })
 }
 

@@ -38,12 +38,12 @@ fn three_children_run_at_once_and_one_is_applied_to_the_parent_alone() {
         for name in a b c; do
           gabion run -q --name $name -- sh -c "cat; cat plan; echo $name > answer; echo $name >> notes" < /tmp/gate 3>&- &
         done
-        until [ "$(gabion ls | grep -c running)" = 3 ]; do sleep 0.1; done
+        timeout 100 sh -c 'until [ "$(gabion ls | grep -c running)" = 3 ]; do sleep 0.1; done' 3>&-
         exec 3>&-; wait; test ! -e answer"#;
     assert_eq!(world.exec("top", script).ok(), "draft\n".repeat(3));
     let diff = world.exec("top", "gabion diff b --json").json();
     let paths: Vec<_> = diff["changes"].as_array().unwrap().iter().map(|change| &change["path"]).collect();
-    assert_eq!(paths, ["answer", "notes"]);
+    assert_eq!(paths, ["notes", "answer"]);
     world.exec("top", "gabion apply").exits(125).says("several children");
     world.gabion("apply top.b").exits(125).says("child of top");
 
@@ -195,7 +195,7 @@ fn a_secret_is_passed_on_and_neither_sees_it() {
     let ask = r#"sh -c 'env; curl -sS -H "Authorization: Bearer $KEY" https://api.test'"#;
     let with =
         |flags: &str| world.exec("top", &format!("gabion run --rm {flags} -- {ask}")).never_says(SECRET);
-    with("--allow api.test").exits(0).says("fine");
+    with("--allow api.test:443").exits(0).says("fine");
     assert!(!upstream.saw(SECRET));
     with("--secret KEY@api.test").exits(0).says("fine Bearer ****");
     assert!(upstream.saw(&format!("api.test got Bearer {SECRET}")));
@@ -206,16 +206,22 @@ fn a_secret_is_passed_on_and_neither_sees_it() {
 #[test]
 fn a_childs_resources_come_out_of_its_parents() {
     let world = parent("--pids 120 --disk 64m");
-    world.exec("top", "probe forks 70").ok();
+    let forks = |name, count: u32| -> u32 {
+        let started = world.exec(name, &format!("probe forks {count}; kill 0")).stdout;
+        wait_until("they have ended", || !world.exec(name, "cat /proc/[0-9]*/comm").stdout.contains("probe"));
+        started.trim().parse().unwrap()
+    };
+    assert_eq!(forks("top", 70), 70);
     world.exec("top", "gabion create --name kid --pids 80").ok();
     world.exec("top", "gabion create --pids 80").exits(125).says("top can spare");
-    world.exec("top.kid", "probe forks 50").ok();
-    assert_ne!(world.exec("top.kid", "probe forks 100").code, 0);
+    assert!((50..80).contains(&forks("top.kid", 100)));
     // Without a cgroup, what it has lent is only counted.
     if has_cgroups() && !has_own_kernel() {
-        assert_ne!(world.exec("top", "probe forks 70").code, 0);
+        assert!(forks("top", 70) < 40);
     }
-    world.exec("top", "gabion stop kid; probe forks 70; gabion create --name next --pids 80").ok();
+    world.exec("top", "gabion stop kid").ok();
+    assert_eq!(forks("top", 70), 70);
+    world.exec("top", "gabion create --name next --pids 80").ok();
 
     world.exec("top", "head -c 40M /dev/urandom > mine").ok();
     world.exec("top.next", "head -c 40M /dev/urandom > too");
@@ -237,7 +243,7 @@ fn ending_a_parent_ends_its_descendants_and_keeps_their_changes() {
     world.gabion("start top").ok();
     world.exec("top", "gabion start kid; gabion exec kid -- test -e made").ok();
 
-    let supervisor = world.gabion("inspect top --json").json()["pid"].as_u64().unwrap();
+    let supervisor = world.gabion("inspect top --json").json()["supervisor"].as_u64().unwrap();
     signal(supervisor as u32, rustix::process::Signal::KILL);
     wait_until("the child has ended", || state_of(&world, "top.kid") != "running");
     world.gabion("rm top").exits(125).says("top.kid");

@@ -28,6 +28,7 @@ struct Door<'a>(&'a str);
 
 /// `door` is the host's address. Returns the exit status.
 pub fn ask(door: &str, command: Command) -> Result<u8> {
+    gabion_base::tree::do_without_openat2();
     let door = Door(door);
     match command {
         Command::Run(arguments) => door.run(*arguments),
