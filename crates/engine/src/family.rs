@@ -66,7 +66,18 @@ impl Parent<'_> {
                 |typed| self.missing(typed),
             )
         };
-        self.descendants().into_iter().rfind(is_it).ok_or_else(none)
+        self.descendants().into_iter().rfind(is_it).ok_or_else(|| {
+            let further = typed.and_then(|typed| self.descendant(typed).ok());
+            further
+                .and_then(|stored| {
+                    Some(Error::new(format!(
+                        "{} is a child of {}, which alone can do that",
+                        stored.sandbox.name,
+                        stored.parent()?
+                    )))
+                })
+                .unwrap_or_else(none)
+        })
     }
 
     /// The id of a descendant that may have gone. With no name, its latest.
@@ -139,7 +150,7 @@ impl Parent<'_> {
         let saved = saving::fit(stored.save_at_work(&lease)?, &config.workspace, config.mode())?;
         let directory = directory
             .or(own.workdir.clone().map(|place| place.0))
-            .filter(|_| config.mode() != WorkspaceMode::None);
+            .filter(|path| config.mode() != WorkspaceMode::None || !path.starts_with(self.project()));
         Ok((Run::lasting(config, name, directory, Past::Saved(Box::new(saved))), lease))
     }
 
@@ -194,6 +205,11 @@ impl Stored {
         self.record.ancestors().first().map(|parent| parent.name.as_str())
     }
 
+    /// Says which descendant has unapplied changes, if one has.
+    pub fn child_with_work(&self) -> Option<Error> {
+        child_with_work(&self.store, &self.sandbox, &self.record)
+    }
+
     /// For what only its parent can do with a child.
     pub fn refuse_child(&self, command: &str) -> Result<()> {
         let name = &self.sandbox.name;
@@ -216,6 +232,16 @@ pub(crate) fn descendants(store: &Store, id: &str) -> Vec<Stored> {
 
 pub(crate) fn has_had_children(sandbox: &Sandbox) -> bool {
     sandbox.path().join(FAMILY).exists()
+}
+
+/// What keeps a parent that has no changes of its own: a child's can be applied nowhere else.
+pub(crate) fn child_with_work(store: &Store, sandbox: &Sandbox, record: &Record) -> Option<Error> {
+    let family = has_had_children(sandbox).then(|| descendants(store, &record.id))?;
+    let child = family.iter().find(|child| child.unapplied().map_or(true, |tally| tally.has_work()))?;
+    let (name, child) = (&sandbox.name, &child.sandbox.name);
+    Some(Error::new(format!("{name}'s child {child} has changes that were not applied")).fix(format!(
+        "see them with `gabion diff {child}`; apply them inside, after `gabion start {name}`; or throw them away with: gabion rm --force {name}"
+    )))
 }
 
 /// They could apply their changes nowhere else.

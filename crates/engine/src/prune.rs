@@ -149,7 +149,10 @@ fn sweep(store: &Store, force: bool, sandbox_age: Duration, cache_age: Duration)
                 .image
                 .as_ref()
                 .is_none_or(|base| base.map == IdMap::Single || entry::has_wide_reach());
-            !stored.record.lasting && is_readable && stored.unapplied().is_ok_and(|tally| !tally.has_work())
+            !stored.record.lasting
+                && is_readable
+                && stored.child_with_work().is_none()
+                && stored.unapplied().is_ok_and(|tally| !tally.has_work())
         };
         let stored = || store.sandbox(&sandbox.name).and_then(|again| Stored::of(store, again));
         let is_removed = (force || stored().is_ok_and(|stored| stored.is_none_or(is_spent)))

@@ -245,16 +245,7 @@ pub fn remove(store: &Store, name: &str, force: bool, may_lose: impl Fn(&Tally) 
             Error::new(format!("{name} has changes that were not applied"))
                 .fix(format!("see them with `gabion diff {name}`, or throw them away with: {anyway}"))
         };
-        let children =
-            family::has_had_children(&stored.sandbox).then(|| family::descendants(store, &stored.record.id));
-        let has_work = |child: &&Stored| child.unapplied().is_ok_and(|tally| tally.has_work());
-        if let Some(child) = children.iter().flatten().find(has_work) {
-            return Err(Error::new(format!(
-                "{name}'s child {} has changes that were not applied",
-                child.sandbox.name
-            ))
-            .fix(format!("throw them away with: {anyway}")));
-        }
+        stored.child_with_work().map_or(Ok(()), Err)?;
         let seen = stored.unapplied()?;
         (!seen.has_work() || may_lose(&seen)).then_some(()).ok_or_else(refusal)?;
         // A process in the background may have written since.

@@ -74,6 +74,10 @@ impl Stored {
         mut on_start: impl FnMut(&Run, &Started),
     ) -> Result<()> {
         let store = self.store.clone();
+        if let Some((name, parent)) = self.parent().map(|parent| (&self.sandbox.name, parent)) {
+            return Err(Error::new(format!("{name} is a child of {parent}, and cannot be forked"))
+                .fix(format!("copy its files: gabion snapshot {name} SNAP; gabion create --snapshot SNAP")));
+        }
         for name in names.iter().flatten() {
             store.check_free(name)?;
         }
@@ -131,6 +135,10 @@ impl Stored {
         if !self.record.lasting && self.state() != State::Stopped {
             return Err(Error::new(format!("{} is still running", self.sandbox.name))
                 .fix("wait for its command to end"));
+        }
+        if self.state() != State::Stopped {
+            let first = format!("stop it first: gabion stop {}", self.sandbox.name);
+            self.refuse_child("start").map_err(|error| error.fix(first))?;
         }
         let config = self.status()?.map(|status| self.unlocked_config(Some(&status.carried))).transpose()?;
         self.stop(Duration::ZERO)?;

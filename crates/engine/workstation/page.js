@@ -68,7 +68,7 @@ function withCss(css) {
   }
 }
 
-async function find(selector) {
+async function locate(selector) {
   const deadline = performance.now() + WAIT_MS
   do {
     const element = selector.startsWith('text=') ? withText(selector.slice('text='.length)) : withCss(selector)
@@ -122,7 +122,7 @@ function kindOf(element) {
 }
 
 async function read(selector) {
-  const root = selector === null ? (document.body ?? document.documentElement) : await find(selector)
+  const root = selector === null ? (document.body ?? document.documentElement) : await locate(selector)
   const [trees, below] = [treesOf(document), treesOf(root)]
   const inShadows = below.slice(1).flatMap((tree) => [...tree.children].filter(isVisible))
   const text = [root, ...inShadows]
@@ -153,7 +153,7 @@ async function read(selector) {
 
 /** Scrolls to the element, and returns a point at which a click lands on it. */
 async function aim(selector) {
-  const element = await find(selector)
+  const element = await locate(selector)
   if (element.matches(':disabled')) throw new Error(`${quote(selector)} is disabled`)
   element.scrollIntoView({ block: 'center', inline: 'center', behavior: 'instant' })
   const middleOf = ({ left, top, right, bottom }) => ({
@@ -179,7 +179,7 @@ function setValue(field, value) {
 
 /** Selects what a field has, so that typing replaces it. Returns false if it takes no keys, and has been set. */
 async function focusField(selector, text) {
-  const found = await find(selector)
+  const found = await locate(selector)
   const field = found.closest('label')?.control ?? found
   const isInput = field.localName === 'input' && ![...PRESSED, ...TICKED, 'file'].includes(field.type)
   if (!isInput && !field.isContentEditable && !['select', 'textarea'].includes(field.localName)) {

@@ -43,7 +43,7 @@ fn in_guest(runner: &dyn Runner, words: &[&str], output: &'static str) -> impl F
         Job { work, environment: Vec::new(), directory: "/work".into(), stdio: Stdio::default(), user: None };
     let (name, user, usual) = ("bench".into(), "user".into(), job.clone());
     let brief = Brief { name, user, usual, memory: 1 << 30, most_commands: 1, trusted: Vec::new() };
-    let sandbox = Sandbox::new(Files::new(&plan).unwrap().0, brief, ours);
+    let sandbox = Sandbox::new(Files::new(&plan, false).unwrap().0, brief, ours);
     move || {
         let (job, began, mut said) = (job.clone(), Instant::now(), [0; 4096]);
         Process::new(&sandbox, FIRST_JOB, false).perform(job, runner, || ());

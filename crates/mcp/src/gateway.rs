@@ -7,6 +7,7 @@ use std::process::Stdio;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::join_all;
 use gabion_audit::{Event, MAX_LOG_SIZE, Writer};
 use gabion_base::channel::Channel;
 use gabion_base::{Context, Error, Result};
@@ -186,10 +187,8 @@ impl Toolbox for Gateway {
     fn list(&self) -> Reply<'_, Value> {
         Box::pin(async {
             let (mut tools, mut failure) = (Vec::new(), None);
-            for server in &self.servers {
-                self.granted_tools(server)
-                    .await
-                    .map_or_else(|error| failure = Some(error), |own| tools.extend(own));
+            for listed in join_all(self.servers.iter().map(|server| self.granted_tools(server))).await {
+                listed.map_or_else(|error| failure = Some(error), |own| tools.extend(own));
             }
             failure.filter(|_| tools.is_empty()).map_or(Ok(tools.into()), Err)
         })

@@ -61,6 +61,7 @@ pub struct Blocked {
     pub remedy: Option<String>,
 }
 
+#[expect(clippy::large_enum_variant, reason = "nearly all are records")]
 pub enum Notice {
     Record(Event),
     Reached(Host),

@@ -132,6 +132,11 @@ impl Settings {
                     | Key::Disk
                     | Key::Timeout
             );
+            if matches!(key, Key::Hide | Key::Ask) {
+                return Err(
+                    Error::new(format!("a child cannot have --{name} of its own")).fix("leave it out")
+                );
+            }
             if !is_childs {
                 return Err(beyond(
                     key,

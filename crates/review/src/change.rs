@@ -1,3 +1,4 @@
+use std::collections::BTreeMap;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
@@ -12,6 +13,7 @@ use serde::{Deserialize, Serialize};
 use crate::content::{self, Fingerprint};
 use crate::git::{Drift, History};
 use crate::ledger::Origin;
+use crate::merge::Ancestor;
 
 /// In the order in which they are listed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -111,6 +113,8 @@ pub(crate) struct Sides {
     pub areas: Vec<(PathBuf, Stack)>,
     /// For a child, the same as it found them. They stand for the host's side.
     pub bases: Vec<(PathBuf, Stack)>,
+    /// What `bases` had of the files that the host has changed since.
+    pub earlier: BTreeMap<PathBuf, Ancestor>,
 }
 
 fn holder<'s, 'p>(areas: &'s [(PathBuf, Stack)], path: &'p Path) -> io::Result<(&'s Stack, &'p Path)> {
@@ -141,6 +145,9 @@ impl Sides {
     pub fn read_host(&self, change: &Change, limit: u64) -> io::Result<Vec<u8>> {
         if self.bases.is_empty() {
             return content::read(self.project()?, &change.path, limit);
+        }
+        if let Some(earlier) = self.earlier.get(&change.path) {
+            return Ok(earlier.bytes.clone());
         }
         let (stack, rest) = holder(&self.bases, &change.path)?;
         content::read(stack.at(change.base_level)?, rest, limit)

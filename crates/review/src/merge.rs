@@ -25,7 +25,7 @@ pub(crate) struct Ancestor {
 }
 
 impl Ancestor {
-    fn is(&self, file: Fingerprint, bytes: &[u8]) -> bool {
+    pub fn is(&self, file: Fingerprint, bytes: &[u8]) -> bool {
         self.bytes == bytes
             && self.is_link != file.is_file()
             && (self.is_link || self.executable == is_executable(file))
@@ -50,7 +50,7 @@ pub(crate) fn reconcile(base: &Base<'_>, sides: &Sides, all: &mut Vec<Change>) -
     Ok(())
 }
 
-fn ancestors(base: &Base<'_>, open: &[&Change]) -> Result<BTreeMap<PathBuf, Ancestor>> {
+pub(crate) fn ancestors(base: &Base<'_>, open: &[&Change]) -> Result<BTreeMap<PathBuf, Ancestor>> {
     let (subject, texts) = (base.subject, Ledger::texts(base.subject)?);
     let (mut found, copy, bases) = (BTreeMap::new(), compare::project_copy(subject), bases::load(subject));
     let mut in_git: BTreeMap<(&Path, &Path, &str), Vec<PathBuf>> = BTreeMap::new();

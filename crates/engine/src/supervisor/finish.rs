@@ -68,6 +68,14 @@ impl Running<'_> {
             Ok(()) => summary.kept = self.record.is_reviewed() && !summary.changes.is_empty(),
             Err(error) => (summary.kept, summary.error) = (true, summary.error.or(Some(error))),
         }
+        let is_heeded = self.run.config.delegates() && self.run.afterwards == Afterwards::KeepForReview;
+        if let Some(child) = (is_heeded && !self.run.is_lasting())
+            .then(|| family::child_with_work(self.store, &self.sandbox, &self.record))
+            .flatten()
+        {
+            summary.kept = true;
+            summary.troubles.push(child);
+        }
         // A lasting sandbox that never came up goes again, unless it has a past.
         summary.kept = match self.run.afterwards {
             Afterwards::KeepForReview if has_expired => false,
@@ -195,7 +203,7 @@ impl Running<'_> {
     /// Logs each changed file of the project by its relative path, and of a writable mount by its full one.
     fn record_changes(&mut self, summary: &mut Summary) -> Result<()> {
         let mut project = if self.has_written() { self.changes()? } else { Changes::default() };
-        if self.run.afterwards == Afterwards::KeepForReview && self.parent.is_none() {
+        if self.run.afterwards == Afterwards::KeepForReview {
             let subject = Subject { store: self.store, sandbox: &self.sandbox, record: &self.record };
             gabion_review::keep_modified(subject, project.listed());
         }

@@ -9,7 +9,7 @@ pub struct Mcp {
     /// Offer the tool `apply`, with which the model can change the real project
     #[arg(long)]
     pub allow_apply: bool,
-    /// Let the model use this sandbox of yours too, but not remove it
+    /// Let the model use this sandbox of yours too, but not fork or remove it
     #[arg(long, value_name = "NAME")]
     pub sandbox: Vec<String>,
     /// How many it may have made at once

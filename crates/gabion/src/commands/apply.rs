@@ -132,8 +132,8 @@ pub fn apply_to(mut stored: Stored, arguments: &arguments::Apply, lists: bool) -
 
     let afterwards = if dry_run { None } else { Some(stored.changes()?) };
     let mut report = Report::new(&name, &project, &changes, &applied, &history, afterwards.as_ref());
-    report.is_removed =
-        !stored.record.lasting && afterwards.as_ref().is_some_and(|left| left.tally().is_empty());
+    let is_spent = !stored.record.lasting && afterwards.as_ref().is_some_and(|left| left.tally().is_empty());
+    report.is_removed = is_spent && stored.child_with_work().inspect(say::error).is_none();
     if applied.entry.is_some() {
         stored.log("applied", Some(count(report.done.len(), "change")));
     }

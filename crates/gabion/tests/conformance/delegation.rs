@@ -98,6 +98,54 @@ fn a_child_of_a_live_parent_writes_to_the_host_only_by_that_parents_apply() {
 }
 
 #[test]
+fn a_child_takes_back_nothing_that_reached_the_host_after_its_start() {
+    let children = "gabion run --name a -- sed -i s/one/ONE/ notes
+        gabion run --name b -- sed -i s/five/FIVE/ notes";
+    for is_in_git in [false, true] {
+        let world = parent("");
+        is_in_git.then(|| world.commit_all());
+        let script = format!("{children}; sed -i s/three/3/ notes; gabion apply a; gabion apply b");
+        world.run("--delegate --workspace-mode live", &script).ok();
+        assert_eq!(world.read("notes"), "ONE\ntwo\n3\nfour\nFIVE\n");
+    }
+    let world = parent("");
+    world.exec("top", children).ok();
+    for child in ["a", "b"] {
+        world.exec("top", &format!("gabion apply {child}")).ok();
+        world.gabion("apply top").ok();
+    }
+    assert_eq!(world.read("notes"), "ONE\ntwo\nthree\nfour\nFIVE\n");
+
+    world.write("picture", b"\xff");
+    world.write("gone", "");
+    world.create("live", "--delegate --workspace-mode live");
+    let work = "echo $0 > picture; echo $0 > new; echo $0 > notes";
+    world
+        .exec(
+            "live",
+            &format!("gabion run -- sh -c '{work}; echo >> gone' child; sh -c '{work}; rm gone' parent"),
+        )
+        .ok();
+    world.exec("live", "gabion apply").exits(125).says("gone, new, notes, picture");
+}
+
+#[test]
+fn a_childs_work_keeps_a_parent_that_has_none() {
+    let world = World::new();
+    world
+        .run("--name top --delegate", "touch own; gabion run --name kid -- touch work")
+        .says("top.kid has changes");
+    world.gabion("apply top").exits(0).says("top.kid has changes");
+    world.run("--name idle --delegate", "gabion run --name kid -- touch work").says("idle.kid has changes");
+    world.gabion("prune").ok();
+    assert_eq!(world.sandboxes().len(), 4);
+    world.gabion("start idle").ok();
+    world.exec("idle", "gabion apply kid").ok();
+    world.gabion("apply idle").ok();
+    assert!(world.has("work"));
+}
+
+#[test]
 fn more_than_the_parent_has_is_refused_by_name() {
     let mut world = World::new();
     world.set("KEY", SECRET);

@@ -184,7 +184,9 @@ fn the_model_reaches_only_its_own_sandboxes_and_files() {
     session.call("create_sandbox", json!({ "snapshot": "saved" })).exits(1).says("no snapshot");
     session.call("create_sandbox", json!({ "deny": ["a.test --allow=b.test"] })).exits(1);
     session.run("lent", "echo hello").says("hello");
-    session.call("remove_sandbox", json!({ "sandbox": "lent" })).exits(1).says("the user's");
+    for tool in ["remove_sandbox", "fork"] {
+        session.call(tool, json!({ "sandbox": "lent" })).exits(1).says("the user's");
+    }
 
     let sandbox = session.create(json!({}));
     session.call("fork", json!({ "sandbox": sandbox })).exits(1).says("the limit");
@@ -289,6 +291,9 @@ fn the_gateway_passes_on_granted_tools_of_servers_with_walls_of_their_own() {
     world.write("~/.config/gabion/config.toml", settings);
     world.set("KEY", SECRET);
     world.create("agent", "--mcp shop:fetch* --mcp broken --allow other.test --delegate");
+    // This restarts it, from a command that lacks the secret.
+    world.environment.clear();
+    world.gabion("snapshot agent saved").ok();
     let list = post(&request("tools/list", json!({})));
     let call = |name: &str, why: &str| {
         post(&request("tools/call", json!({ "name": name, "arguments": { "why": why } })))

@@ -128,8 +128,9 @@ impl Local {
             let alike = all.iter().filter(|other| discriminant(*other) == discriminant(&made)).count();
             match made {
                 Made::Sandbox(_) if alike >= self.options.most_sandboxes => {
-                    return Err(Error::new(format!("there are {alike} sandboxes, which is the limit"))
-                        .fix("use remove_sandbox"));
+                    return Err(
+                        Error::new(format!("the limit on sandboxes is {alike}")).fix("use remove_sandbox")
+                    );
                 }
                 Made::Snapshot(_) if alike >= MOST_SNAPSHOTS => {
                     return Err(Error::new(format!("there are {alike} snapshots, which is the limit")));
@@ -196,6 +197,11 @@ impl Local {
             }
             Order::Rollback { sandbox, snapshot } => {
                 self.gabion(["rollback", "--force", &self.own(sandbox)?, &self.own_snapshot(snapshot)?]).await
+            }
+            // A fork would have that sandbox's flags, and not the ceiling.
+            Order::Fork(sandbox) if self.options.lent.contains(&sandbox) => {
+                Err(Error::new(format!("{sandbox} is the user's, who alone can fork it"))
+                    .fix("use snapshot, and give that to create_sandbox"))
             }
             Order::Fork(sandbox) => {
                 let sandbox = self.own(sandbox)?;

@@ -178,7 +178,8 @@ fn offer(
     }
     changes.note_handed_over(child.subject(), |change| selection.covers(change))?;
     child.log("applied", Some(format!("{} to {}", count(offered, "change"), parent.name)));
-    let is_spent = !child.record.lasting && child.changes()?.tally().is_empty();
+    let is_spent =
+        !child.record.lasting && child.changes()?.tally().is_empty() && child.child_with_work().is_none();
     if is_spent {
         child.retire(None)?;
         prune::collect_layers(parent.store);

@@ -11,9 +11,9 @@ use gabion_base::{Context, Error, Result, entry, tree};
 use rustix::fs::{self, AtFlags, FileType, Mode};
 use rustix::io::Errno;
 
+use super::{Offer, Version};
 use crate::apply::Prefer;
 use crate::change::Kind;
-use crate::child::{Offer, Version};
 use crate::content::{self, Fingerprint, LARGEST_READ};
 use crate::merge::merge;
 
@@ -58,11 +58,11 @@ impl Intake {
     }
 
     /// Writes nothing yet.
-    pub fn consider(&mut self, Offer { path, before, after }: Offer) -> Result<()> {
+    pub fn consider(&mut self, Offer { path, before, after, is_conflict }: Offer) -> Result<()> {
         let now = self.current(&path)?;
         let fitting = match (&before, &now, &after) {
             _ if now == after => return Ok(()),
-            _ if self.is_obstructed(&path) => None,
+            _ if is_conflict || self.is_obstructed(&path) => None,
             _ if now == before => Some(after.clone()),
             (Some(before), Some(now), Some(after)) => merged(before, now, after).map(Some),
             _ => None,

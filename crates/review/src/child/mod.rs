@@ -1,6 +1,9 @@
 //! A child's changes: its files against those that it got from its parent. They are shown to the parent, so nothing of the
 //! host's is read that the child could not see.
 
+mod intake;
+mod rewind;
+
 use std::collections::{BTreeSet, HashSet};
 use std::ffi::OsStr;
 use std::io;
@@ -13,9 +16,12 @@ use gabion_store::{Area, HANDED_OVER, Part, Stack};
 use rustix::fs::{self, FileType, Mode, Stat};
 use serde::{Deserialize, Serialize};
 
+pub use intake::Intake;
+
+use crate::base::Base;
 use crate::change::{Change, Changes, Kind, Sides};
 use crate::content::{self, Fingerprint, LARGEST_READ};
-use crate::{Subject, compare, ignored};
+use crate::{Ledger, Subject, compare, ignored};
 
 /// A change, whole, as a parent needs it.
 #[derive(Serialize, Deserialize)]
@@ -25,6 +31,8 @@ pub struct Offer {
     pub path: PathBuf,
     pub before: Option<Version>,
     pub after: Option<Version>,
+    /// What the child started from is lost, so `before` cannot be merged on.
+    pub is_conflict: bool,
 }
 
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -99,6 +107,8 @@ struct Walk<'a> {
     /// Of the project. Root can read a stranger's private files in there, and its sandboxes cannot.
     owner: u32,
     found: Vec<Change>,
+    /// The paths that differ, and that no layer of the base has.
+    unlayered: HashSet<PathBuf>,
 }
 
 impl Walk<'_> {
@@ -115,8 +125,8 @@ impl Walk<'_> {
         sees_host: bool,
     ) -> rustix::io::Result<()> {
         (path.iter().count() <= tree::MAX_DEPTH).then_some(()).ok_or(rustix::io::Errno::NAMETOOLONG)?;
-        let names: BTreeSet<_> =
-            base.stack.entries()?.into_keys().chain(own.stack.entries()?.into_keys()).collect();
+        let in_base = base.stack.entries()?;
+        let names: BTreeSet<_> = in_base.keys().cloned().chain(own.stack.entries()?.into_keys()).collect();
         for name in names.iter().filter(|name| *name != ".git") {
             let (path, on_host) = (path.join(name), base.of_host(name).or_else(|| own.of_host(name)));
             let sees_host = sees_host
@@ -136,6 +146,9 @@ impl Walk<'_> {
                     }
                 });
             if !is_same {
+                if sees_host && in_base.get(name).is_none_or(|(_, level)| *level == base.host) {
+                    self.unlayered.insert(path.clone());
+                }
                 let inner = (base.enter(name, before.as_ref())?, own.enter(name, after.as_ref())?);
                 self.entry(&path, [before.as_ref(), after.as_ref()], |walk| {
                     walk.directory(&path, &inner.0, &inner.1, sees_host)
@@ -195,8 +208,8 @@ pub(crate) fn changes(subject: Subject<'_>) -> Result<Changes> {
     let project = compare::project_copy(subject).map_or_else(|| tree::open_root(&record.workspace), Ok);
     let project = project.cannot_on("read the project", &record.workspace)?;
     let owner = fs::fstat(&project).cannot_on("read the project", &record.workspace)?.st_uid;
-    let mut walk =
-        Walk { withheld: record.withheld.iter().map(PathBuf::as_path).collect(), owner, found: Vec::new() };
+    let withheld = record.withheld.iter().map(PathBuf::as_path).collect();
+    let mut walk = Walk { withheld, owner, found: Vec::new(), unlayered: HashSet::new() };
     let mut sides = Sides::default();
     for area in record.areas.iter().filter(|area| area.part == Part::Project) {
         let Some(prefix) = below(&area.target, &record.workspace) else { continue };
@@ -216,6 +229,13 @@ pub(crate) fn changes(subject: Subject<'_>) -> Result<Changes> {
         sides.areas.push((prefix.to_owned(), own.stack));
         sides.bases.push((prefix.to_owned(), base.stack));
     }
+    if !walk.unlayered.is_empty() {
+        let is_wanted = |change: &&mut Change| !change.is_directory && walk.unlayered.contains(&change.path);
+        let files = walk.found.iter_mut().filter(is_wanted);
+        sides.earlier = Base::with(subject, &Ledger::load(subject)?, |base| {
+            rewind::rewind(base, project.as_fd(), files)
+        })?;
+    }
     ignored::mark(project.as_fd(), record, &mut walk.found, &mut []);
     Ok(Changes { all: walk.found, sides, drifts: Vec::new() })
 }
@@ -234,7 +254,7 @@ impl Changes {
                 change.own.map(|file| Version::new(file, || self.sides.read_own(change, LARGEST_READ)));
             let (before, after) =
                 (before.transpose().map_err(unreadable)?, after.transpose().map_err(unreadable)?);
-            Ok(Offer { path: change.path.clone(), before, after })
+            Ok(Offer { path: change.path.clone(), before, after, is_conflict: change.conflict })
         })
     }
 
