@@ -115,7 +115,13 @@ impl NetworkPolicy {
     /// Decides on an address that `host` led to. `own` says that it belongs to the machine Gabion runs on.
     pub fn decide_address(&self, host: &Host, port: u16, address: IpAddr, own: bool) -> Decision<()> {
         let rule = self.decide(host, port)?;
-        self.check_above(|above| above.decide_address(host, port, address, own))?;
+        self.check_above(|above| {
+            // The parent's own connection would be judged as one to a host port.
+            if host.is_loopback() && above.all_host_ports().any(|known| known == port) {
+                above.decide_host_port(port)?;
+            }
+            above.decide_address(host, port, address, own)
+        })?;
         let address = address.to_canonical();
         self.check_narrowing(host, port, Some(address))?;
         self.check_denials(&address.into(), port)?;
