@@ -105,6 +105,10 @@ fn a_command_goes_on_without_its_client_and_can_be_attached_to_again() {
     let sandbox = world.serve("");
     let sandbox = sandbox.api.create(json!({}));
     let pid = sandbox.leave("read line; echo unheard; touch passed; read line; echo heard $line; exit 3");
+    // Until then, output would go to the connection that has closed.
+    wait_until("the server has seen the client leave", || {
+        sandbox.owner.get("/metrics").text.contains("gabion_connections 1\n")
+    });
     sandbox.type_in(pid, "go\n");
     wait_until("it has gone on", || sandbox.inside.get("/files?path=passed").status == 200);
     let listener = sandbox.attach(pid);
