@@ -35,13 +35,14 @@ fn cargo_builds_this_repository() {
     let source =
         std::env::var("GABION_TEST_SOURCE").unwrap_or(concat!(env!("CARGO_MANIFEST_DIR"), "/../..").into());
     world.host(&format!("cd {source}; cp -r Cargo.toml Cargo.lock .gitignore crates $OLDPWD")).ok();
-    installs_only_with(
-        &world,
-        "@cargo",
-        "cargo build --locked --quiet -p gabion --no-default-features; target/debug/gabion --version",
-    )
-    .says(concat!("gabion ", env!("CARGO_PKG_VERSION")))
-    .says(" ignored");
+    let (script, success) = match std::env::var_os("GABION_TEST_WHOLE_BUILD") {
+        Some(_) => (
+            "cargo build --locked --quiet -p gabion --no-default-features; target/debug/gabion --version",
+            concat!("gabion ", env!("CARGO_PKG_VERSION")),
+        ),
+        None => ("cargo test --locked --quiet -p gabion-policy --test settings", "test result: ok"),
+    };
+    installs_only_with(&world, "@cargo", script).says(success).says("--ignored");
     assert!(!world.has("target") && !world.has("~/.cargo"));
 }
 
