@@ -12,6 +12,8 @@ use gabion_guest::protocol::Census;
 const ROUND: Duration = Duration::from_millis(500);
 /// Counting takes up at most one part in this many of the time.
 const SHARE: u32 = 50;
+/// On a busy host, one slow count would otherwise leave the limits unwatched for long.
+const LONGEST_ROUND: Duration = Duration::from_secs(4);
 
 pub struct Counter {
     hidden: Option<String>,
@@ -81,7 +83,7 @@ impl Counter {
             census.tasks += field("Threads:").unwrap_or(0);
             census.memory += 1024 * field("VmRSS:").unwrap_or(0);
         }
-        self.next = Instant::now() + ROUND.max(began.elapsed() * SHARE);
+        self.next = Instant::now() + (began.elapsed() * SHARE).clamp(ROUND, LONGEST_ROUND);
         (self.last.replace(census) != Some(census) || overruns != earlier).then_some(census)
     }
 }
