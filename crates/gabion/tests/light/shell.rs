@@ -58,7 +58,7 @@ fn files_that_real_tools_keep_are_kept() {
 fn a_busy_tool_can_be_stopped_and_a_recursion_ends_only_its_command() {
     let world = SHELL.world();
     world.create("box", "");
-    world.host("$GABION exec --timeout 1s box -- awk 'BEGIN { while (1) {} }'").exits(124);
+    world.host("$GABION exec --timeout 1s box -- awk 'BEGIN { while (1) n++ }'").exits(124);
     assert_eq!(world.exec("box", "jq -n 'def f: [f]; f' || echo refused").ok(), "refused\n");
 }
 
