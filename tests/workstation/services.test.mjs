@@ -82,7 +82,8 @@ test('the notebook, the editor, its terminal and the shell share their files', a
     await eventually(() => inside(name, 'cmp shared.txt copy.txt'))
     await page.getByRole('treeitem', { name: 'copy.txt' }).waitFor()
   })
-  const file = await fetch(new URL('files/copy.txt', station.jupyter))
+  // Jupyter gives files only to its own pages.
+  const file = await fetch(new URL('files/copy.txt', station.jupyter), { headers: { referer: station.jupyter } })
   assert.equal(await file.text(), 'the notebook wrote 42, and the editor this.')
   assert.ok(!fs.existsSync(`${project}/shared.txt`), 'changes are held for review')
 })
