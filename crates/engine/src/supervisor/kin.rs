@@ -74,6 +74,8 @@ impl Running<'_> {
         if !self.run.config.delegates() || self.children().len() >= MOST_CHILDREN {
             return Err(Error::new(format!("{name} can have no more children")).fix("stop one first"));
         }
+        // The host's threads for another kernel are many more, and have their own allowance.
+        let tasks = if self.machine.is_some() { self.census.tasks } else { usage.tasks };
         let take = |resource: Resource, wanted: Option<u64>, left: u64, least: u64| {
             let (amount, flag) =
                 (wanted.unwrap_or((left / USUAL_PARTS / least).max(1) * least), resource.name());
@@ -92,12 +94,7 @@ impl Running<'_> {
                 LEAST.memory,
             )?,
             cpus: take(Resource::Cpus, cpus, left(own.cpus, [lent.cpus, 0, SPARE.cpus]), LEAST.cpus)?,
-            pids: take(
-                Resource::Pids,
-                pids,
-                left(own.pids, [lent.pids, usage.tasks, SPARE.pids]),
-                LEAST.pids,
-            )?,
+            pids: take(Resource::Pids, pids, left(own.pids, [lent.pids, tasks, SPARE.pids]), LEAST.pids)?,
         };
         // The parent's own limit covers the whole family's files.
         let disk = take(Resource::Disk, disk.or(Some(own.disk)), own.disk, MIB)?;
