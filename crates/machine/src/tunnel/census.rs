@@ -22,6 +22,7 @@ pub struct Counter {
     jobs: BTreeSet<u32>,
     next: Instant,
     overruns: [u64; 2],
+    was_full: bool,
     last: Option<Census>,
 }
 
@@ -34,6 +35,7 @@ impl Counter {
             jobs: BTreeSet::new(),
             next: Instant::now() + ROUND,
             overruns: [0; 2],
+            was_full: false,
             last: None,
         }
     }
@@ -59,9 +61,13 @@ impl Counter {
         let (began, [processes, shared_memory]) = (Instant::now(), self.directories.as_ref()?);
         let names = |directory| tree::open_dir(directory, "").and_then(tree::entries).unwrap_or_default();
         let earlier = std::mem::replace(&mut self.overruns, overruns);
+        // `/dev/shm` is as large as `--memory`, so it can refuse a write before the kernel runs out.
+        let is_full =
+            rustix::fs::fstatvfs(shared_memory).is_ok_and(|room| room.f_blocks > 0 && room.f_bavail == 0);
+        let was_full = std::mem::replace(&mut self.was_full, is_full);
         let mut census = Census {
             has_shared_memory: !names(shared_memory).is_empty(),
-            ran_out_of_memory: overruns[0] > earlier[0],
+            ran_out_of_memory: overruns[0] > earlier[0] || (is_full && !was_full),
             ran_out_of_processes: overruns[1] > earlier[1],
             ..Census::default()
         };
