@@ -42,6 +42,9 @@ fn ctrl_c_ctrl_z_and_fg_work() {
     let before = session.settings();
     session.enter("gabion run -q -- sh -c 'echo up; exec sed s/^/got/'");
     session.expect("up");
+    // gVisor can lose a stop that comes during an `exec`.
+    session.enter("-first");
+    session.expect("got-first");
     session.press("\x1a");
     session.expect_prompt();
     assert_eq!(session.settings(), before);

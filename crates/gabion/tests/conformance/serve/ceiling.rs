@@ -141,7 +141,8 @@ fn snapshots_forks_and_volumes_do_not_add_to_the_disk_without_end() {
     assert!(statuses.contains(&201) || upload("a") == 201);
     let mounted = json!({ "volumeMounts": [{ "name": "data", "path": "/data" }] });
     let writer = api.create(mounted.clone());
-    assert_eq!(writer.run(&fill("/data/more")), "");
+    let said = writer.run(&fill("/data/more"));
+    assert_eq!(said, "", "{}", world.gabion(&format!("log {}", writer.id)).stdout);
     api.try_to_create(mounted).unwrap().is(507);
     writer.call("POST", "/fork", "").is(507);
     writer.call("POST", "/pause", json!({ "memory": false })).is(204);

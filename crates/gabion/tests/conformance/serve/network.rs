@@ -70,7 +70,9 @@ fn a_secret_reaches_its_host_and_nothing_of_the_sandbox() {
     let supervisor =
         world.gabion(&format!("inspect {} --json", sandbox.id)).json()["supervisor"].as_u64().unwrap();
     let inside: Vec<_> = descendants(supervisor as u32).into_iter().map(memory_has_secret).collect();
-    assert!(!inside.contains(&Some(true)) && (inside == [Some(false); 2] || !is_root()), "{inside:?}");
+    // Only root can read them all. Another kernel has more, and some come and go.
+    let were_read = inside.starts_with(&[Some(false); 2]) && (inside.len() == 2 || has_own_kernel());
+    assert!(!inside.contains(&Some(true)) && (were_read || !is_root()), "{inside:?}");
     let places = world.stored_with(SECRET);
     assert!(places.lines().count() == 1 && places.contains("serve/keys/default/secrets/"), "{places}");
     let told = [sandbox.call("GET", "", "").text, api.get("/secrets/key").text, server.log_text()];
