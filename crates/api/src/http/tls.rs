@@ -114,5 +114,7 @@ pub fn acceptor(
         .cannot("use the certificate")
         .map_err(advise)?;
     config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
+    // A ticket that arrives while another thread writes can hang Python's threaded `websockets` client.
+    config.send_tls13_tickets = 0;
     Ok((Arc::new(config).into(), authority))
 }
