@@ -374,10 +374,15 @@ impl Running<'_> {
 
     /// Each limit is recorded the first time that it is hit.
     pub fn hit(&mut self, resource: Resource, fatal: bool) {
+        self.hit_at(resource, self.limits.show(resource), fatal);
+    }
+
+    /// For a limit whose `value` is one command's, and not the sandbox's.
+    pub fn hit_at(&mut self, resource: Resource, value: String, fatal: bool) {
         if fatal && !self.is_over() {
             self.observed.interruption = Some(Interruption::Limit(resource));
         }
-        let (name, value) = (resource.name(), self.limits.show(resource));
+        let name = resource.name();
         let effect = match resource {
             _ if fatal => "the sandbox was stopped",
             Resource::Memory => "a process was killed",

@@ -41,7 +41,8 @@ pub(super) struct Session {
     started: Time,
     began: Instant,
     pub timeout: Option<Duration>,
-    is_timed_out: bool,
+    /// The `--timeout` that it ran past, as shown. `timeout` is then the time that it has to die.
+    passed_timeout: Option<String>,
     /// The sandbox was not paused when this was last looked at.
     had_time_to_die: bool,
     pub client: Option<u32>,
@@ -76,8 +77,11 @@ pub(super) struct SavedSession {
 impl Session {
     pub fn saved(&self) -> SavedSession {
         let Self { has_terminal, is_input_closed, pid, started, status, .. } = *self;
-        let (argv, label, time_left) =
-            (self.argv.clone(), self.label.clone(), self.time_left().filter(|_| !self.is_timed_out));
+        let (argv, label, time_left) = (
+            self.argv.clone(),
+            self.label.clone(),
+            self.time_left().filter(|_| self.passed_timeout.is_none()),
+        );
         SavedSession { argv, label, has_terminal, is_input_closed, pid, started, time_left, status }
     }
 
@@ -118,7 +122,7 @@ impl Session {
             started: Time::now(),
             began: Instant::now(),
             timeout,
-            is_timed_out: false,
+            passed_timeout: None,
             had_time_to_die: false,
             client,
             missed: VecDeque::new(),
@@ -167,7 +171,7 @@ impl Session {
     /// The exit status, the signal and the error.
     pub fn outcome(&mut self) -> (u8, Option<u8>, Option<Error>) {
         match (self.failure.take(), self.status) {
-            _ if self.is_timed_out => (124, Some(KILLED), None),
+            _ if self.passed_timeout.is_some() => (124, Some(KILLED), None),
             (Some((code, error)), _) => (code, None, Some(error)),
             (_, Some(Status::Exited(code))) => (code, None, None),
             (_, Some(Status::Signalled(signal))) => (signal.saturating_add(128), Some(signal), None),
@@ -259,33 +263,34 @@ impl Running<'_> {
             **job != FIRST_JOB && session.time_left() == Some(Duration::ZERO)
         };
         let mut due = Vec::new();
-        let mut is_defied = false;
+        let mut defied = None;
         for (job, session) in self.sessions.iter_mut().filter(is_due) {
             let value = session
                 .timeout
                 .replace(session.began.elapsed() + KILL_PATIENCE)
                 .map(show_duration)
                 .unwrap_or_default();
-            if session.is_timed_out {
+            if let Some(passed) = &session.passed_timeout {
                 // Root in a kernel of the sandbox's own can keep the guest from obeying.
-                is_defied |=
-                    std::mem::replace(&mut session.had_time_to_die, self.stillness == Stillness::Moving)
-                        && self.stillness == Stillness::Moving;
+                let is_moving = self.stillness == Stillness::Moving;
+                if std::mem::replace(&mut session.had_time_to_die, is_moving) && is_moving {
+                    defied = Some(passed.clone());
+                }
                 continue;
             }
             let message = format!("time limit reached (--timeout {value}): the command was stopped");
             self.log.record(Event::Limit {
                 limit: Resource::Timeout.name().to_owned(),
-                value,
+                value: value.clone(),
                 message: message.clone(),
             });
             session.limits_hit.push((Resource::Timeout, message));
-            session.is_timed_out = true;
+            session.passed_timeout = Some(value);
             due.push(*job);
         }
         due.into_iter().for_each(|job| self.tell_guest(&ToGuest::Kill(job)));
-        if is_defied {
-            self.hit(Resource::Timeout, true);
+        if let Some(value) = defied {
+            self.hit_at(Resource::Timeout, value, true);
         }
     }
 
