@@ -3,6 +3,7 @@
 use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, SystemTime};
 
 use bashkit::{DirEntry, FileSystem, FileSystemExt, FileType, Metadata, Result, async_trait};
@@ -14,13 +15,30 @@ use rustix::io::Errno;
 /// The shell reads a file whole, so this is all that it gets of `/dev/zero`.
 const OF_ENDLESS: u64 = 1 << 20;
 
-pub struct Files(pub Arc<Process>);
+const REPLACEMENT: char = char::REPLACEMENT_CHARACTER;
+
+pub struct Files {
+    process: Arc<Process>,
+    has_read_non_text: AtomicBool,
+}
 
 impl Files {
+    pub fn new(process: Arc<Process>) -> Self {
+        Self { process, has_read_non_text: AtomicBool::new(false) }
+    }
+
+    /// Most of bashkit's tools, and its variables, put U+FFFD for the bytes that are not UTF-8, and say nothing.
+    fn refuse_if_spoilt(&self, content: &[u8]) -> Result<()> {
+        let is_spoilt = self.has_read_non_text.load(Ordering::Relaxed)
+            && str::from_utf8(content).is_ok_and(|text| text.contains(REPLACEMENT));
+        let reason = "bytes that are not UTF-8 would be lost; use iconv first, or --isolation process";
+        if is_spoilt { Err(io::Error::new(io::ErrorKind::InvalidData, reason).into()) } else { Ok(()) }
+    }
+
     fn with<T>(&self, act: impl FnOnce(&gabion_light::files::Files) -> rustix::io::Result<T>) -> Result<T> {
-        self.0.check().map_err(|_| bashkit::Error::Cancelled)?;
-        self.0
-            .note(act(self.0.files()))
+        self.process.check().map_err(|_| bashkit::Error::Cancelled)?;
+        self.process
+            .note(act(self.process.files()))
             .map_err(|errno| io::Error::new(errno.kind(), words_for(errno)).into())
     }
 }
@@ -51,21 +69,25 @@ impl FileSystemExt for Files {}
 #[async_trait]
 impl FileSystem for Files {
     async fn read_file(&self, path: &Path) -> Result<Vec<u8>> {
-        self.with(|files| {
+        let content = self.with(|files| {
             let file = files.open(path, OFlags::RDONLY)?;
             file.read_all(if matches!(file, Handle::Device(..)) {
                 OF_ENDLESS
             } else {
-                self.0.sandbox.brief.memory
+                self.process.sandbox.brief.memory
             })
-        })
+        })?;
+        self.has_read_non_text.fetch_or(str::from_utf8(&content).is_err(), Ordering::Relaxed);
+        Ok(content)
     }
 
     async fn write_file(&self, path: &Path, content: &[u8]) -> Result<()> {
+        self.refuse_if_spoilt(content)?;
         self.with(|files| files.write(path, content))
     }
 
     async fn append_file(&self, path: &Path, content: &[u8]) -> Result<()> {
+        self.refuse_if_spoilt(content)?;
         self.with(|files| files.append(path, content))
     }
 

@@ -9,7 +9,7 @@ use bashkit::parser::{
 };
 use gabion_light::files::Files;
 
-const ALWAYS: &str = "mapfile patch read readarray tee tr xargs envsubst bc";
+const ALWAYS: &str = "mapfile read readarray tee tr xargs envsubst bc";
 /// These read it unless they are given a file. Each has the letters of its options that take a value, and how many
 /// operands come before the files.
 #[rustfmt::skip]
@@ -156,7 +156,7 @@ impl Search<'_> {
             flags.any(|flag| flag.contains(|letter| letters.contains(letter)))
         };
         let names_input = |word: &String| {
-            word == "@-"
+            word.ends_with("@-")
                 || word.ends_with("/dev/stdin")
                 || (word == "-" && !is_in("cd echo printf curl wget"))
         };
@@ -177,6 +177,11 @@ impl Search<'_> {
             ("bash" | "sh" | "source" | ".", Some(file)) => self.file(file),
             ("grep" | "egrep" | "fgrep", _) if has_flag("rR") => false,
             ("jq", _) if has_flag("n") => false,
+            ("patch", _) => {
+                !arguments.iter().any(|word| word.starts_with("-i") || word.starts_with("--input"))
+            }
+            ("dd", _) => !arguments.iter().any(|word| word.starts_with("if=")),
+            ("curl", _) => arguments.windows(2).any(|pair| pair[0] == "-T" && pair[1] == "-"),
             _ if name.contains('/') => self.file(name),
             _ => filter.is_some_and(|(.., before)| {
                 operands.len() + usize::from(has_program) <= *before

@@ -88,7 +88,7 @@ fn build(
     };
     let (work, memory) = limits(brief.memory);
     let builder = tools::add(Bash::builder(), process)
-        .fs(Arc::new(files::Files(process.clone())))
+        .fs(Arc::new(files::Files::new(process.clone())))
         .cwd(&command.directory)
         .username(&brief.user)
         .hostname(&brief.name)

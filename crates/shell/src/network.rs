@@ -1,4 +1,4 @@
-//! The requests of `curl` and `wget`.
+//! The requests of bashkit's own `http` tool.
 
 use std::sync::Arc;
 

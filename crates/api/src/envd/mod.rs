@@ -81,12 +81,11 @@ async fn call(server: &Arc<Server>, id: &str, path: &str, request: &mut Request)
 }
 
 impl Served {
-    /// `None` for its own. One that has a single id has nobody else, and that id may write everywhere.
+    /// `None` for its own. One that has a single id, as in a light tier, has nobody else, and that id stands for root.
     fn user(&self, asked: Option<&str>) -> Option<String> {
-        let base = self.stored.record.image.as_ref()?;
-        let is_own = |name: &str| {
-            name.is_empty() || name == base.user || (name == "root" && base.map == IdMap::Single)
-        };
+        let image = self.stored.record.image.as_ref();
+        let (own, is_alone) = image.map_or(("user", true), |base| (&base.user, base.map == IdMap::Single));
+        let is_own = |name: &str| name.is_empty() || name == own || (name == "root" && is_alone);
         asked.filter(|name| !is_own(name)).map(str::to_owned)
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use gabion_base::confined::cleaned;
 use gabion_base::{Context, Result, Time, text, tree};
-use gabion_store::{Area, Stack, Store};
+use gabion_store::{Stack, Store};
 use rustix::fs::{FileType, Stat};
 use serde_json::{Value, json};
 
@@ -134,25 +134,32 @@ impl Walk<'_> {
     }
 }
 
-fn root_of(areas: &[Area]) -> Option<&Area> {
-    areas.iter().find(|area| area.target == Path::new("/"))
-}
-
 fn compare(store: &Store, served: &Served, walk: &mut Walk<'_>) -> Result<()> {
     let (_lease, record) = (store.lease_layers()?, &served.stored.record);
-    let Some((area, image)) = root_of(&record.areas).zip(record.image.as_ref()) else { return Ok(()) };
-    let first = record.origin.iter().filter_map(|saved| root_of(&saved.areas)).flat_map(|area| &area.layers);
-    let unpacked = image.layers.iter().map(|id| store.shelf(gabion_store::Shelf::Unpacked).join(id));
-    let paths: Vec<_> = first
-        .map(|id| store.layer_path(id))
-        .chain(unpacked)
-        .chain(image.has_host_tools.then(|| "/".into()))
-        .collect();
-    walk.host_level = image.has_host_tools.then(|| paths.len() - 1);
-    let base =
-        paths.iter().map(|path| tree::open_root(path).cannot_on("read", path)).collect::<Result<Vec<_>>>()?;
-    walk.directory(Path::new("/"), &store.stack(&served.stored.sandbox, area)?, &Stack::new(base))
-        .cannot("read the sandbox's files")
+    let (image, has_host_tools) = (&record.image, record.image.iter().any(|image| image.has_host_tools));
+    // A light tier has no image, and so no root of its own: only a home and /tmp.
+    let mut areas =
+        Vec::from_iter(record.areas.iter().filter(|area| image.is_none() || area.target == Path::new("/")));
+    areas.sort_by_key(|area| &area.target);
+    for area in areas {
+        let first =
+            record.origin.iter().flat_map(|saved| &saved.areas).filter(|first| first.target == area.target);
+        let unpacked = image.iter().flat_map(|image| &image.layers);
+        let paths: Vec<_> = first
+            .flat_map(|first| &first.layers)
+            .map(|id| store.layer_path(id))
+            .chain(unpacked.map(|id| store.shelf(gabion_store::Shelf::Unpacked).join(id)))
+            .chain(has_host_tools.then(|| "/".into()))
+            .collect();
+        walk.host_level = has_host_tools.then(|| paths.len() - 1);
+        let base = paths
+            .iter()
+            .map(|path| tree::open_root(path).cannot_on("read", path))
+            .collect::<Result<Vec<_>>>()?;
+        walk.directory(&area.target, &store.stack(&served.stored.sandbox, area)?, &Stack::new(base))
+            .cannot("read the sandbox's files")?;
+    }
+    Ok(())
 }
 
 pub async fn diff(call: &Call, id: &str) -> Outcome<Reply> {

@@ -7,6 +7,7 @@ mod served;
 mod shell;
 #[path = "../support/mod.rs"]
 mod support;
+mod tools;
 mod wasm;
 
 use support::{GABION, Outcome, World, output};

@@ -34,10 +34,26 @@ fn commands_and_files_are_served(tier: Tier) {
     assert_eq!(json!(paths), json!(["/home/user/a", "/home/user/a/b"]));
     assert_eq!(call("Stat", json!({ "path": "/tmp/c/moved" })).is(200).json()["entry"]["owner"], "user");
 
+    inside.get("/files?path=/tmp/c/moved&username=root").is(200);
+    inside.get("/files?path=/tmp/c/moved&username=stranger").is(401).says("has no user stranger");
+    let changed = |id: &str| {
+        let diff = server.api.get(&format!("/gabion/v1/sandboxes/{id}/diff")).is(200).json();
+        let change =
+            |change: &serde_json::Value| format!("{} {}", change["kind"], change["path"]).replace('"', "");
+        diff["changes"].as_array().unwrap().iter().map(change).collect::<Vec<_>>()
+    };
+    assert_eq!(
+        changed(&sandbox.id),
+        ["added /home/user/a", "added /home/user/a/b", "added /tmp/c", "added /tmp/c/moved"]
+    );
+
     sandbox.call("POST", "/pause", "").is(204);
     sandbox.call("POST", "/connect", json!({ "timeout": 60 })).is(201);
     let forks = sandbox.call("POST", "/fork", json!({})).is(201).json();
-    server.api.sandbox(&forks[0]["sandbox"]).inside.get("/files?path=/tmp/c/moved").is(200).says("text");
+    let fork = server.api.sandbox(&forks[0]["sandbox"]);
+    fork.inside.get("/files?path=/tmp/c/moved").is(200).says("text");
+    fork.inside.call("POST /filesystem.Filesystem/Remove", json!({ "path": "/tmp/c/moved" })).is(200);
+    assert_eq!(changed(&fork.id), ["deleted /tmp/c/moved"]);
     let lacking = sandbox.run("gcc --version");
     assert!(lacking.contains("127") && lacking.contains("--isolation"), "{lacking}");
 }

@@ -24,7 +24,7 @@ const PROJECT: [(&str, &str); 14] = [
     ("logs/app.log", "2026-01-01 10:00 INFO start 12ms\n2026-01-01 10:01 ERROR failed 340ms\n2026-01-02 09:00 INFO retry 7ms\n"),
 ];
 
-fn is_like_bash(snippet: &str) -> bool {
+pub fn is_like_bash(snippet: &str) -> bool {
     let [real, simulated] = [false, true].map(|is_simulated| {
         let (world, script) = (SHELL.world(), snippet.replace('⏎', "\n"));
         PROJECT.iter().for_each(|(path, content)| world.write(path, content));
@@ -60,6 +60,16 @@ fn a_busy_tool_can_be_stopped_and_a_recursion_ends_only_its_command() {
     world.create("box", "");
     world.host("$GABION exec --timeout 1s box -- awk 'BEGIN { while (1) n++ }'").exits(124);
     assert_eq!(world.exec("box", "jq -n 'def f: [f]; f' || echo refused").ok(), "refused\n");
+}
+
+#[test]
+fn a_tool_that_cannot_be_stopped_ends_its_sandbox_and_the_log_names_its_timeout() {
+    let world = SHELL.world();
+    world.create("box", "");
+    world.exec("box", "echo kept > kept.txt").ok();
+    world.host("$GABION exec --timeout 1s box -- awk 'BEGIN { while (1) {} }'").exits(124);
+    world.host("$GABION log box").says("(--timeout 1s): the sandbox was stopped");
+    world.host("$GABION diff box").says("+kept");
 }
 
 #[test]

@@ -53,6 +53,11 @@ fn a_javascript_file_does_in_both_kinds_of_module() {
         console.log(code(() => fs.rmSync('', { recursive: true })), code(() => fs.rmSync('.', { recursive: true })),
             code(() => fs.writeFileSync('new', 'x', { flag: 'wx' })), code(() => fs.copyFileSync('sort.cjs', 'new', 1)), fs.readFileSync('new', 'utf8'))";
     assert_eq!(js(careful).ok(), "ENOENT EINVAL EEXIST EEXIST hi\n");
+    let exact = r"const fs = require('fs'); const code = (act) => { try { act() } catch (error) { return error.code } }
+        fs.writeFileSync('new', 'caf\xe9', { encoding: 'latin1', mode: 0o777 })
+        console.log(code(() => fs.writeFileSync('new', undefined)), code(() => fs.readFileSync('new', 'utf16le')),
+            fs.readFileSync('new', 'hex'), fs.readFileSync('new', 'latin1'), (fs.statSync('new').mode & 0o777).toString(8))";
+    assert_eq!(js(exact).ok(), "ERR_INVALID_ARG_TYPE ERR_UNKNOWN_ENCODING 636166e9 café 755\n");
     js("await Promise.reject(new Error('late'))").exits(1).says("Error: late");
     js("(function f() { f() })()").exits(1).says("RangeError");
     js("require('child_process')").exits(1).says("cannot find module");

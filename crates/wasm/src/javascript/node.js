@@ -32,11 +32,19 @@ const path = {
   },
 };
 
+/** Its usual name. Taking an unknown one for UTF-8 would spoil the data. @type {(encoding: string) => string} */
+function known(encoding) {
+  const name = String(encoding).toLowerCase().replace("utf-8", "utf8").replace(/^binary$/, "latin1");
+  if (["utf8", "latin1", "base64", "hex"].includes(name)) return name;
+  throw Object.assign(new TypeError(`js has no encoding ${encoding}; it has utf8, latin1, base64 and hex`), { code: "ERR_UNKNOWN_ENCODING" });
+}
+
 class Bytes extends Uint8Array {
   /** @type {(data: any, encoding?: any) => any} */
   static from(data, encoding = "utf8") {
     if (typeof data !== "string") return new Bytes(data);
-    const decoded = { base64: /** @type {any} */ (Uint8Array).fromBase64, hex: /** @type {any} */ (Uint8Array).fromHex }[encoding];
+    const latin1 = (/** @type {string} */ text) => text.split("").map((unit) => unit.charCodeAt(0));
+    const decoded = { latin1, base64: /** @type {any} */ (Uint8Array).fromBase64, hex: /** @type {any} */ (Uint8Array).fromHex }[known(encoding)];
     return new Bytes(decoded ? decoded(data) : bufferOf(data));
   }
 
@@ -45,7 +53,8 @@ class Bytes extends Uint8Array {
   static isBuffer = (/** @type {unknown} */ value) => value instanceof Bytes;
 
   toString(encoding = "utf8") {
-    const encoded = { base64: /** @type {any} */ (this).toBase64, hex: /** @type {any} */ (this).toHex }[encoding];
+    const latin1 = () => Array.from(this, (byte) => String.fromCharCode(byte)).join("");
+    const encoded = { latin1, base64: /** @type {any} */ (this).toBase64, hex: /** @type {any} */ (this).toHex }[known(encoding)];
     return encoded ? encoded.call(this) : ask("decode", [], this);
   }
 }
@@ -59,11 +68,17 @@ const onFile = (service, name, detail = null, data = NOTHING) => ask(service, [p
 /** @type {(name: unknown, data: unknown, options: any, usualFlag: string) => void} */
 function store(name, data, options, usualFlag) {
   const [flag, encoding] = [options?.flag ?? usualFlag, typeof options === "string" ? options : options?.encoding];
+  if (typeof data !== "string" && !ArrayBuffer.isView(data)) {
+    throw Object.assign(new TypeError("the data to write must be a string or a Buffer"), { code: "ERR_INVALID_ARG_TYPE" });
+  }
   const bytes = typeof data === "string" && encoding ? Bytes.from(data, encoding) : data;
   if (typeof name === "number") return void ask("output", [name], bytes);
   if (!/^[wa]x?\+?$/.test(flag)) throw new TypeError(`the flag ${flag} is not supported`);
+  const takesMode = options?.mode !== undefined && !fs.existsSync(name);
   if (flag.includes("x")) onFile("create", name);
   onFile(flag.startsWith("a") ? "append" : "write", name, null, bytes);
+  // Less the usual umask.
+  if (takesMode) calls.chmod(name, (typeof options.mode === "string" ? parseInt(options.mode, 8) : options.mode) & ~0o022);
 }
 
 const described = (/** @type {{kind: string, mtimeMs: number}} */ about) => ({

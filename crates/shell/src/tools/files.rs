@@ -1,35 +1,19 @@
-//! Tools that replace bashkit's own. Those take an empty path for the working directory, pass over failures, and accept
-//! options that they ignore, so they would lose files that GNU's keep.
+//! `rm`, `mv`, `cp`, `ln` and `sleep`.
 
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::time::Duration;
 
-use bashkit::{BashBuilder, Builtin, BuiltinContext, ExecResult, async_trait};
+use bashkit::async_trait;
 use clap::{Args, Parser};
 use gabion_light::Process;
 use gabion_light::files::{About, Files, Last};
 use rustix::io::{Errno, Result};
 
-/// bashkit's other tools that would act on the working directory for an empty operand.
-const TAKE_PATHS: [&str; 7] = ["chmod", "du", "find", "ls", "mkdir", "rmdir", "touch"];
-
-pub fn add(builder: BashBuilder, process: &Arc<Process>) -> BashBuilder {
-    let tools = ["rm", "mv", "cp", "ln", "sleep"].into_iter();
-    tools.fold(builder, |builder, name| builder.builtin(name, Box::new(Own(name, process.clone()))))
-}
-
-/// Gives each empty path a name that no file has.
-pub fn guard_empty_paths(name: &str, arguments: &mut [String]) {
-    if TAKE_PATHS.contains(&name) {
-        let paths = arguments.iter_mut().take_while(|word| name != "find" || !word.starts_with('-'));
-        paths.filter(|word| word.is_empty()).for_each(|word| word.push('\0'));
-    }
-}
+use super::{Call, Ending};
 
 #[derive(Parser)]
 #[command(multicall = true, args_override_self = true)]
-enum Tool {
+pub enum Tool {
     /// Remove files
     Rm {
         #[arg(short, short_alias = 'R', long)]
@@ -64,7 +48,7 @@ enum Tool {
 }
 
 #[derive(Args)]
-struct Places {
+pub struct Places {
     #[arg(short, long)]
     force: bool,
     #[arg(short, long)]
@@ -78,7 +62,7 @@ struct Places {
 }
 
 #[derive(Args)]
-struct Placing {
+pub struct Placing {
     #[arg(short, long)]
     no_clobber: bool,
     #[arg(short, long)]
@@ -88,7 +72,7 @@ struct Placing {
 }
 
 #[derive(Args)]
-struct Copying {
+pub struct Copying {
     #[arg(short, short_alias = 'R', long)]
     recursive: bool,
     #[arg(short, long)]
@@ -113,20 +97,15 @@ fn interval(word: &str) -> std::result::Result<Duration, &'static str> {
     Ok(Duration::from_secs_f64((seconds * unit).min(crate::FOR_EVER.as_secs_f64())))
 }
 
-struct Own(&'static str, Arc<Process>);
-
 #[async_trait]
-impl Builtin for Own {
-    async fn execute(&self, context: BuiltinContext<'_>) -> bashkit::Result<ExecResult> {
-        let words = [self.0].into_iter().chain(context.args.iter().map(String::as_str));
-        let tool = match Tool::try_parse_from(words) {
-            Ok(tool) => tool,
-            Err(help) if !help.use_stderr() => return Ok(ExecResult::ok(help.to_string())),
-            Err(error) => return Ok(ExecResult::err(format!("{}: {error}", self.0), 1)),
-        };
+impl super::Tool for Tool {
+    const MISUSE: i32 = 1;
+
+    async fn run(self, call: &mut Call<'_>) -> Ending {
         let (said, complaints) = Default::default();
-        let mut work = Work { name: self.0, process: &self.1, directory: context.cwd, said, complaints };
-        match tool {
+        let mut work =
+            Work { name: call.name, process: call.process, directory: call.directory, said, complaints };
+        match self {
             Tool::Sleep { intervals } => tokio::time::sleep(intervals.into_iter().sum()).await,
             Tool::Rm { recursive, force, dir, verbose, paths } => {
                 for path in &paths {
@@ -149,8 +128,8 @@ impl Builtin for Own {
             }
             Tool::Ln { symbolic, no_dereference, places } => work.link(places, symbolic, no_dereference),
         }
-        let status = i32::from(!work.complaints.is_empty());
-        Ok(ExecResult { stdout: work.said.into(), ..ExecResult::err(work.complaints, status) })
+        (call.output, call.errors) = (work.said.into(), work.complaints);
+        Ok(i32::from(!call.errors.is_empty()))
     }
 }
 

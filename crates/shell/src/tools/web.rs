@@ -1,0 +1,121 @@
+//! What `curl` and `wget` share: a request, and its redirections.
+
+use std::time::Duration;
+
+use base64::Engine;
+use gabion_light::Process;
+use gabion_light::http::{Failure, Reply};
+use url::Url;
+
+const MOST_REDIRECTIONS: usize = 20;
+const USUAL_PATIENCE: Duration = Duration::from_secs(600);
+pub const FORM: &str = "application/x-www-form-urlencoded";
+
+#[derive(Clone)]
+pub struct Request {
+    pub method: String,
+    pub url: Url,
+    headers: Vec<(String, String)>,
+    pub body: Vec<u8>,
+}
+
+/// With curl's exit status for it.
+pub type Trouble = (i32, String);
+
+pub fn seconds(word: &str) -> Result<Duration, &'static str> {
+    word.parse().ok().and_then(|number| Duration::try_from_secs_f64(number).ok()).ok_or("it is not a time")
+}
+
+pub fn header<'a>(headers: &'a [(String, String)], name: &str) -> Option<&'a str> {
+    headers.iter().find(|(known, _)| known.eq_ignore_ascii_case(name)).map(|(_, value)| value.as_str())
+}
+
+impl Request {
+    /// Each of `headers` is `Name: value`.
+    pub fn new(typed: &str, headers: &[String]) -> Result<Self, Trouble> {
+        let whole = if typed.contains("://") { typed.into() } else { format!("http://{typed}") };
+        let url = Url::parse(&whole).map_err(|error| (3, format!("{typed}: {error}")))?;
+        let split = |line: &String| match line.split_once(':') {
+            Some((name, value)) => Ok((name.into(), value.trim().into())),
+            None => Err((2, format!("the header '{line}' has no colon"))),
+        };
+        let headers = headers.iter().map(split).collect::<Result<_, _>>()?;
+        Ok(Self { method: "GET".into(), url, headers, body: Vec::new() })
+    }
+
+    /// Unless the user has set it.
+    pub fn suggest(&mut self, name: &str, value: &str) {
+        if header(&self.headers, name).is_none() {
+            self.headers.push((name.into(), value.into()));
+        }
+    }
+
+    pub fn log_in(&mut self, name_and_password: &[u8]) {
+        let encoded = base64::engine::general_purpose::STANDARD.encode(name_and_password);
+        self.suggest("Authorization", &format!("Basic {encoded}"));
+    }
+
+    pub fn file_name(&self) -> Option<&str> {
+        self.url.path_segments()?.next_back().filter(|name| !name.is_empty())
+    }
+
+    /// Every reply on the way. The request is then the last one.
+    pub async fn send(
+        &mut self,
+        process: &Process,
+        follows: bool,
+        patience: Option<Duration>,
+    ) -> Result<Vec<Reply>, Trouble> {
+        if !self.url.username().is_empty() {
+            let both = format!("{}:{}", self.url.username(), self.url.password().unwrap_or_default());
+            self.log_in(&Vec::from_iter(percent_encoding::percent_decode_str(&both)));
+        }
+        self.suggest("Accept", "*/*");
+        // An empty value takes a usual header away.
+        self.headers.retain(|(_, value)| !value.is_empty());
+        let patience = patience.filter(|time| !time.is_zero()).unwrap_or(USUAL_PATIENCE).min(crate::FOR_EVER);
+        tokio::time::timeout(patience, self.follow(process, follows))
+            .await
+            .map_err(|_| (28, "timed out".to_owned()))?
+    }
+
+    async fn follow(&mut self, process: &Process, follows: bool) -> Result<Vec<Reply>, Trouble> {
+        let mut replies = Vec::new();
+        while replies.len() <= MOST_REDIRECTIONS {
+            let fetched =
+                process.fetch(&self.method, self.url.as_str(), &self.headers, self.body.clone()).await;
+            let mut reply = fetched.map_err(|failure| (status_for(&failure), failure.to_string()))?;
+            let is_moved = follows && matches!(reply.status, 301..=303 | 307 | 308);
+            let Some(location) = header(&reply.headers, "location").filter(|_| is_moved) else {
+                replies.push(reply);
+                return Ok(replies);
+            };
+            let next = self.url.join(location).map_err(|error| (3, format!("a redirection: {error}")))?;
+            if next.origin() != self.url.origin() {
+                self.forget(&["authorization", "cookie", "host"]);
+            }
+            if (reply.status < 303 && self.method == "POST") || (reply.status == 303 && self.method != "HEAD")
+            {
+                self.forget(&["content-type", "content-length"]);
+                (self.method, self.body) = ("GET".into(), Vec::new());
+            }
+            (self.url, reply.body) = (next, Vec::new());
+            replies.push(reply);
+        }
+        Err((47, format!("more than {MOST_REDIRECTIONS} redirections")))
+    }
+
+    fn forget(&mut self, names: &[&str]) {
+        self.headers.retain(|(name, _)| !names.contains(&name.to_ascii_lowercase().as_str()));
+    }
+}
+
+fn status_for(failure: &Failure) -> i32 {
+    match failure {
+        Failure::Invalid(_) => 3,
+        Failure::Denied(_) | Failure::Unreachable(_) => 7,
+        Failure::Tls(_) => 35,
+        Failure::Broken(_) => 56,
+        Failure::TooLarge => 63,
+    }
+}
