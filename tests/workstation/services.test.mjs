@@ -152,6 +152,8 @@ test('what cannot be a workstation is refused, with the way forward', async () =
     125,
     /exists already, and was made without --deny other.test/,
   )
+  await fails(gabion('workstation', '--name', name, '--snapshot', 'other'), 125, /made without --snapshot other/)
+  await fails(gabion('workstation', '--name', name, '-w', '/tmp'), 125, /made without --workdir \/tmp/)
   await fails(
     gabion('workstation', '--name', nameFor('bare'), '--image', 'debian'),
     125,

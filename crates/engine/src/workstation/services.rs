@@ -62,12 +62,15 @@ pub fn start_services(store: &Store, name: &str) -> Result<Addresses> {
     let words = ["/usr/local/bin/node".to_owned(), format!("{PLACE}/start.mjs"), PORT.to_string()];
     let (ended, output) = run_to_end(&mut stored, Work::Program(words.map(OsString::from).into()))?;
     if ended.code != 0 {
+        let need = match ended.limits_hit.is_empty() {
+            true => "the image of `gabion prepare workstation`, or one built on that",
+            false => "a higher limit",
+        };
         let limits = ended.limits_hit.into_iter().map(|(_, message)| message);
         let said = Some(text::escape(output.trim_ascii())).filter(|said| !said.is_empty());
         let reasons: Vec<String> = limits.chain(ended.error.map(|error| error.message)).chain(said).collect();
-        return Err(Error::new(format!("the services of {name} did not start: {}", reasons.join("; "))).fix(format!(
-            "it needs the image of `gabion prepare workstation`, or one built on that; to remove it: gabion rm --force {name}"
-        )));
+        return Err(Error::new(format!("the services of {name} did not start: {}", reasons.join("; ")))
+            .fix(format!("it needs {need}; to remove it: gabion rm --force {name}")));
     }
     let start = format!("127.0.0.1:{port}/{}", token(&mut stored)?);
     Ok(Addresses {

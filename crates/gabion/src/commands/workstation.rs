@@ -63,7 +63,16 @@ fn bring_back(mut stored: Stored, new: arguments::New) -> Result<String> {
         asked.flags.iter().find(|flag| !is_own(flag)).map(|(key, value)| (key.name(), text::word(value)));
     let elsewhere =
         asked.workspace.filter(|path| path.canonicalize().ok().as_ref() != Some(&stored.record.workspace));
-    if let Some((flag, value)) = lacking.or(elsewhere.map(|path| ("workspace", text::path(&path)))) {
+    let origin = stored.record.origin.as_ref().and_then(|saved| saved.name.as_ref());
+    let snapshot = new
+        .snapshot
+        .filter(|snapshot| Some(snapshot) != origin)
+        .map(|snapshot| ("snapshot", text::word(snapshot)));
+    let own_workdir = stored.record.launch.as_ref().and_then(|launch| Some(&launch.workdir.as_ref()?.0));
+    let workdir =
+        new.workdir.filter(|path| Some(path) != own_workdir).map(|path| ("workdir", text::path(&path)));
+    let elsewhere = elsewhere.map(|path| ("workspace", text::path(&path)));
+    if let Some((flag, value)) = lacking.or(elsewhere).or(snapshot).or(workdir) {
         return Err(Error::new(format!("{name} exists already, and was made without --{flag} {value}")).fix(
             "leave that out, or choose another name; `gabion allow` and `gabion deny` change its rules",
         ));
