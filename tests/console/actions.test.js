@@ -99,6 +99,40 @@ test('only what was shown is applied, and held-back files and conflicts each nee
   assert.deepEqual([world.read('both.txt'), world.read('.envrc')], ['sandbox\n', '# hi\n'])
 })
 
+test('one change brings nothing that was not named, and undo takes back only the apply that it showed', async (t) => {
+  const world = await World.start(t)
+  await world.host(`git init -q -b main; echo build/ > .gitignore; touch build; mkdir g; echo 1 > g/one; git add .; ${COMMIT} -m First`)
+  await world.create('dev')
+  await world.inside('dev', `rm -r build g; mkdir build; echo x > build/unseen; echo file > g; echo raw > "$(printf 'raw\\377')"`)
+  const page = await world.open(browser)
+  await press(page, '3')
+  const choose = (text) => page.locator('#changes[aria-busy=false] .change', { hasText: text }).click()
+  const only = page.getByRole('button', { name: 'Apply only this' })
+
+  await choose('raw')
+  await shows(page.locator('#patch'), /Its name is not UTF-8/)
+  assert.equal(await only.count(), 0)
+
+  await choose(/^Ag\+/)
+  await only.click()
+  await agree(page, /Deleted with it: .*g\/one/)
+  await shows(page.locator('#overview'), /^2 changes/)
+  await choose('build')
+  await only.click()
+  await agree(page, /build/)
+  await shows(page.locator('#overview'), /^1 change/)
+  assert.deepEqual([world.read('g'), world.has('build')], ['file\n', false])
+
+  await page.locator('#changes[aria-busy=false]').waitFor()
+  await press(page, 'u')
+  await shows(page.locator('#question'), /Put back: build/)
+  await world.inside('dev', 'echo 2 > second')
+  await world.gabion('apply', 'dev', '--', 'second')
+  await agree(page, /Put back: build/)
+  await shows(page.locator('#notices'), /nothing was undone/)
+  assert.deepEqual([world.has('second'), world.has('build')], [true, false])
+})
+
 test('the terminal is a shell in the sandbox', async (t) => {
   const world = await World.start(t)
   await world.create('dev')

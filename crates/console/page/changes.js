@@ -115,13 +115,20 @@ export class Changes {
 
   /** @param {Change} change */
   #choices(change) {
-    if (change.is_never_applied || this.#sandbox.parent) return []
+    if (change.is_never_applied || change.has_raw_name || this.#sandbox.parent) return []
     const paths = [change.path, change.renamed_from].filter(Boolean)
+    // A path takes all that is below it, also where a file and a directory have changed places.
+    const isBelow = (/** @type {string | null} */ other) => paths.some((path) => !!other && `${other}/`.startsWith(`${path}/`))
+    const others = this.#items.filter((other) => other !== change && !other.held_back && [other.path, other.renamed_from].some(isBelow))
+    const [deleted, brought] = [true, false].map((is) => others.filter(({ kind }) => (kind === 'deleted') === is).map(title))
     /** @param {string} label @param {string | false} effect @param {string} [prefer] */
     const choice = (label, effect, prefer) => {
       const lines = [
         el('code', title(change)),
         effect,
+        deleted.length > 0 && el('span.warning', `Deleted with it: ${someOf(deleted)}`),
+        brought.length > 0 && `Applied with it: ${someOf(brought)}`,
+        !!this.#review?.unlisted && el('span.warning', 'Changes below this path that are not listed come too.'),
         change.held_back && prefer !== 'host' && el('span.warning', `It is held back, as ${change.reason}. Commits that waited only for it arrive too.`),
         change.is_cut && el('span.warning', 'Not all of it is shown here.'),
       ]
@@ -130,7 +137,7 @@ export class Changes {
     if (change.conflict && !change.on_branch) {
       return [choice('Keep mine', "The sandbox's version is dropped.", 'host'), choice("Take the sandbox's", 'Your version is replaced.', 'sandbox')]
     }
-    if (change.ref) return [choice('Apply this history', 'So are the other refs of its repository that are not held back.')]
+    if (change.ref) return [choice('Apply this history', 'So are the other refs of its repository that are not held back. Files stay behind until you apply them.')]
     return [choice(change.held_back ? 'Apply this anyway' : 'Apply only this', change.directory && 'So is all that is in it.')]
   }
 
@@ -143,7 +150,7 @@ export class Changes {
       el('span', 'To ', el('code', this.#sandbox.workspace), '. You can undo this for 7 days.'),
       deleted.length > 0 && `Deleted: ${someOf(deleted)}`,
       held.length > 0 && el('span.warning', `Held back, and not applied: ${someOf(held)}`),
-      conflicts.length > 0 && el('span.warning', `In conflict, so yours stays and the sandbox's is put beside it: ${someOf(conflicts)}`),
+      conflicts.length > 0 && el('span.warning', `In conflict, so yours stays, with the sandbox's beside it if it has one: ${someOf(conflicts)}`),
       unseen > 0 && el('span.warning', `Not shown here in full: ${count(unseen, 'change')}`),
     ]
     return this.#apply(`Apply ${count(plain.length + (this.#review?.unlisted ?? 0), 'change')} of ${this.#sandbox.name}?`, lines, {})
@@ -163,12 +170,13 @@ export class Changes {
   #undo() {
     const { id: sandbox, name } = this.#sandbox
     return this.#act(async () => {
-      const { restored, removed, history } = await call('undo', { sandbox, dry_run: true })
+      const { apply, plan } = await call('undo', { sandbox })
+      const { restored, removed, history } = plan
       const refs = history.map((/** @type {{ref: string}} */ moved) => moved.ref)
       const lists = Object.entries({ 'Put back': restored, 'Taken out': removed, 'Moved back': refs })
       const lines = lists.map(([label, names]) => names.length > 0 && `${label}: ${someOf(names)}`)
       if (!(await confirm(`Undo the last apply of ${name}?`, lines, 'Undo'))) return false
-      tell((await call('undo', { sandbox, dry_run: false })).notes)
+      tell((await call('undo', { sandbox, apply })).notes)
       return true
     })
   }

@@ -40,6 +40,7 @@ export function changeInFull(change, name) {
   const warnings = [
     change.held_back && `${change.is_never_applied ? 'Never applied' : 'Held back'}: ${change.reason}.`,
     change.conflict && !change.on_branch && 'Conflict: you have changed this too, and the two cannot be merged.',
+    change.has_raw_name && `Its name is not UTF-8. To apply it alone, use: gabion apply -i ${name}`,
     change.is_cut && `Not all of this change is shown. See the rest with: gabion diff ${name}`,
   ]
   const remarks = [

@@ -26,13 +26,14 @@ enum Side {
 
 #[derive(Deserialize)]
 pub struct Undo {
-    dry_run: bool,
+    /// The one that a dry run has described. Without it, this is that dry run.
+    apply: Option<String>,
 }
 
 pub fn changes(store: &Store, log: &LogFile) -> Result<Value> {
     let name = sandboxes::current_name(store, log).ok();
     let review = name.map(|name| program::report(&["diff", "--for-console", name])).transpose()?;
-    Ok(json!({ "review": review, "can_undo": can_undo(store, log) }))
+    Ok(json!({ "review": review, "can_undo": last_apply(store, log).is_some() }))
 }
 
 pub fn apply(name: &str, request: &Apply) -> Result<Value> {
@@ -53,19 +54,21 @@ pub fn apply(name: &str, request: &Apply) -> Result<Value> {
 }
 
 pub fn undo(store: &Store, log: &LogFile, request: &Undo) -> Result<Value> {
-    if !can_undo(store, log) {
+    let Some(last) = last_apply(store, log) else {
         return Err(Error::new(format!("there is no apply of {} to undo", log.name))
             .fix("an apply can be undone for 7 days"));
+    };
+    let reviewed = format!("--reviewed={}", request.apply.as_ref().unwrap_or(&last));
+    if request.apply.is_some() {
+        return program::act(&["undo", &reviewed, "--", &log.name]);
     }
-    match request.dry_run {
-        true => program::report(&["undo", "--json", "--dry-run", "--", &log.name]),
-        false => program::act(&["undo", "--", &log.name]),
-    }
+    let plan = program::report(&["undo", "--json", "--dry-run", &reviewed, "--", &log.name])?;
+    Ok(json!({ "apply": last, "plan": plan }))
 }
 
-/// Whether `gabion undo NAME` would mean this sandbox, and not another that has had its name.
-fn can_undo(store: &Store, log: &LogFile) -> bool {
+/// Its id, if `gabion undo NAME` would mean this sandbox, and not another that has had its name.
+fn last_apply(store: &Store, log: &LogFile) -> Option<String> {
     let applies = gabion_review::undoable(store);
     let latest = applies.iter().find(|apply| apply.is_apply() && apply.sandbox() == log.name);
-    latest.is_some_and(|apply| apply.sandbox_id() == log.id)
+    latest.filter(|apply| apply.sandbox_id() == log.id).map(|apply| apply.id.clone())
 }

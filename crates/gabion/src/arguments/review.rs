@@ -80,6 +80,9 @@ pub struct Undo {
     /// Say what would happen, and change nothing
     #[arg(short = 'n', long)]
     pub dry_run: bool,
+    /// For the console, and no interface
+    #[arg(long, hide = true)]
+    pub reviewed: Option<String>,
     #[command(flatten)]
     pub format: Format,
 }

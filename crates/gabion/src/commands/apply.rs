@@ -34,12 +34,14 @@ pub fn apply(store: &Store, arguments: &arguments::Apply) -> Result<u8> {
 pub(super) struct Selection<'a> {
     pub chosen: &'a [PathBuf],
     pub ignored: bool,
+    /// The console shows nothing that is ignored, so from there not even its path asks for it.
+    pub is_from_console: bool,
 }
 
 impl Selection<'_> {
     pub fn covers(&self, change: &Change) -> bool {
-        let is_asked_for =
-            |root: &PathBuf| self.ignored || self.chosen.iter().any(|path| is_within(path, root));
+        let is_named = |root: &PathBuf| self.chosen.iter().any(|path| is_within(path, root));
+        let is_asked_for = |root: &PathBuf| !self.is_from_console && (self.ignored || is_named(root));
         (self.chosen.is_empty() || self.chosen.iter().any(|path| is_within(&change.path, path)))
             && change.ignored.as_ref().is_none_or(is_asked_for)
     }
@@ -51,6 +53,9 @@ impl Selection<'_> {
     }
 
     fn wants_history(&self, dot_git: &Path, is_ignored: bool) -> bool {
+        if is_ignored && self.is_from_console {
+            return false;
+        }
         let is_named = |path: &PathBuf| {
             names_history(path, dot_git) && (self.ignored || !is_ignored || !path.as_os_str().is_empty())
         };
@@ -93,7 +98,11 @@ pub fn apply_to(mut stored: Stored, arguments: &arguments::Apply, lists: bool) -
     stored.refuse_child("apply")?;
     let project = stored.record.workspace.clone();
     let chosen = listing::in_project(&arguments.paths, &stored)?;
-    let selection = Selection { chosen: &chosen, ignored: arguments.ignored };
+    let selection = Selection {
+        chosen: &chosen,
+        ignored: arguments.ignored,
+        is_from_console: arguments.reviewed.is_some(),
+    };
     let answers = arguments.interactive.then(|| ask_about_each(&stored, &selection)).transpose()?;
     let turn = take_turn(&stored.store)?;
     if !dry_run {

@@ -72,6 +72,9 @@ fn review(stored: &Stored, most_files: usize) -> Result<Value> {
 fn describe_file(change: &Change) -> Value {
     let mut file = change_json(change);
     file["is_never_applied"] = matches!(change.hold, Some(Hold::Always(_))).into();
+    // The page would name it by its escapes, which another file may have for a name.
+    file["has_raw_name"] =
+        change.counterpart.iter().chain([&change.path]).any(|path| path.to_str().is_none()).into();
     file
 }
 

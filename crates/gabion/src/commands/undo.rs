@@ -52,6 +52,10 @@ fn latest(store: &Store, name: Option<&str>) -> Result<Undoable> {
 pub fn undo(store: &Store, arguments: &arguments::Undo) -> Result<()> {
     let turn = take_turn(store)?;
     let apply = latest(store, arguments.name.as_deref())?;
+    if arguments.reviewed.as_ref().is_some_and(|shown| *shown != apply.id) {
+        return Err(Error::new("nothing was undone, as the last apply is no longer the one that was shown")
+            .fix("review it again"));
+    }
     let own = || sandboxes::all(store).0.into_iter().find(|stored| stored.record.id == apply.sandbox_id());
     let mut occupied = own();
     occupied.as_mut().map(sandboxes::Stored::occupy).transpose()?;

@@ -166,7 +166,7 @@ fn offer(
     let (mut changes, name) = (child.changes()?, child.sandbox.name.clone());
     let history = HistoryPlan::new(child.subject(), &mut changes, &[], |_, _| false);
     listing::check_chosen(paths, &name, &changes, &history)?;
-    let selection = apply::Selection { chosen: paths, ignored: *has_ignored };
+    let selection = apply::Selection { chosen: paths, ignored: *has_ignored, is_from_console: false };
     let mut offered = 0;
     for offer in changes.offers(|change| selection.covers(change)) {
         tell(asker, &Reply::Offer(offer?))?;
