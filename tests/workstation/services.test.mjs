@@ -108,7 +108,9 @@ test('each service needs the token, which is not in the log', async () => {
 })
 
 test('the same command prints the same addresses, and brings back what has ended', async () => {
-  await inside(name, 'kill -KILL $(pgrep -f "[j]upyter-lab|[d]oor.mjs|[/]opt/code-server|[/]usr/lib/chromium")')
+  const services = 'pgrep -f "[j]upyter-lab|[d]oor.mjs|[/]opt/code-server|[/]usr/lib/chromium"'
+  // A child may have gone with its parent before its own turn.
+  await inside(name, `ids=$(${services}) && for id in $ids; do kill -KILL $id || test ! -e /proc/$id || exit; done`)
   assert.deepEqual(await workstation(name, ...flags), station)
   for (const address of [station.jupyter, station.editor]) assert.equal((await fetch(address)).status, 200)
   await succeeds(gabion('pause', name))
