@@ -36,18 +36,20 @@ class Echo(BaseHTTPRequestHandler):
         pass
 
 
-def resolve(resolver):
+def resolve(resolver, domain, address):
     while True:
         question, asker = resolver.recvfrom(512)
         end = question.index(b"\0", 12) + 5
-        is_known = question[: end - 5].endswith(b"\x06gabion\x09localhost")
+        is_known = question[: end - 5].endswith(
+            b"".join(bytes([len(label)]) + label.encode() for label in domain.split("."))
+        )
         is_answered = is_known and question[end - 4 : end - 2] == b"\0\1"
         head = question[:2] + bytes([0x85, 0x80 if is_known else 0x83, 0, 1, 0, is_answered, 0, 0, 0, 0])
-        answer = b"\xc0\x0c\0\1\0\1\0\0\0\0\0\4\x7f\0\0\1" if is_answered else b""
+        answer = b"\xc0\x0c\0\1\0\1\0\0\0\0\0\4" + socket.inet_aton(address) if is_answered else b""
         resolver.sendto(head + question[12:end] + answer, asker)
 
 
-def isolate(home):
+def isolate(home, domain="gabion.localhost", address="127.0.0.1"):
     if [name for _, name in socket.if_nameindex() if name != "lo" and name.startswith(("e", "w"))]:
         sys.exit("this must run in a network namespace of its own")
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
@@ -56,7 +58,7 @@ def isolate(home):
     subprocess.run(["mount", "--bind", file.name, "/etc/resolv.conf"], check=True)
     resolver = socket.socket(type=socket.SOCK_DGRAM)
     resolver.bind(("127.0.0.1", 53))
-    threading.Thread(target=resolve, args=[resolver], daemon=True).start()
+    threading.Thread(target=resolve, args=[resolver, domain, address], daemon=True).start()
     threading.Thread(target=ThreadingHTTPServer(("127.0.0.1", UPSTREAM), Echo).serve_forever, daemon=True).start()
 
 
@@ -109,4 +111,5 @@ def main():
         sys.exit(status or server.returncode)
 
 
-main()
+if __name__ == "__main__":
+    main()

@@ -4,18 +4,21 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use gabion_base::{Context, digest};
+use gabion_base::{Context, Time, digest};
+use hyper::header::{HeaderName, HeaderValue};
 use hyper::{Method, StatusCode};
 use serde::de::DeserializeOwned;
 use serde_json::json;
 use tokio::sync::OnceCell;
 
+use crate::cluster::keyring::Changes;
+use crate::cluster::wire;
 use crate::http::{Failure, Outcome, Query, Reply, Request, Response, parse_json, respond, whole};
 use crate::keys::{self, Key};
 use crate::sandboxes::{create, lifecycle, listing, logs, metrics, network};
 use crate::server::Server;
 use crate::templates::{builds, catalogue, snapshots, tags, uploads};
-use crate::{lock, mcp, observe, own, secrets, volumes};
+use crate::{lock, mcp, observe, own, secrets, shelf, volumes};
 
 const LARGEST_BODY: usize = 1 << 20;
 /// The replies to calls with an `Idempotency-Key`, for retries.
@@ -29,6 +32,8 @@ pub struct Call {
     pub base_url: String,
     /// The digest of its `Idempotency-Key`, with the key's name and the path.
     pub attempt: Option<String>,
+    /// How many sandboxes the key has on a cluster's other nodes.
+    pub others: usize,
     method: Method,
     segments: Vec<String>,
     query: String,
@@ -64,11 +69,26 @@ impl Call {
         parse_json(&self.body)
     }
 
+    /// One that no client has made.
+    pub fn of(server: &Arc<Server>, key: Key) -> Self {
+        let (base_url, segments, query, body) = Default::default();
+        Self {
+            server: server.clone(),
+            key,
+            base_url,
+            attempt: None,
+            others: 0,
+            method: Method::POST,
+            segments,
+            query,
+            body,
+        }
+    }
+
     /// Another call of the same key's.
     pub fn with(&self, body: &serde_json::Value, query: &str) -> Self {
-        let (server, key, base_url) = (self.server.clone(), self.key.clone(), self.base_url.clone());
-        let (query, body) = (query.to_owned(), body.to_string().into());
-        Self { server, key, base_url, attempt: None, method: Method::POST, segments: Vec::new(), query, body }
+        let (base_url, query, body) = (self.base_url.clone(), query.to_owned(), body.to_string().into());
+        Self { base_url, others: self.others, query, body, ..Self::of(&self.server, self.key.clone()) }
     }
 
     pub fn query(&self, known: &[&str]) -> Outcome<Query> {
@@ -82,21 +102,54 @@ impl Call {
             work()
         })
     }
+
+    /// Changes the files of the key's secrets and volumes as `plan` says, which sees them as they are.
+    pub async fn change_files<T>(&self, plan: impl Fn() -> Outcome<(Changes, T)>) -> Outcome<T> {
+        if let Some(node) = &self.server.node {
+            return node.amend(&self.server, &self.key.name, plan).await;
+        }
+        self.with_records(|| {
+            let (changes, outcome) = plan()?;
+            for ((part, name), content) in
+                changes.iter().filter_map(|(file, content)| Some((wire::place_of(file)?, content)))
+            {
+                shelf::set_file(&self.key.path(&self.server.store, part), name, content.as_deref())?;
+            }
+            Ok(outcome)
+        })
+    }
 }
 
 pub async fn answer(server: &Arc<Server>, request: &mut Request) -> Outcome<Response> {
-    let token = request.header("x-api-key").or(request.bearer()).unwrap_or_default();
-    let key = keys::of_token(&server.store, token)?.ok_or_else(|| {
+    let key = match server.node {
+        Some(_) => request.header(wire::KEY).and_then(|name| keys::find(&server.store, name).ok()),
+        None => keys::of_token(&server.store, request.token())?,
+    };
+    let key = key.ok_or_else(|| {
         Failure::unauthenticated(
             "the API key is missing, or is not one of this server's; get one with: eval \"$(gabion env)\"",
         )
     })?;
+    let name = key.name.clone();
+    let mut response = answer_for(server, key, request).await?;
+    if server.node.is_some() && request.head.method != Method::GET {
+        let count = wire::Count(Time::now(), server.index.counts().get(&name).copied().unwrap_or(0));
+        response.headers_mut().extend(
+            HeaderValue::try_from(json!(count).to_string())
+                .map(|count| (HeaderName::from_static(wire::COUNT), count)),
+        );
+    }
+    Ok(response)
+}
+
+async fn answer_for(server: &Arc<Server>, key: Key, request: &mut Request) -> Outcome<Response> {
     request.admit(server, &key.name)?;
     let turn = server.calls.take(&key.name, 1)?;
-    let attempt = request.header("idempotency-key").filter(|_| request.head.method == Method::POST);
+    let others = request.header(wire::OTHERS).filter(|_| server.node.is_some());
     let mut call = Call {
         server: server.clone(),
-        attempt: attempt.map(|given| digest(format!("{} {} {given}", key.name, request.head.uri).as_bytes())),
+        attempt: request.attempt(&key.name),
+        others: others.and_then(|count| count.parse().ok()).unwrap_or(0),
         key,
         base_url: format!("{}://{}", if request.is_encrypted { "https" } else { "http" }, request.host()),
         method: request.head.method.clone(),
@@ -158,7 +211,7 @@ async fn route(call: &Call) -> Outcome<Reply> {
 
         ("POST", ["v3", "templates"]) => builds::request(call),
         ("GET", ["templates", id, "files", hash]) => uploads::link(call, id, hash),
-        ("POST", ["v2", "templates", id, "builds", build]) => builds::start(call, id, build),
+        ("POST", ["v2", "templates", id, "builds", build]) => builds::start(call, id, build).await,
         ("GET", ["templates", id, "builds", build, "status"]) => builds::status(call, id, build),
         ("GET", ["templates"]) => catalogue::list(call, false),
         ("GET", ["v2", "templates"]) => catalogue::list(call, true),
@@ -172,11 +225,11 @@ async fn route(call: &Call) -> Outcome<Reply> {
         ("PATCH", ["templates", name] | ["v2", "templates", name]) => catalogue::update(call, name),
         ("DELETE", ["templates", name]) => catalogue::delete(call, name).await,
 
-        ("POST", ["volumes"]) => volumes::create(call),
+        ("POST", ["volumes"]) => volumes::create(call).await,
         ("GET", ["volumes"]) => volumes::list(call),
         ("GET", ["volumes", id]) => volumes::detail(call, id),
-        ("DELETE", ["volumes", id]) => volumes::destroy(call, id),
-        ("POST", ["secrets"]) => secrets::create(call),
+        ("DELETE", ["volumes", id]) => volumes::destroy(call, id).await,
+        ("POST", ["secrets"]) => secrets::create(call).await,
         ("GET", ["secrets"]) => secrets::list(call),
         ("GET", ["secrets", name]) => secrets::detail(call, name),
         ("POST", ["secrets", name]) => secrets::update(call, name).await,

@@ -89,11 +89,18 @@ pub fn create(store: &Store, name: &str, adjust: impl FnOnce(&mut Quotas)) -> Re
             .fix("use up to 63 letters, digits, hyphens and underscores"));
     }
     let _turn = take_turn(store)?;
-    let new =
-        Key { name: name.to_owned(), created: Time::now(), quotas: Quotas::default(), salt: random(32)? };
-    let mut key = keys(store).get(name)?.unwrap_or(new);
+    let mut key = keys(store).get(name)?.unwrap_or(Key::new(name)?);
     adjust(&mut key.quotas);
     keys(store).put(name, &key).map(|()| key)
+}
+
+/// Nothing reaches what it owns any more, and that stays.
+pub(crate) fn forget(store: &Store, name: &str) -> Result<()> {
+    keys(store).get(name)?.map_or(Ok(()), |_| keys(store).remove(name))
+}
+
+pub fn new_token() -> Result<String> {
+    Ok(format!("e2b_{}", random(20)?))
 }
 
 pub(crate) fn of_token(store: &Store, token: &str) -> Result<Option<Key>> {
@@ -107,8 +114,21 @@ pub(crate) fn is_same(given: &str, wanted: &str) -> bool {
 }
 
 impl Key {
+    pub fn new(name: &str) -> Result<Self> {
+        Ok(Self { name: name.to_owned(), created: Time::now(), quotas: Quotas::default(), salt: random(32)? })
+    }
+
+    /// No token that was derived from it works with the one returned.
+    pub fn salted_again(self) -> Result<Self> {
+        Ok(Self { salt: random(32)?, ..self })
+    }
+
+    pub(crate) fn keep(&self, store: &Store) -> Result<()> {
+        keys(store).put(&self.name, self)
+    }
+
     pub fn new_token(&self, store: &Store) -> Result<String> {
-        let token = format!("e2b_{}", random(20)?);
+        let token = new_token()?;
         let record = Token { key: self.name.clone(), salt: digest(self.salt.as_bytes()) };
         tokens(store).put(&digest(token.as_bytes()), &record).map(|()| token)
     }
@@ -126,7 +146,7 @@ impl Key {
     /// It keeps what it owns, for a new token to reach.
     pub fn revoke(&self, store: &Store) -> Result<()> {
         let _turn = take_turn(store)?;
-        keys(store).put(&self.name, &Self { salt: random(32)?, ..find(store, &self.name)? })?;
+        find(store, &self.name)?.salted_again()?.keep(store)?;
         let shelf = tokens(store);
         for file in gabion_store::names_in(&store.serve_path().join("tokens")) {
             let id = file.trim_end_matches(".json");

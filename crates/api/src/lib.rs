@@ -2,17 +2,18 @@
 //! supervisor keeps its deadline, so the server can come and go.
 
 mod address;
-mod allowance;
+pub mod allowance;
 mod ceiling;
+pub mod cluster;
 mod control;
 mod envd;
-mod http;
+pub mod http;
 mod interpreter;
 mod keeper;
 pub mod keys;
 mod mcp;
 mod meter;
-mod observe;
+pub mod observe;
 mod own;
 mod ports;
 mod sandboxes;
@@ -24,10 +25,12 @@ mod volumes;
 
 pub use address::{Address, Mode, dead_end};
 pub use interpreter::prepare as prepare_interpreter;
-pub use server::{Options, serve};
+pub use server::{Options, domain_of, serve};
+pub use shelf::{is_id, random};
+pub use templates::template_id;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -11,6 +11,7 @@ use hyper::StatusCode;
 use serde_json::{Value, json};
 
 use crate::allowance::Share;
+use crate::cluster::wire::Favour;
 use crate::control::Call;
 use crate::http::{Failure, Outcome, Request, Response};
 use crate::own;
@@ -68,7 +69,10 @@ async fn perform(call: Call, order: Order) -> Outcome<String> {
             id
         }
         Order::List => {
-            let running = listing::running(&call)?.value();
+            let running: Value = match &call.server.node {
+                Some(node) => node.ask(&Favour::Running(call.key.name.clone())).await?,
+                None => listing::running(&call)?.value(),
+            };
             running
                 .as_array()
                 .into_iter()

@@ -85,26 +85,38 @@ impl Gauges {
 }
 
 /// In Prometheus's text format.
-pub fn metrics(server: &Server) -> String {
-    let (gauges, mut out) = (&server.gauges, String::new());
-    let mut family = |name: &str, kind: &str, help: &str, samples: Vec<(String, String)>| {
-        let _ = writeln!(out, "# HELP gabion_{name} {help}\n# TYPE gabion_{name} {kind}");
-        out.extend(samples.into_iter().map(|(labels, value)| format!("gabion_{name}{labels} {value}\n")));
-    };
-    let one = |value: u64| vec![(String::new(), value.to_string())];
-    let read = |gauge: &AtomicU64| one(gauge.load(Ordering::Relaxed));
-    let [running, paused] = server.index.count_states(&server.store);
-    let states = [("running", running), ("paused", paused)]
-        .map(|(state, count)| (format!("{{state=\"{state}\"}}"), count.to_string()));
-    family("sandboxes", "gauge", "Sandboxes of all keys.", states.to_vec());
-    family(
-        "sandboxes_max",
-        "gauge",
-        "The most that the server holds.",
-        one(server.options.most_sandboxes as u64),
-    );
+#[derive(Default)]
+pub struct Metrics(pub String);
+
+impl Metrics {
+    /// Each sample has its labels in braces, and its value.
+    pub fn family(&mut self, name: &str, kind: &str, help: &str, samples: Vec<(String, String)>) {
+        let _ = writeln!(self.0, "# HELP gabion_{name} {help}\n# TYPE gabion_{name} {kind}");
+        self.0.extend(samples.into_iter().map(|(labels, value)| format!("gabion_{name}{labels} {value}\n")));
+    }
+
+    pub fn gauge(&mut self, name: &str, help: &str, value: usize) {
+        self.family(name, "gauge", help, vec![(String::new(), value.to_string())]);
+    }
+
+    pub fn by_state(&mut self, name: &str, help: &str, counts: &[(&str, usize)]) {
+        let sample = |(state, count): &(&str, usize)| (format!("{{state=\"{state}\"}}"), count.to_string());
+        self.family(name, "gauge", help, counts.iter().map(sample).collect());
+    }
+}
+
+pub(crate) fn metrics(server: &Server) -> String {
+    let (mut all, [running, paused]) = (Metrics::default(), server.index.count_states(&server.store));
+    all.by_state("sandboxes", "Sandboxes of all keys.", &[("running", running), ("paused", paused)]);
+    all.gauge("sandboxes_max", "The most that the server holds.", server.options.most_sandboxes);
+    all.gauge("builds", "Builds under way.", server.builds.under_way());
+    with_gauges(all, &server.gauges)
+}
+
+pub fn with_gauges(mut all: Metrics, gauges: &Gauges) -> String {
+    let mut family = |name: &str, kind: &str, help: &str, samples| all.family(name, kind, help, samples);
+    let read = |gauge: &AtomicU64| vec![(String::new(), gauge.load(Ordering::Relaxed).to_string())];
     family("sandboxes_created_total", "counter", "Sandboxes created or forked.", read(&gauges.created));
-    family("builds", "gauge", "Builds under way.", one(server.builds.under_way() as u64));
     family("connections", "gauge", "Open connections of clients.", read(&gauges.connections));
     family(
         "connections_refused_total",
@@ -131,5 +143,5 @@ pub fn metrics(server: &Server) -> String {
     }
     family("requests_total", "counter", "Requests that were answered.", counts);
     family("request_seconds", "histogram", "Time until the head of the reply.", times);
-    out
+    all.0
 }

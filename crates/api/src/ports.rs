@@ -10,7 +10,7 @@ use gabion_engine::{Ask, News};
 use gabion_guest::protocol::Inbound;
 use gabion_jail::network::OWN_ADDRESS;
 use http_body_util::BodyExt;
-use hyper::header::{CONNECTION, COOKIE, HOST, HeaderMap, HeaderValue, UPGRADE};
+use hyper::header::{CONNECTION, COOKIE, HOST, HeaderValue, UPGRADE};
 use hyper::upgrade::OnUpgrade;
 use hyper::{Method, StatusCode, Version};
 use hyper_util::rt::TokioIo;
@@ -19,14 +19,13 @@ use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::{DigitallySignedStruct, SignatureScheme};
 use tokio::net::TcpStream;
 
-use crate::http::{Failure, Outcome, Request, Response, Wire};
+use crate::cluster::wire;
+use crate::http::{Failure, Outcome, Request, Response, Wire, end_hop};
 use crate::keys::is_same;
 use crate::sandboxes::Served;
 use crate::server::Server;
 
 pub const TRAFFIC_TOKEN: &str = "e2b-traffic-access-token";
-const OF_ONE_HOP: [&str; 6] =
-    ["connection", "keep-alive", "proxy-connection", "te", "transfer-encoding", "upgrade"];
 const PATIENCE: Duration = Duration::from_secs(10);
 
 pub async fn answer(server: &Arc<Server>, id: &str, port: u16, request: &mut Request) -> Outcome<Response> {
@@ -95,13 +94,6 @@ pub async fn dial(served: &Served, port: u16, reaches_loopback: bool) -> Outcome
     Ok(None)
 }
 
-fn end_hop(headers: &mut HeaderMap) {
-    let listed =
-        headers.get_all(CONNECTION).iter().flat_map(|value| value.to_str().unwrap_or_default().split(','));
-    let listed: Vec<String> = listed.map(|name| name.trim().to_ascii_lowercase()).collect();
-    listed.iter().map(String::as_str).chain(OF_ONE_HOP).for_each(|name| drop(headers.remove(name)));
-}
-
 fn outgoing(
     request: &mut Request,
     mask: Option<String>,
@@ -111,6 +103,7 @@ fn outgoing(
     let value =
         |text: &[u8]| HeaderValue::from_bytes(text).map_err(|_| Failure::invalid("a header is malformed"));
     end_hop(&mut headers);
+    wire::strip(&mut headers);
     [TRAFFIC_TOKEN, "e2b-sandbox-id", "e2b-sandbox-port"]
         .into_iter()
         .for_each(|name| drop(headers.remove(name)));
@@ -174,6 +167,7 @@ pub async fn forward(
     } else {
         end_hop(response.headers_mut());
     }
+    wire::strip(response.headers_mut());
     *response.version_mut() = Version::HTTP_11;
     Ok(response.map(|body| body.map_err(io::Error::other).boxed_unsync()))
 }

@@ -2,16 +2,18 @@
 
 use std::collections::BTreeMap;
 
-use gabion_base::{Context, Time};
+use gabion_base::Time;
 use gabion_store::{Piece, Store};
 use hyper::header::HeaderValue;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use crate::cluster::keyring::Changes;
 use crate::control::Call;
 use crate::http::{Failure, Outcome, Reply};
 use crate::keys::Key;
 use crate::sandboxes::{Served, create};
+use crate::server::Server;
 use crate::shelf::{self, Shelf};
 
 const LARGEST_VALUE: usize = 16 * 1024;
@@ -64,18 +66,16 @@ impl Secret {
         fields
     }
 
-    fn save(&self, call: &Call, value: &Value) -> Outcome<()> {
+    /// The value has a file of its own, which supervisors read.
+    fn files(&self, value: &Value) -> Outcome<Changes> {
         let is_fit =
             |text: &&str| (1..=LARGEST_VALUE).contains(&text.len()) && HeaderValue::try_from(*text).is_ok();
         let value = value.as_str().filter(is_fit).ok_or_else(|| {
             Failure::invalid("a secret goes in a header, so it is one line of 1 byte to 16 KiB")
         })?;
         create::check_size_of("metadata", &self.metadata)?;
-        let store = &call.server.store;
-        shelf::make_directory(&call.key.path(store, "secrets"))?;
-        gabion_store::write_durably(&store.secret_value_path(&call.key.name, &self.id), value.as_bytes())
-            .cannot("store the secret")?;
-        Ok(shelf(store, &call.key).put(&self.id, self)?)
+        let files = [("", value.to_owned()), (".json", json!(self).to_string())];
+        Ok(files.map(|(ending, content)| (format!("secrets.{}{ending}", self.id), Some(content))).into())
     }
 }
 
@@ -109,24 +109,24 @@ pub fn pieces(call: &Call, mut text: &str) -> Outcome<Vec<Piece>> {
     Ok(pieces.into_iter().chain([Piece::Text(text.to_owned())]).collect())
 }
 
-/// Has each sandbox that uses the secret read it again.
-async fn refresh_users(call: &Call, secret: &Secret) -> Outcome<()> {
+/// Has each sandbox that uses one of these secrets read it again.
+pub async fn refresh_users(server: &Server, key: &Key, ids: &[String]) -> Outcome<()> {
     let uses_it = |served: &Served| {
         let mut pieces = served.service.headers.iter().flat_map(|header| &header.value);
-        pieces.any(|piece| matches!(piece, Piece::Secret { id, .. } if *id == secret.id))
+        pieces.any(|piece| matches!(piece, Piece::Secret { id, .. } if ids.contains(id)))
     };
     let mut outcome = Ok(());
-    for entry in call.server.index.of_key(&call.key) {
+    for entry in server.index.of_key(key) {
         if let Some((_turn, served)) =
-            Served::in_turn(&call.server, &entry).await.filter(|(_, served)| uses_it(served))
+            Served::in_turn(server, &entry).await.filter(|(_, served)| uses_it(served))
         {
-            outcome = outcome.and(served.save(&call.server).await);
+            outcome = outcome.and(served.save(server).await);
         }
     }
     outcome
 }
 
-pub fn create(call: &Call) -> Outcome<Reply> {
+pub async fn create(call: &Call) -> Outcome<Reply> {
     let Asked { name, value, metadata, randomized_placeholder } = call.json()?;
     let is_fit = |name: &String| {
         (1..=128).contains(&name.len())
@@ -147,7 +147,7 @@ pub fn create(call: &Call) -> Outcome<Reply> {
         created: now,
         updated: now,
     };
-    call.with_records(|| {
+    let plan = || {
         let all = shelf(&call.server.store, &call.key).all();
         if all.iter().any(|known| known.name == secret.name) {
             return Err(Failure::conflict(format!("a secret called {} exists", secret.name)));
@@ -155,34 +155,37 @@ pub fn create(call: &Call) -> Outcome<Reply> {
         if all.len() >= call.key.quotas.secrets {
             return Err(Failure::over_quota("secrets", call.key.quotas.secrets, &call.key.name));
         }
-        secret.save(call, &value).map(|()| Reply::created(secret.describe(true)))
-    })
+        Ok((secret.files(&value)?, Reply::created(secret.describe(true))))
+    };
+    call.change_files(plan).await
 }
 
 pub async fn update(call: &Call, name: &str) -> Outcome<Reply> {
     let Asked { name: None, value, metadata, randomized_placeholder: None } = call.json()? else {
         return Err(Failure::invalid("only a secret's value and metadata can change"));
     };
-    let secret = call.with_records(|| {
+    let plan = || {
         let known = find(call, name)?;
         let secret = Secret {
             version: known.version + 1,
             updated: Time::now(),
-            metadata: metadata.unwrap_or(known.metadata),
+            metadata: metadata.clone().unwrap_or(known.metadata),
             ..known
         };
-        secret.save(call, &value).map(|()| secret)
-    })?;
-    refresh_users(call, &secret).await.map(|()| Reply::ok(secret.describe(true)))
+        Ok((secret.files(&value)?, secret))
+    };
+    let secret = call.change_files(plan).await?;
+    let reply = Reply::ok(secret.describe(true));
+    refresh_users(&call.server, &call.key, &[secret.id]).await.map(|()| reply)
 }
 
 pub async fn destroy(call: &Call, name: &str) -> Outcome<Reply> {
-    let secret = call.with_records(|| {
-        let (secret, store) = (find(call, name)?, &call.server.store);
-        let _ = std::fs::remove_file(store.secret_value_path(&call.key.name, &secret.id));
-        Outcome::Ok(shelf(store, &call.key).remove(&secret.id).map(|()| secret)?)
-    })?;
-    refresh_users(call, &secret).await.map(|()| Reply::nothing())
+    let plan = || {
+        let id = find(call, name)?.id;
+        Ok((["", ".json"].map(|ending| (format!("secrets.{id}{ending}"), None)).into(), id))
+    };
+    let id = call.change_files(plan).await?;
+    refresh_users(&call.server, &call.key, &[id]).await.map(|()| Reply::nothing())
 }
 
 pub fn detail(call: &Call, name: &str) -> Outcome<Reply> {

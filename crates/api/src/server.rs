@@ -17,10 +17,12 @@ use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use rustix::process::{Resource, Rlimit};
 use serde_json::json;
+use tokio_rustls::TlsAcceptor;
 
 use crate::address::{self, Address};
 use crate::allowance::Allowance;
 use crate::ceiling::Ceiling;
+use crate::cluster::{self, Membership, Node};
 use crate::control::Replies;
 use crate::http::Failure;
 use crate::keeper::Keeper;
@@ -44,6 +46,8 @@ pub struct Options {
     pub pulls_from: Vec<String>,
     pub most_sandboxes: usize,
     pub has_private_ports: bool,
+    pub has_soft_limits: bool,
+    pub membership: Option<Membership>,
 }
 
 pub struct Server {
@@ -52,6 +56,8 @@ pub struct Server {
     pub ceiling: Ceiling,
     /// With its port.
     pub domain: String,
+    pub tls: TlsAcceptor,
+    pub node: Option<Arc<Node>>,
     pub keeper: Keeper,
     pub index: Index,
     pub builds: Builds,
@@ -68,8 +74,9 @@ pub struct Server {
     pub records: Mutex<()>,
 }
 
-fn domain_of(options: &Options, port: u16) -> Result<String> {
-    let asked = options.domain.as_deref().unwrap_or(USUAL_DOMAIN);
+/// With `port` unless it has its own.
+pub fn domain_of(asked: Option<&str>, port: u16) -> Result<String> {
+    let asked = asked.unwrap_or(USUAL_DOMAIN);
     let (name, given) = split_port(asked);
     let invalid = |reason: &str| {
         Error::new(format!("--domain: `{}` is no domain: {reason}", text::escape(asked)))
@@ -111,14 +118,14 @@ fn prepare_base(store: &Store, ceiling: &Ceiling, progress: &dyn Progress) -> Re
     library.furnish(image, &Reference::parse(BASE_IMAGE)?).map(drop)
 }
 
-/// Returns after a signal to end. Sandboxes go on.
+/// Returns after a signal to end. Sandboxes go on, except on a node.
 pub fn serve(store: Store, options: Options, progress: &dyn Progress) -> Result<()> {
     shelf::make_directory(&store.serve_path())?;
     let claim = address::claim(&store)?;
     let listener = TcpListener::bind(options.listen).cannot(&format!("listen on {}", options.listen));
     let listener = listener.map_err(|error| error.fix("choose another address: --listen 127.0.0.1:PORT"))?;
     let listen = listener.local_addr().cannot("listen")?;
-    let domain = domain_of(&options, listen.port())?;
+    let domain = domain_of(options.domain.as_deref(), listen.port())?;
     // Once for all sandboxes, which saves each the helpers that map an ordinary user's ids.
     store.make_shelves()?;
     let reached = gabion_engine::reach_own_files(true);
@@ -128,7 +135,12 @@ pub fn serve(store: Store, options: Options, progress: &dyn Progress) -> Result<
     let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: most, maximum: most });
     let ceiling = Ceiling::new(&store, &options.flags, &options.pulls_from)?;
     ceiling.check_apart_from(listen)?;
-    let (tls, authority) = http::tls::acceptor(&store, split_port(&domain).0, options.tls.as_ref())?;
+    let node =
+        options.membership.as_ref().map(|own| Node::new(&store, own, &ceiling.settings)).transpose()?;
+    let (tls, authority) = match &node {
+        Some(node) => (node.trust.acceptor.clone(), None),
+        None => http::tls::acceptor(&store, split_port(&domain).0, options.tls.as_ref())?,
+    };
     if !ceiling.is_light() {
         reached.and_then(|()| prepare_base(&store, &ceiling, progress))?;
     }
@@ -148,6 +160,8 @@ pub fn serve(store: Store, options: Options, progress: &dyn Progress) -> Result<
         options,
         ceiling,
         domain,
+        tls,
+        node,
         keeper,
         builds: Builds::default(),
         replies: Replies::default(),
@@ -168,11 +182,23 @@ pub fn serve(store: Store, options: Options, progress: &dyn Progress) -> Result<
         address.publish(&claim)?;
         announce(&server, &address);
         tokio::spawn(sandboxes::tend(server.clone()));
+        if let Some(node) = &server.node {
+            cluster::revive(&server, node).await;
+            tokio::spawn(cluster::tend(server.clone(), node.clone()));
+        }
+        let is_over = async {
+            let _ = signals.readable().await;
+            if let Some(node) = &server.node {
+                cluster::shut_down(&server, node).await;
+            }
+        };
+        let mut listening = tokio::spawn(http::listen(server.clone(), listener));
         let ended = tokio::select! {
-            failed = http::listen(server.clone(), listener, tls) => failed,
-            _ = signals.readable() => Ok(()),
+            failed = &mut listening => failed.cannot("listen").flatten(),
+            () = is_over => Ok(()),
             _ = lifeline.readable() => Err(Error::new("the server's keeper was killed").fix("start the server again")),
         };
+        listening.abort();
         observe::info("stopping", json!({ "sandboxes": server.index.len() }));
         let began = Instant::now();
         while !server.calls.is_unused() && began.elapsed() < GRACE {
@@ -187,6 +213,10 @@ pub fn serve(store: Store, options: Options, progress: &dyn Progress) -> Result<
 }
 
 fn announce(server: &Server, address: &Address) {
+    if let Some(own) = &server.options.membership {
+        let fields = json!({ "node": own.name, "tag": cluster::wire::tag_of(&own.name), "sandboxes": server.index.len() });
+        return observe::info("listening", fields);
+    }
     let message = "to point E2B's SDKs here: eval \"$(gabion env)\"";
     let fields = json!({ "url": address.url(), "domain": server.domain, "sandboxes": server.index.len(), "message": message });
     observe::info("listening", fields);

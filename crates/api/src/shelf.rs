@@ -15,6 +15,18 @@ pub fn make_directory(path: &Path) -> Result<()> {
     std::fs::DirBuilder::new().recursive(true).mode(0o700).create(path).cannot_on("make", path)
 }
 
+/// With no content it is removed. Either has reached the disk afterwards.
+pub fn set_file(directory: &Path, name: &str, content: Option<&str>) -> Result<()> {
+    let path = make_directory(directory).map(|()| directory.join(name))?;
+    match content {
+        Some(content) => gabion_store::write_durably(&path, content.as_bytes()).cannot_on("write", path),
+        None if !path.exists() => Ok(()),
+        None => std::fs::remove_file(&path)
+            .and_then(|()| std::fs::File::open(directory)?.sync_all())
+            .cannot_on("remove", path),
+    }
+}
+
 /// This many random bytes, in hexadecimal.
 pub fn random(length: usize) -> Result<String> {
     let mut bytes = vec![0; length];
@@ -66,16 +78,11 @@ impl<T: Serialize + DeserializeOwned> Shelf<T> {
     }
 
     pub fn put(&self, id: &str, record: &T) -> Result<()> {
-        make_directory(&self.0)?;
-        let bytes = serde_json::to_vec(record).map_err(io::Error::from);
-        bytes
-            .and_then(|bytes| gabion_store::write_durably(&self.path(id), &bytes))
-            .cannot_on("write", self.path(id))
+        let text = serde_json::to_string(record).cannot_on("write", self.path(id))?;
+        set_file(&self.0, &format!("{id}.json"), Some(&text))
     }
 
     pub fn remove(&self, id: &str) -> Result<()> {
-        let removed =
-            std::fs::remove_file(self.path(id)).and_then(|()| std::fs::File::open(&self.0)?.sync_all());
-        removed.cannot_on("remove", self.path(id))
+        set_file(&self.0, &format!("{id}.json"), None)
     }
 }

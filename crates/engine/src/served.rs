@@ -140,7 +140,11 @@ pub fn create(store: &Store, order: Order, snapshot: Option<&str>) -> Result<()>
     start(store, order, snapshot.map(|name| store.snapshot(name)).transpose()?)
 }
 
-fn start(store: &Store, Order { name, flags, service }: Order, saved: Option<Saved>) -> Result<()> {
+pub(crate) fn start(
+    store: &Store,
+    Order { name, flags, service }: Order,
+    saved: Option<Saved>,
+) -> Result<()> {
     let mut config = Config::load_for(store, &selection(store, &flags, service)?, store.serve_path())?;
     config.choose_image(store, saved.as_ref(), &Silence)?;
     let past = saved.map_or(Past::None, |saved| Past::Saved(Box::new(saved)));

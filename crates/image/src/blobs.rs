@@ -71,7 +71,7 @@ impl Images<'_> {
         Ok(self.store.shelf(Shelf::Blobs).join(blob.hex()?))
     }
 
-    pub(crate) fn open_blob(&self, blob: &Descriptor) -> Result<File> {
+    pub fn open_blob(&self, blob: &Descriptor) -> Result<File> {
         let path = self.blob_path(blob)?;
         File::open(&path)
             .cannot_on("read", path)

@@ -17,9 +17,9 @@ use gabion_store::{Lease, Shelf, Store};
 
 pub use blobs::Hashing;
 pub use collect::{Sweep, collect};
-pub use format::{ARCHITECTURE, Configuration, Image, Layer, Runtime};
+pub use format::{ARCHITECTURE, Configuration, Descriptor, Image, Layer, Runtime};
 pub use names::Named;
-pub use registry::{Remote, Routes};
+pub use registry::{Artifact, Depot, Remote, Routes};
 
 /// Is told of each further count of bytes. The work is over when it is dropped.
 pub type Meter = Box<dyn FnMut(u64) + Send>;

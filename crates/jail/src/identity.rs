@@ -104,7 +104,9 @@ impl Identity {
             _ => return map_one(&process, self.inside, caller),
         };
         write_both(&process, |pick| match own.map(pick) {
-            Some(own) => [around(own, 0, pick(range.first)), vec![(own, pick(caller), 1)]].concat(),
+            Some(own) => {
+                [around(own, 0, pick(range.first), range.count), vec![(own, pick(caller), 1)]].concat()
+            }
             None => vec![(0, pick(range.first), range.count)],
         })
     }
@@ -132,7 +134,8 @@ impl Identity {
             let (owner, inside) = (pick(owner), pick(self.inside));
             // What other users inside write to the host must not become some account's, least of all root's.
             if is_written_through && self.users() == Users::Many {
-                [around(inside, REMAP_BASE, REMAP_BASE), vec![(owner, REMAP_BASE + inside, 1)]].concat()
+                [around(inside, REMAP_BASE, REMAP_BASE, IDS_WANTED), vec![(owner, REMAP_BASE + inside, 1)]]
+                    .concat()
             } else {
                 swapping(owner, inside)
             }
@@ -173,8 +176,8 @@ pub fn become_root(users: Users) -> io::Result<()> {
 type Extent = (u32, u32, u32);
 
 /// A whole range but for the id at `gap`.
-fn around(gap: u32, from: u32, to: u32) -> Vec<Extent> {
-    vec![(from, to, gap), (from + gap + 1, to + gap + 1, IDS_WANTED.saturating_sub(gap + 1))]
+fn around(gap: u32, from: u32, to: u32, count: u32) -> Vec<Extent> {
+    vec![(from, to, gap), (from + gap + 1, to + gap + 1, count.saturating_sub(gap + 1))]
 }
 
 /// Maps every id to its own place in the remapped range, except that the two given trade places.

@@ -16,6 +16,7 @@ use crate::sys;
 
 /// An image's ids go up to nobody's.
 pub(crate) const IDS_WANTED: u32 = 65_536;
+const IN_A_POD: Ids = Ids { uid: Ids::ORDINARY.uid + 1, gid: Ids::ORDINARY.gid + 1 };
 const HELPERS: [&str; 2] = ["newuidmap", "newgidmap"];
 
 /// What the process has entered: with the subordinate ids, or with the reason why not.
@@ -68,6 +69,12 @@ fn subordinate(caller: Ids) -> Result<Range> {
         };
         grants(list).into_iter().find(is_fit).map(|(_, first, _)| first)
     };
+    // A pod's user namespace has only 65,536 ids. There the caller is the one that stands for the usual user anyway.
+    let shared = Range { first: Ids { uid: 1, gid: 1 }, count: IDS_WANTED - 1 };
+    let grants_all = |list: &String| grants(list).contains(&(true, 1, shared.count));
+    if caller == IN_A_POD && lists.iter().all(grants_all) {
+        return Ok(shared);
+    }
     let Some((uid, gid)) = first(&lists[0], caller.uid).zip(first(&lists[1], caller.gid)) else {
         let ends = lists.iter().flat_map(grants).map(|(_, first, count)| u64::from(first) + u64::from(count));
         let free = ends.chain([100_000]).max().unwrap_or_default();
@@ -98,9 +105,13 @@ fn enter_wide(caller: Ids, range: Range) -> Result<()> {
         sys::stripped(reader, |reader| rustix::io::read(reader, &mut [0]).is_err().into())
     };
     let start = |(helper, (own, first)): (&PathBuf, (u32, u32))| {
-        let numbers = [holder.as_raw_nonzero().get() as u32, own, own, 1, first, first, range.count];
+        let apart = (!(first..first + range.count).contains(&own)).then_some([own, own, 1]);
+        let numbers = apart.into_iter().flatten().chain([first, first, range.count]);
         let mut command = Command::new(helper);
-        command.args(numbers.map(|number| number.to_string())).env_clear();
+        command
+            .arg(holder.as_raw_nonzero().to_string())
+            .args(numbers.map(|number| number.to_string()))
+            .env_clear();
         command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped()).spawn()
     };
     let started: Vec<_> = helpers

@@ -31,7 +31,7 @@ def at_a_terminal(*words):
 
 
 def create(*words):
-    return re.search(r"\bs[0-9a-f]{24}\b", e2b("sandbox", "create", "--detach", *words))[0]
+    return re.search(r"\bs[0-9a-f]{24,34}\b", e2b("sandbox", "create", "--detach", *words))[0]
 
 
 def test_sandboxes():

@@ -162,8 +162,8 @@ def test_a_sandbox_gets_the_size_that_it_asks_for(sdk):
     sandbox = sdk.Sandbox.create(cpu_count=1, memory_mb=128)
     assert (sandbox.get_info().cpu_count, sandbox.get_info().memory_mb) == (1, 128)
     with pytest.raises(e2b.SandboxException) as failure:
-        sandbox.commands.run("python -c 'b\"x\" * (256 << 20)'")
-    if TIER == "gvisor":
+        sandbox.commands.run("python -c 'import time; held = b\"x\" * (256 << 20); time.sleep(30)'")
+    if TIER == "gvisor" or "GABION_TEST_SOFT_LIMITS" in os.environ:
         eventually(lambda: sandbox.get_info().state.value == "paused")
     else:
         assert "memory limit" in failure.value.error

@@ -18,9 +18,10 @@ use super::filesystem::{metadata_of, name_of};
 use crate::http::multipart::Form;
 use crate::http::{Failure, Outcome, Query, Reply, Request, Response, download, stream};
 use crate::keys::{self, Key, is_same};
-use crate::sandboxes::Served;
+use crate::sandboxes::{Entry, Served};
 use crate::server::Server;
 
+pub const FILE_PARAMETERS: [&str; 4] = ["path", "username", "signature", "signature_expiration"];
 const CHUNK: usize = 256 * 1024;
 const MOST_FILES: usize = 10_000;
 /// Filesystems keep a file's attributes in one block.
@@ -31,7 +32,7 @@ pub(super) async fn answer(
     id: Option<&str>,
     request: &mut Request,
 ) -> Outcome<Response> {
-    let query = request.query(&["path", "username", "signature", "signature_expiration"])?;
+    let query = request.query(&FILE_PARAMETERS)?;
     let served = match id {
         Some(id) if query.get("signature").is_none() => super::admit(server, id, request).await?,
         _ => admit_by_signature(server, id, &query, request).await?,
@@ -63,18 +64,30 @@ pub(super) async fn answer(
     Ok(download(&entry.path, length, body))
 }
 
-/// In plain mode the URL names no sandbox, so each is tried.
 async fn admit_by_signature(
     server: &Server,
     id: Option<&str>,
     query: &Query,
     request: &mut Request,
 ) -> Outcome<Served> {
+    let signer = signer(server, id, query, request.head.method == Method::POST)?;
+    if query
+        .value::<i64>("signature_expiration")?
+        .is_some_and(|seconds| seconds < Time::now().0 / 1_000_000_000)
+    {
+        return Err(Failure::unauthenticated("the signature has expired"));
+    }
+    request.key = Some(signer.owner.clone());
+    Ok(Served::addressed(server, &signer.id).await?.0)
+}
+
+/// In plain mode the URL names no sandbox, so each is tried.
+pub fn signer(server: &Server, id: Option<&str>, query: &Query, is_write: bool) -> Outcome<Arc<Entry>> {
     let refused =
         || Failure::unauthenticated("the signature is missing or wrong, or its sandbox was not found");
     let (given, expiry) =
         (query.get("signature").ok_or_else(refused)?, query.value::<i64>("signature_expiration")?);
-    let operation = if request.head.method == Method::POST { "write" } else { "read" };
+    let operation = if is_write { "write" } else { "read" };
     let [path, user] = ["path", "username"].map(|name| query.get(name).unwrap_or_default());
     // With a colon in the user, one signed text could be read as another path and operation.
     (path.len() <= 4096 && user.len() <= 256 && !user.contains(':')).then_some(()).ok_or_else(refused)?;
@@ -97,12 +110,7 @@ async fn admit_by_signature(
             known.entry(entry.owner.clone()).or_insert_with(|| keys::find(&server.store, &entry.owner).ok());
         key.as_ref().is_some_and(|key| is_signed_for(key, &entry.id))
     });
-    let signer = signer.ok_or_else(refused)?;
-    if expiry.is_some_and(|seconds| seconds < Time::now().0 / 1_000_000_000) {
-        return Err(Failure::unauthenticated("the signature has expired"));
-    }
-    request.key = Some(signer.owner.clone());
-    Ok(Served::addressed(server, &signer.id).await?.0)
+    signer.ok_or_else(refused)
 }
 
 struct Upload {

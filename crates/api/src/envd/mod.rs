@@ -17,6 +17,7 @@ use gabion_engine::sandboxes::State;
 use hyper::{Method, StatusCode};
 
 pub use feed::Feeds;
+pub use files::{FILE_PARAMETERS, signer};
 pub use process::UNLISTED;
 
 use crate::http::{Failure, Outcome, Reply, Request, Response};

@@ -8,6 +8,8 @@ use serde_json::{Value, json};
 
 pub type Outcome<T> = Result<T, Failure>;
 
+const ELSEWHERE: &str = "that is now at the node ";
+
 #[derive(Clone, Debug)]
 pub struct Failure {
     pub status: StatusCode,
@@ -74,6 +76,27 @@ impl Failure {
 
     pub fn unavailable(message: impl Into<String>) -> Self {
         Self::new(StatusCode::SERVICE_UNAVAILABLE, message)
+    }
+
+    /// From a node to its router: nothing was done, and another node may do it.
+    pub fn not_here(message: impl Into<String>) -> Self {
+        Self::new(StatusCode::MISDIRECTED_REQUEST, message)
+    }
+
+    pub fn elsewhere(node: &str) -> Self {
+        Self::not_here(format!("{ELSEWHERE}{node}"))
+    }
+
+    /// For [`Self::not_here`]: the node to ask instead, which may be empty.
+    pub fn other_node(&self) -> Option<&str> {
+        (self.status == StatusCode::MISDIRECTED_REQUEST)
+            .then(|| self.message.strip_prefix(ELSEWHERE).unwrap_or_default())
+    }
+
+    /// From what [`Self::json`] gave elsewhere.
+    pub fn told(status: u16, body: &Value) -> Self {
+        let status = StatusCode::from_u16(status).unwrap_or(StatusCode::BAD_GATEWAY);
+        Self::new(status, body["message"].as_str().unwrap_or_default())
     }
 
     pub fn no_space(message: impl Into<String>) -> Self {

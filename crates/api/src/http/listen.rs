@@ -15,10 +15,10 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Notify;
 use tokio_rustls::TlsAcceptor;
 
-use super::{Request, route};
-use crate::server::Server;
+use super::{Request, Response};
+use crate::cluster::trust::Role;
+use crate::observe::Gauges;
 
-const MOST_CONNECTIONS: u64 = 4096;
 const MOST_STREAMS_EACH: u32 = 512;
 pub(super) const LARGEST_HEAD: usize = 64 * 1024;
 /// For the handshake and the head of the first request.
@@ -27,10 +27,21 @@ const FIRST_PATIENCE: Duration = Duration::from_secs(20);
 const PATIENCE: Duration = Duration::from_secs(120);
 const TLS_HANDSHAKE: u8 = 0x16;
 const FULL: &str = "HTTP/1.1 503 Service Unavailable\r\nretry-after: 1\r\nconnection: close\r\ncontent-type: application/json\r\n\r\n\
-    {\"code\":503,\"message\":\"the server has 4096 connections open\"}";
+    {\"code\":503,\"message\":\"the server has all the connections that it can\"}";
 
-pub async fn listen(server: Arc<Server>, listener: std::net::TcpListener, tls: TlsAcceptor) -> Result<()> {
-    let _ = rustix::net::listen(&listener, MOST_CONNECTIONS as i32);
+/// What answers the requests that come to one port.
+pub trait Front: Send + Sync + 'static {
+    const MOST_CONNECTIONS: u64;
+    /// Whose certificate makes a request one from a peer.
+    const PEER: Role;
+
+    fn gauges(&self) -> &Gauges;
+    fn tls(&self) -> Option<TlsAcceptor>;
+    fn answer(self: Arc<Self>, request: Request) -> impl Future<Output = Response> + Send;
+}
+
+pub async fn listen<F: Front>(server: Arc<F>, listener: std::net::TcpListener) -> Result<()> {
+    let _ = rustix::net::listen(&listener, F::MOST_CONNECTIONS as i32);
     let listener =
         listener.set_nonblocking(true).and_then(|()| TcpListener::from_std(listener)).cannot("listen")?;
     loop {
@@ -39,15 +50,15 @@ pub async fn listen(server: Arc<Server>, listener: std::net::TcpListener, tls: T
             tokio::time::sleep(Duration::from_millis(50)).await;
             continue;
         };
-        if server.gauges.connections.load(Ordering::Relaxed) >= MOST_CONNECTIONS {
-            server.gauges.refused_connections.fetch_add(1, Ordering::Relaxed);
+        if server.gauges().connections.load(Ordering::Relaxed) >= F::MOST_CONNECTIONS {
+            server.gauges().refused_connections.fetch_add(1, Ordering::Relaxed);
             // A request that was left unread would make the close a reset.
             let _ = rustix::io::read(&stream, &mut [0; 4096]);
             let _ = rustix::net::send(&stream, FULL.as_bytes(), rustix::net::SendFlags::NOSIGNAL);
             continue;
         }
-        server.gauges.connections.fetch_add(1, Ordering::Relaxed);
-        let (server, tls) = (server.clone(), tls.clone());
+        server.gauges().connections.fetch_add(1, Ordering::Relaxed);
+        let server = server.clone();
         tokio::spawn(async move {
             let first_request = Arc::new(Notify::new());
             let is_silent = async {
@@ -56,18 +67,17 @@ pub async fn listen(server: Arc<Server>, listener: std::net::TcpListener, tls: T
                 }
             };
             tokio::select! {
-                _ = attend(&server, stream, tls, &first_request) => {}
+                _ = attend(&server, stream, &first_request) => {}
                 () = is_silent => {}
             }
-            server.gauges.connections.fetch_sub(1, Ordering::Relaxed);
+            server.gauges().connections.fetch_sub(1, Ordering::Relaxed);
         });
     }
 }
 
-async fn attend(
-    server: &Arc<Server>,
+async fn attend<F: Front>(
+    server: &Arc<F>,
     stream: TcpStream,
-    tls: TlsAcceptor,
     first_request: &Arc<Notify>,
 ) -> std::io::Result<()> {
     stream.set_nodelay(true)?;
@@ -78,9 +88,11 @@ async fn attend(
     let mut first = [0];
     stream.peek(&mut first).await?;
     if first == [TLS_HANDSHAKE] {
-        converse(server, Box::pin(tls.accept(stream)).await?, true, first_request).await;
+        let stream = Box::pin(server.tls().ok_or(std::io::ErrorKind::Unsupported)?.accept(stream)).await?;
+        let is_from_peer = F::PEER.is_named_by(stream.get_ref().1.peer_certificates());
+        converse(server, stream, (true, is_from_peer), first_request).await;
     } else {
-        converse(server, stream, false, first_request).await;
+        converse(server, stream, (false, false), first_request).await;
     }
     Ok(())
 }
@@ -90,24 +102,17 @@ pub trait Wire: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Wire for T {}
 
 async fn converse(
-    server: &Arc<Server>,
+    server: &Arc<impl Front>,
     stream: impl Wire + 'static,
-    is_encrypted: bool,
+    (is_encrypted, is_from_peer): (bool, bool),
     first_request: &Arc<Notify>,
 ) {
     let (server, first_request) = (server.clone(), first_request.clone());
     let service = service_fn(move |request: hyper::Request<hyper::body::Incoming>| {
         first_request.notify_one();
         let (server, (head, body)) = (server.clone(), request.into_parts());
-        Box::pin(async move {
-            Ok::<_, Infallible>(
-                route::answer(
-                    server,
-                    Request { head, body: Some(body), is_encrypted, key: None, memory: None },
-                )
-                .await,
-            )
-        })
+        let request = Request { head, body: Some(body), is_encrypted, is_from_peer, key: None, memory: None };
+        Box::pin(async move { Ok::<_, Infallible>(server.answer(request).await) })
     });
     let mut builder = Builder::new(TokioExecutor::new());
     builder.http1().timer(TokioTimer::new()).header_read_timeout(PATIENCE).max_buf_size(LARGEST_HEAD);

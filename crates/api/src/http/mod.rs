@@ -9,6 +9,7 @@ mod route;
 pub mod tls;
 
 pub use failure::{Failure, Outcome};
-pub use listen::{Wire, listen};
-pub use reply::{Reply, Response, download, respond, stream, whole};
-pub use request::{Query, Request, STALL, parse_json};
+pub use listen::{Front, Wire, listen};
+pub use reply::{Body, Reply, Response, download, respond, stream, whole};
+pub use request::{Query, Request, STALL, end_hop, parse_json};
+pub use route::{Entry, check_head, target};

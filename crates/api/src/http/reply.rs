@@ -18,8 +18,6 @@ use super::{Failure, Outcome, Query, STALL};
 pub type Body = UnsyncBoxBody<Bytes, io::Error>;
 pub type Response = hyper::Response<Body>;
 
-const LARGEST_PAGE: usize = 1000;
-
 pub fn whole(bytes: impl Into<Bytes>) -> Body {
     Full::new(bytes.into()).map_err(io::Error::other).boxed_unsync()
 }
@@ -96,7 +94,7 @@ impl Reply {
             .transpose()?;
         items.retain(|(time, id, _)| after.as_ref().is_none_or(|after| place(*time, id) > *after));
         items.sort_by_cached_key(|(time, id, _)| place(*time, id));
-        let (limit, mut describe) = (query.limit(100, LARGEST_PAGE)?, describe);
+        let (limit, mut describe) = (query.page_size()?, describe);
         let mut found = items
             .into_iter()
             .filter_map(|(time, id, item)| Some((format!("{}.{id}", time.0), describe(item)?)));
@@ -111,7 +109,7 @@ impl From<Failure> for Reply {
         let header = match failure.status {
             StatusCode::TOO_MANY_REQUESTS => Some(("should-retry", "false".to_owned())),
             StatusCode::SERVICE_UNAVAILABLE => Some(("retry-after", "1".to_owned())),
-            _ => None,
+            _ => failure.other_node().map(|tag| (crate::cluster::wire::ELSEWHERE, tag.to_owned())),
         };
         Self { header, ..Self::new(failure.status, &failure.json()) }
     }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use http_body_util::BodyExt;
 use hyper::StatusCode;
 use hyper::body::{Body, Bytes, Incoming};
+use hyper::header::{CONNECTION, HeaderMap};
 use hyper::http::request::Parts;
 use percent_encoding::percent_decode_str;
 use serde::de::DeserializeOwned;
@@ -16,12 +17,16 @@ use crate::server::Server;
 
 /// How long a client may send nothing of a body, or take nothing of a stream.
 pub const STALL: Duration = Duration::from_secs(60);
+const OF_ONE_HOP: [&str; 6] =
+    ["connection", "keep-alive", "proxy-connection", "te", "transfer-encoding", "upgrade"];
 
 pub struct Request {
     pub head: Parts,
     /// Until it has been passed on.
     pub body: Option<Incoming>,
     pub is_encrypted: bool,
+    /// A router at a node, or a node at a router.
+    pub is_from_peer: bool,
     /// For the log, once it is known.
     pub key: Option<String>,
     /// What is held of its body.
@@ -45,6 +50,18 @@ impl Request {
 
     pub fn bearer(&self) -> Option<&str> {
         self.header("authorization")?.strip_prefix("Bearer ")
+    }
+
+    /// That of a key.
+    pub fn token(&self) -> &str {
+        self.header("x-api-key").or(self.bearer()).unwrap_or_default()
+    }
+
+    /// What all retries of one call of this key's have in common.
+    pub fn attempt(&self, key: &str) -> Option<String> {
+        let given = self.header("idempotency-key").filter(|_| self.head.method == hyper::Method::POST)?;
+        let path = self.head.uri.path_and_query()?;
+        Some(gabion_base::digest(format!("{key} {path} {given}").as_bytes()))
     }
 
     /// With its port.
@@ -122,6 +139,13 @@ impl Request {
     }
 }
 
+pub fn end_hop(headers: &mut HeaderMap) {
+    let listed =
+        headers.get_all(CONNECTION).iter().flat_map(|value| value.to_str().unwrap_or_default().split(','));
+    let listed: Vec<String> = listed.map(|name| name.trim().to_ascii_lowercase()).collect();
+    listed.iter().map(String::as_str).chain(OF_ONE_HOP).for_each(|name| drop(headers.remove(name)));
+}
+
 /// No body is an empty object.
 pub fn parse_json<T: DeserializeOwned>(body: &[u8]) -> Outcome<T> {
     serde_json::from_slice(if body.trim_ascii().is_empty() { b"{}" } else { body }).map_err(|error| {
@@ -142,8 +166,12 @@ pub fn parse_json<T: DeserializeOwned>(body: &[u8]) -> Outcome<T> {
 pub struct Query(Vec<(String, String)>);
 
 impl Query {
+    pub fn any(text: &str) -> Self {
+        Self(form_urlencoded::parse(text.as_bytes()).into_owned().collect())
+    }
+
     pub fn parse(text: &str, known: &[&str]) -> Outcome<Self> {
-        let pairs: Vec<(String, String)> = form_urlencoded::parse(text.as_bytes()).into_owned().collect();
+        let Self(pairs) = Self::any(text);
         match pairs.iter().find(|(name, _)| !known.contains(&name.as_str())) {
             Some((name, _)) => {
                 Err(Failure::invalid(format!("Gabion does not support the parameter `{name}` here")))
@@ -183,6 +211,10 @@ impl Query {
                 .ok_or_else(|| Failure::invalid(format!("{name} is not an RFC 3339 time")))
         };
         self.get(name).map(parse).transpose()
+    }
+
+    pub fn page_size(&self) -> Outcome<usize> {
+        self.limit(100, 1000)
     }
 
     pub fn limit(&self, usual: usize, most: usize) -> Outcome<usize> {

@@ -6,55 +6,99 @@ use std::time::Instant;
 use gabion_policy::split_port;
 use hyper::{Method, StatusCode};
 use serde_json::json;
+use tokio_rustls::TlsAcceptor;
 
-use super::{Failure, Outcome, Reply, Request, Response};
+use super::{Failure, Front, Outcome, Reply, Request, Response};
+use crate::cluster::trust::Role;
+use crate::cluster::{self, Admitted, wire};
+use crate::observe::{self, Gauges};
 use crate::server::Server;
-use crate::{control, envd, interpreter, observe, ports, templates, volumes};
+use crate::{control, envd, interpreter, ports, templates, volumes};
 
-pub(super) async fn answer(server: Arc<Server>, mut request: Request) -> Response {
-    let (began, method) = (Instant::now(), request.head.method.clone());
-    let target = target(&server, &request);
-    // The query may hold a signature, and the paths of a sandbox's own server anything.
-    let (part, path) = match (&target, request.head.uri.path()) {
-        (Ok(Some((_, envd::PORT))), path) | (Ok(None), path @ "/files") => ("envd", Some(path)),
-        (Ok(Some((_, interpreter::PORT))), path) => ("interpreter", Some(path)),
-        (Ok(Some(_)), _) => ("port", None),
-        (_, path) => ("control", Some(path)),
-    };
-    let path = path.map(|path| path[..path.floor_char_boundary(200)].to_owned());
-    let sandbox = target.clone().ok().flatten().map(|(id, _)| id);
-    let (response, error) = match dispatch(&server, &mut request, target).await {
-        Ok(response) => (response, None),
-        Err(failure) => {
-            request.drain().await;
-            (Reply::from(failure.clone()).into(), Some(failure))
-        }
-    };
-    let (status, took): (StatusCode, _) = (response.status(), began.elapsed());
-    server.gauges.count(part, status.as_u16(), took);
-    let is_ours = error.as_ref().is_some_and(|failure| failure.status == StatusCode::INTERNAL_SERVER_ERROR);
-    let fields = json!({
-        "part": part,
-        "method": method.as_str(),
-        "path": path,
-        "status": status.as_u16(),
-        "ms": took.as_micros() as f64 / 1000.0,
-        "key": request.key,
-        "sandbox": sandbox,
-        "message": error.map(|failure| failure.message),
-    });
-    if is_ours {
-        observe::warn("request", fields)
-    } else {
-        observe::info("request", fields)
+/// A sandbox and its port.
+type Target = Option<(String, u16)>;
+
+impl Front for Server {
+    const MOST_CONNECTIONS: u64 = 4096;
+    const PEER: Role = Role::Router;
+
+    fn gauges(&self) -> &Gauges {
+        &self.gauges
     }
-    response
+
+    fn tls(&self) -> Option<TlsAcceptor> {
+        Some(self.tls.clone())
+    }
+
+    async fn answer(self: Arc<Self>, mut request: Request) -> Response {
+        let target = target(&self.domain, &request);
+        let entry = Entry::of(&request, &target);
+        // Each router makes a call every second.
+        let is_routine =
+            self.node.is_some() && (!request.is_from_peer || request.header(wire::CALL).is_some());
+        match dispatch(&self, &mut request, target).await {
+            Ok(response) if is_routine => response,
+            outcome => entry.close(&self.gauges, &mut request, outcome).await,
+        }
+    }
+}
+
+/// A request's line in the log.
+pub struct Entry {
+    began: Instant,
+    part: &'static str,
+    path: Option<String>,
+    sandbox: Option<String>,
+}
+
+impl Entry {
+    pub fn of(request: &Request, target: &Outcome<Target>) -> Self {
+        // The query may hold a signature, and the paths of a sandbox's own server anything.
+        let (part, path) = match (target, request.head.uri.path()) {
+            (Ok(Some((_, envd::PORT))), path) | (Ok(None), path @ "/files") => ("envd", Some(path)),
+            (Ok(Some((_, interpreter::PORT))), path) => ("interpreter", Some(path)),
+            (Ok(Some(_)), _) => ("port", None),
+            (_, path) => ("control", Some(path)),
+        };
+        let path = path.map(|path| path[..path.floor_char_boundary(200)].to_owned());
+        Self { began: Instant::now(), part, path, sandbox: target.clone().ok().flatten().map(|(id, _)| id) }
+    }
+
+    pub async fn close(self, gauges: &Gauges, request: &mut Request, outcome: Outcome<Response>) -> Response {
+        let (response, error) = match outcome {
+            Ok(response) => (response, None),
+            Err(failure) => {
+                request.drain().await;
+                (Reply::from(failure.clone()).into(), Some(failure))
+            }
+        };
+        let (status, took): (StatusCode, _) = (response.status(), self.began.elapsed());
+        gauges.count(self.part, status.as_u16(), took);
+        let is_ours =
+            error.as_ref().is_some_and(|failure| failure.status == StatusCode::INTERNAL_SERVER_ERROR);
+        let fields = json!({
+            "part": self.part,
+            "method": request.head.method.as_str(),
+            "path": self.path,
+            "status": status.as_u16(),
+            "ms": took.as_micros() as f64 / 1000.0,
+            "key": request.key,
+            "sandbox": self.sandbox,
+            "message": error.map(|failure| failure.message),
+        });
+        if is_ours {
+            observe::warn("request", fields)
+        } else {
+            observe::info("request", fields)
+        }
+        response
+    }
 }
 
 /// The sandbox and the port that the host's name, or else the headers, name.
-fn target(server: &Server, request: &Request) -> Outcome<Option<(String, u16)>> {
+pub fn target(own_domain: &str, request: &Request) -> Outcome<Target> {
     let host = split_port(request.host()).0.trim_end_matches('.').to_ascii_lowercase();
-    let by_name = host.split_once('.').filter(|(_, domain)| *domain == split_port(&server.domain).0);
+    let by_name = host.split_once('.').filter(|(_, domain)| *domain == split_port(own_domain).0);
     let by_name = by_name.and_then(|(label, _)| label.split_once('-')).map(|(port, id)| (id, Some(port)));
     let Some((id, port)) =
         by_name.or_else(|| Some((request.header("e2b-sandbox-id")?, request.header("e2b-sandbox-port"))))
@@ -67,11 +111,7 @@ fn target(server: &Server, request: &Request) -> Outcome<Option<(String, u16)>> 
         .ok_or_else(|| Failure::invalid("the sandbox's port is not a number from 1 to 65535"))
 }
 
-async fn dispatch(
-    server: &Arc<Server>,
-    request: &mut Request,
-    target: Outcome<Option<(String, u16)>>,
-) -> Outcome<Response> {
+pub fn check_head(request: &Request, target: Outcome<Target>) -> Outcome<Target> {
     let head: usize =
         request.head.headers.iter().map(|(name, value)| name.as_str().len() + value.len()).sum();
     // The parser's own limit is a rough one.
@@ -84,6 +124,18 @@ async fn dispatch(
     if request.head.headers.contains_key("origin") && !is_for_browsers {
         return Err(Failure::forbidden("a web page cannot call this API"));
     }
+    Ok(target)
+}
+
+async fn dispatch(server: &Arc<Server>, request: &mut Request, target: Outcome<Target>) -> Outcome<Response> {
+    let target = check_head(request, target)?;
+    let _pass = match &server.node {
+        Some(node) => match cluster::admit(server, node, request).await? {
+            Admitted::Answered(response) => return Ok(response),
+            Admitted::Passed(pass) => pass,
+        },
+        None => None,
+    };
     let segments = request.segments();
     let segments: Vec<&str> = segments.iter().map(String::as_str).collect();
     match (target, &request.head.method, &segments[..]) {

@@ -69,7 +69,7 @@ fn issue(authority: &Authority, domain: &str) -> std::result::Result<Credentials
     Ok((vec![parameters.signed_by(&key, &issuer)?.into()], PrivateKeyDer::Pkcs8(key.serialize_der().into())))
 }
 
-fn read((certificate, key): &(PathBuf, PathBuf)) -> Result<Credentials> {
+pub fn read((certificate, key): &(PathBuf, PathBuf)) -> Result<Credentials> {
     let chain = CertificateDer::pem_file_iter(certificate)
         .and_then(Iterator::collect)
         .cannot_on("read", certificate)?;
@@ -83,7 +83,7 @@ pub fn acceptor(
     files: Option<&(PathBuf, PathBuf)>,
 ) -> Result<(TlsAcceptor, Option<String>)> {
     let advise = |error: Error| error.fix("give --tls-cert a chain in PEM, and --tls-key its key");
-    let ((chain, key), authority) = match files {
+    let (credentials, authority) = match files {
         Some(files) => (read(files).map_err(advise)?, None),
         None => {
             let (shelf, id) = (Shelf::at(store.serve_path().join("authorities")), digest(domain.as_bytes()));
@@ -96,25 +96,26 @@ pub fn acceptor(
             (issue(&authority, domain).cannot("make the server's certificate")?, Some(authority.certificate))
         }
     };
+    acceptor_of(credentials, domain).map(|acceptor| (acceptor, authority)).map_err(advise)
+}
+
+pub fn acceptor_of((chain, key): Credentials, domain: &str) -> Result<TlsAcceptor> {
     let covers = |name: String| {
         let parsed = ParsedCertificate::try_from(chain.first()?).ok()?;
         Some(rustls::client::verify_server_name(&parsed, &name.try_into().ok()?).is_ok())
     };
     if covers(format!("api.{domain}")) == Some(false) {
         let message =
-            format!("--tls-cert is not for *.{domain}, so clients will refuse it; give its --domain");
+            format!("the certificate is not for *.{domain}, so clients will refuse it; give its --domain");
         crate::observe::warn("certificate", serde_json::json!({ "message": message }));
     }
     let builder = ServerConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()
         .cannot("set TLS up")?;
-    let mut config = builder
-        .with_no_client_auth()
-        .with_single_cert(chain, key)
-        .cannot("use the certificate")
-        .map_err(advise)?;
+    let mut config =
+        builder.with_no_client_auth().with_single_cert(chain, key).cannot("use the certificate")?;
     config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
     // A ticket that arrives while another thread writes can hang Python's threaded `websockets` client.
     config.send_tls13_tickets = 0;
-    Ok((Arc::new(config).into(), authority))
+    Ok(Arc::new(config).into())
 }

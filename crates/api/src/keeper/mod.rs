@@ -10,10 +10,12 @@ use std::time::Duration;
 
 use gabion_base::channel::Channel;
 use gabion_base::{Context, Error, Result};
+use gabion_engine::images::Library;
+use gabion_engine::images::parcels::Cargo;
 use gabion_engine::link::Link;
 use gabion_engine::sandboxes::{self, Stored};
 use gabion_engine::served::{self, Order, Silence};
-use gabion_engine::{MAX_FRAME, prune};
+use gabion_engine::{Config, MAX_FRAME, prune};
 use gabion_image::Images;
 use gabion_jail::sys;
 use gabion_policy::NetworkRule;
@@ -45,6 +47,9 @@ pub enum Errand {
     Fork(String, Vec<Order>),
     Build(Recipe),
     Release(Vec<Source>),
+    /// With its name in a registry, and the server's flags.
+    Send(Cargo, String, Vec<(String, String)>),
+    Receive(Cargo, String, Vec<(String, String)>),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -138,6 +143,10 @@ fn work(store: &Store, mut channel: Channel) -> i32 {
 
 fn obey(store: &Store, errand: Errand, server: &Mutex<Channel>) -> Result<Word> {
     let open = |name: &str| Stored::open(store, name);
+    let library = |flags: &[(String, String)]| {
+        let config = Config::load(store, &served::selection(store, flags, Service::default())?)?;
+        Library::open(store, &config.settings, &Silence)
+    };
     // Sandboxes keep the caller's limit, and walks of layers need more.
     if !matches!(errand, Errand::Create(..)) {
         gabion_engine::allow_many_descriptors();
@@ -165,6 +174,8 @@ fn obey(store: &Store, errand: Errand, server: &Mutex<Channel>) -> Result<Word> 
             build(store, &recipe, &build::Reporter::new(server))?;
         }
         Errand::Release(sources) => release(store, &sources),
+        Errand::Send(cargo, to, flags) => library(&flags)?.send(&cargo, &Reference::parse(&to)?)?,
+        Errand::Receive(cargo, from, flags) => library(&flags)?.receive(cargo, &Reference::parse(&from)?)?,
     }
     Ok(Word::Done)
 }

@@ -15,7 +15,6 @@ use gabion_store::{AtDeadline, Place, Service};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::index::marker;
 use super::network::Network;
 use super::{Entry, Notes, Served, Start};
 use crate::ceiling::{Size, flag};
@@ -117,7 +116,7 @@ fn find_volumes(call: &Call, mounts: &[VolumeMount]) -> Outcome<Vec<(String, Pla
 }
 
 /// With the server's ceiling as it is now. `earlier` are the flags of the sandbox that it comes from, whose denials stay.
-pub(super) fn order(
+pub fn order(
     server: &Server,
     id: &str,
     service: &Service,
@@ -138,7 +137,8 @@ pub(super) fn order(
         own.into_iter().chain(notes.variables.iter().map(|(name, value)| (name.as_str(), value.as_str())));
     flags.extend(variables.map(|(name, value)| flag(Flag::Env, format!("{name}={value}"))));
     let notes = serde_json::to_string(notes).cannot("describe the sandbox")?;
-    Ok(Order { name: id.to_owned(), flags, service: Service { notes, ..service.clone() } })
+    let has_soft_limits = service.has_soft_limits || server.options.has_soft_limits;
+    Ok(Order { name: id.to_owned(), flags, service: Service { notes, has_soft_limits, ..service.clone() } })
 }
 
 fn errand(server: &Server, mut order: Order, source: &Source) -> Errand {
@@ -159,13 +159,13 @@ async fn welcome(call: &Call, entry: &Arc<Entry>, started: Result<(), Error>) ->
     let server = &call.server;
     let ready = async {
         started?;
-        let path = marker(&server.store, &entry.owner, &entry.id);
-        let mark = || std::fs::File::create(&path).cannot_on("write", &path);
-        mark().or_else(|_| shelf::make_directory(path.parent().unwrap_or(&path)).and_then(|()| mark()))?;
+        entry.mark(&server.store)?;
         let served = Served::read(&server.store, entry)
             .ok_or_else(|| Failure::invalid("the sandbox's timeout ran out as it started"))?;
         entry.set_deadline(served.service.deadline);
-        super::start::start(&served).await.map(|()| served.credentials(server, &call.key))
+        super::start::start(&served).await?;
+        entry.note_start(&served.service);
+        Outcome::Ok(served.credentials(server, &call.key))
     };
     let ready = ready.await;
     if ready.is_ok() {
@@ -195,7 +195,8 @@ pub async fn create(call: &Call, usual_timeout: u64) -> Outcome<Reply> {
     if new.iam.is_some_and(|iam| iam["tokens"].as_object().is_some_and(|tokens| !tokens.is_empty())) {
         return Err(Failure::unsupported("`iam`, E2B's workload identity"));
     }
-    let (template, build) = templates::find_ready(call, &new.template)?;
+    server.node.iter().try_for_each(|node| node.check_open())?;
+    let (template, build) = templates::find_here(call, &new.template).await?;
     let (source, size) = (build.source()?, Size { cpu_count: new.cpu_count, memory_mb: new.memory_mb });
     server.ceiling.check_size(size).and_then(|()| size.check_within(build.largest))?;
     let life = server.ceiling.life(new.timeout, usual_timeout)?;
@@ -232,7 +233,8 @@ pub async fn create(call: &Call, usual_timeout: u64) -> Outcome<Reply> {
         ..Service::default()
     };
     notes.network.check_ports(server).and_then(|()| super::network::apply(call, &notes, &mut service))?;
-    let (_turn, entry) = server.index.reserve(server, &call.key, call.attempt.clone())?;
+    let (_turn, entry) = server.index.reserve(call, call.attempt.clone())?;
+    notes.created = Some(entry.created);
     let order = order(server, &entry.id, &service, &mut notes, &[])?;
     let started = server.keeper.run(errand(server, order, source)).await.map(drop);
     let credentials = welcome(call, &entry, started).await?;
@@ -258,14 +260,14 @@ pub async fn fork(call: &Call, id: &str) -> Outcome<Reply> {
         ..source.service.clone()
     };
     let mut notes = Notes { attempt: None, timeout: life.as_secs(), ..source.notes.clone() };
-    let places: Vec<_> = (0..count).map(|_| server.index.reserve(server, &call.key, None)).collect();
+    let places: Vec<_> = (0..count).map(|_| server.index.reserve(call, None)).collect();
     if let Some(Err(failure)) = places.first() {
         return Err(failure.clone());
     }
-    let orders = places
-        .iter()
-        .flatten()
-        .map(|(_, entry)| order(server, &entry.id, &service, &mut notes, source.flags()));
+    let orders = places.iter().flatten().map(|(_, entry)| {
+        notes.created = Some(entry.created);
+        order(server, &entry.id, &service, &mut notes, source.flags())
+    });
     let mut failures =
         match server.keeper.run(Errand::Fork(id.to_owned(), orders.collect::<Outcome<_>>()?)).await {
             Ok(Word::Forked(failures)) => failures.into_iter(),

@@ -1,17 +1,18 @@
 //! Which sandboxes there are, and whose. It is rebuilt from the records at each start.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
 use std::sync::{Arc, Mutex};
 
 use gabion_base::{Context, Time};
 use gabion_engine::sandboxes::{State, Stored};
-use gabion_store::Store;
+use gabion_store::{Service, Store};
 use tokio::sync::Semaphore;
 
 use super::metrics::History;
 use super::{Notes, Served, Turn};
+use crate::control::Call;
 use crate::envd::Feeds;
 use crate::http::{Failure, Outcome};
 use crate::keys::Key;
@@ -33,6 +34,8 @@ pub struct Entry {
     deadline: AtomicI64,
     used: AtomicI64,
     has_advised: AtomicBool,
+    is_starting: AtomicBool,
+    has_volumes: AtomicBool,
 }
 
 impl Entry {
@@ -49,7 +52,28 @@ impl Entry {
             deadline: AtomicI64::default(),
             used: AtomicI64::default(),
             has_advised: AtomicBool::default(),
+            is_starting: AtomicBool::new(true),
+            has_volumes: AtomicBool::default(),
         })
+    }
+
+    pub fn mark(&self, store: &Store) -> gabion_base::Result<()> {
+        let path = marker(store, &self.owner, &self.id);
+        let mark = || std::fs::File::create(&path).map(drop).cannot_on("write", &path);
+        mark().or_else(|_| shelf::make_directory(path.parent().unwrap_or(&path)).and_then(|()| mark()))
+    }
+
+    pub fn note_start(&self, service: &Service) {
+        self.has_volumes.store(!service.volumes.is_empty(), Ordering::Relaxed);
+        self.is_starting.store(false, Ordering::Relaxed);
+    }
+
+    pub fn is_starting(&self) -> bool {
+        self.is_starting.load(Ordering::Relaxed)
+    }
+
+    pub fn has_volumes(&self) -> bool {
+        self.has_volumes.load(Ordering::Relaxed)
     }
 
     pub fn deadline(&self) -> Time {
@@ -90,10 +114,10 @@ impl Index {
             let stored = Stored::find(store, &name)?;
             let service = stored.service()?;
             let notes: Notes = serde_json::from_str(&service.notes).ok()?;
-            Some((
-                name.clone(),
-                Entry::new(name, service.owner.clone()?, stored.record.created, notes.attempt),
-            ))
+            let created = notes.created.unwrap_or(stored.record.created);
+            let entry = Entry::new(name.clone(), service.owner.clone()?, created, notes.attempt);
+            entry.note_start(service);
+            Some((name, entry))
         };
         Self(Mutex::new(store.sandbox_names().into_iter().filter_map(entry).collect()))
     }
@@ -135,19 +159,40 @@ impl Index {
         [running, states.len() - running]
     }
 
+    /// By key, without those that are still starting.
+    pub fn counts(&self) -> BTreeMap<String, usize> {
+        let (all, mut counts) = (lock(&self.0), BTreeMap::<&String, usize>::new());
+        all.values()
+            .filter(|entry| !entry.is_starting())
+            .for_each(|entry| *counts.entry(&entry.owner).or_default() += 1);
+        counts.into_iter().map(|(key, count)| (key.clone(), count)).collect()
+    }
+
     /// Takes a place within the quotas, for a sandbox that is yet to start.
-    pub fn reserve(
+    pub fn reserve(&self, call: &Call, attempt: Option<String>) -> Outcome<(Turn, Arc<Entry>)> {
+        let id = format!("s{}{}", call.server.node.as_ref().map_or("", |node| &node.tag), shelf::random(12)?);
+        self.take_in(&call.server, Entry::new(id, call.key.name.clone(), Time::now(), attempt), Some(call))
+    }
+
+    /// Without a call it comes from another node, and has been counted against its key's quota.
+    pub fn take_in(
         &self,
         server: &Server,
-        key: &Key,
-        attempt: Option<String>,
+        entry: Arc<Entry>,
+        call: Option<&Call>,
     ) -> Outcome<(Turn, Arc<Entry>)> {
-        let entry = Entry::new(format!("s{}", shelf::random(12)?), key.name.clone(), Time::now(), attempt);
         let turn = entry.turn.clone().try_lock_owned().cannot("lock a new sandbox")?;
         let insert = || {
             let (mut all, most) = (lock(&self.0), server.options.most_sandboxes);
-            if all.values().filter(|known| known.owner == key.name).count() >= key.quotas.sandboxes {
+            server.node.iter().try_for_each(|node| node.check_open())?;
+            if let Some(Call { key, others, .. }) = call
+                && all.values().filter(|known| known.owner == key.name).count() + others
+                    >= key.quotas.sandboxes
+            {
                 return Err(Failure::over_quota("sandboxes", key.quotas.sandboxes, &key.name));
+            }
+            if all.len() >= most && server.node.is_some() {
+                return Err(Failure::not_here(format!("the node holds its {most} sandboxes")));
             }
             if all.len() >= most {
                 return Err(Failure::too_many(format!(

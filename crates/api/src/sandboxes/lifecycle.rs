@@ -23,7 +23,7 @@ use crate::templates::{self, Source};
 const USUAL_TIMEOUT: u64 = 300;
 const PAUSE_PATIENCE: Duration = Duration::from_secs(15);
 
-pub(super) async fn remove(server: &Server, served: &Served, event: &str) -> Outcome<()> {
+pub async fn remove(server: &Server, served: &Served, event: &str) -> Outcome<()> {
     let removed = server.keeper.run(Errand::Remove(served.id().to_owned())).await;
     // Its deadline may have been quicker.
     if let (Err(error), true) = (removed, served.stored.sandbox.is_in_place()) {
@@ -43,7 +43,7 @@ pub async fn kill(call: &Call, id: &str) -> Outcome<Reply> {
 pub async fn roll_back(call: &Call, id: &str, snapshot: &str) -> Outcome<()> {
     let (_turn, served) = Served::for_change(call, id).await?;
     served.must_run()?;
-    let Source::Snapshot(name) = templates::find_ready(call, snapshot)?.1.source()?.clone() else {
+    let Source::Snapshot(name) = templates::find_here(call, snapshot).await?.1.source()?.clone() else {
         return Err(Failure::invalid(format!("{snapshot} is a template that was built, and no snapshot")));
     };
     call.server.keeper.run(Errand::Rollback(id.to_owned(), name)).await?;
@@ -120,8 +120,7 @@ pub async fn pause(call: &Call, id: &str) -> Outcome<Reply> {
 }
 
 /// The caller has the turn.
-async fn resume(server: &Server, mut served: Served, life: Duration, reboots: bool) -> Outcome<Served> {
-    let deadline = Time::now().plus(life);
+pub async fn resume(server: &Server, mut served: Served, deadline: Time, reboots: bool) -> Outcome<Served> {
     (served.service.deadline, served.service.at_deadline) = (deadline, served.notes.on_timeout);
     if served.state == State::Paused && !reboots {
         served.ask(&Ask::Revive(Box::new(served.service_with_notes()?)), Failure::from).await?;
@@ -143,7 +142,11 @@ async fn resume(server: &Server, mut served: Served, life: Duration, reboots: bo
 pub(super) async fn wake(server: &Server, entry: &Arc<Entry>) -> Outcome<Served> {
     let (_turn, served) = Served::in_turn(server, entry).await.ok_or_else(Failure::gone)?;
     let life = server.ceiling.life(None, served.notes.timeout.max(USUAL_TIMEOUT))?;
-    if served.state == State::Running { Ok(served) } else { resume(server, served, life, false).await }
+    if served.state == State::Running {
+        Ok(served)
+    } else {
+        resume(server, served, Time::now().plus(life), false).await
+    }
 }
 
 /// The oldest route `must_be_paused`.
@@ -176,7 +179,7 @@ pub async fn connect(call: &Call, id: &str, must_be_paused: bool) -> Outcome<Rep
         served.notes.on_timeout = if pauses { AtDeadline::Pause } else { AtDeadline::Remove };
     }
     if served.state != State::Running {
-        return resume(server, served, life, reboots)
+        return resume(server, served, Time::now().plus(life), reboots)
             .await
             .map(|served| Reply::created(served.credentials(server, &call.key)));
     }

@@ -22,7 +22,7 @@ impl Served {
             "alias": notes.alias.as_ref().unwrap_or(&notes.template),
             "sandboxID": self.id(),
             "clientID": "gabion",
-            "startedAt": self.stored.record.created,
+            "startedAt": self.entry.created,
             "endAt": self.service.deadline,
             "cpuCount": notes.granted.0,
             "memoryMB": notes.granted.1,
@@ -77,7 +77,7 @@ pub fn list(call: &Call) -> Outcome<Reply> {
     let template = query.get("template").map(|name| templates::split(name).0);
     let is_wanted = |served: &Served| {
         (states.is_empty() || states.contains(&served.state_name()))
-            && after.is_none_or(|after| served.stored.record.created >= after)
+            && after.is_none_or(|after| served.entry.created >= after)
             && template.is_none_or(|name| {
                 served.notes.template == name || served.notes.alias.as_deref() == Some(name)
             })

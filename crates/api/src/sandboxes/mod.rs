@@ -26,7 +26,7 @@ use serde_json::{Value, json};
 use tokio::sync::OwnedMutexGuard;
 
 pub use create::try_one;
-pub use index::{Entry, Index};
+pub use index::{Entry, Index, marker};
 pub use start::{Start, run_to_end};
 pub use tend::tend;
 
@@ -63,6 +63,8 @@ pub struct Notes {
     pub start: Option<Start>,
     pub volume_mounts: Vec<create::VolumeMount>,
     pub attempt: Option<String>,
+    /// A move to another node makes a new record.
+    pub created: Option<Time>,
 }
 
 pub struct Served {

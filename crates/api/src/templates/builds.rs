@@ -19,8 +19,8 @@ use tokio::sync::Notify;
 use super::dockerfile::{Dockerfile, Step};
 use super::journal::{self, Journal};
 use super::{
-    BASE, Build, REGISTRY, Source, Status, USUAL_TAG, find, find_own, find_ready, for_new_build, image_of,
-    release, shelf, split, tags, uploads,
+    BASE, Build, REGISTRY, Records, Source, Status, Template, USUAL_TAG, find, find_here, find_own,
+    for_new_build, image_of, release, shelf, split, tags, uploads,
 };
 use crate::ceiling::Size;
 use crate::control::Call;
@@ -79,26 +79,39 @@ impl Builds {
         *spawns = (spawns.0 + 1, Some(Time::now()));
     }
 
+    /// By template.
+    pub fn spawns_of(&self, key: &Key) -> HashMap<String, Spawns> {
+        let all = lock(&self.spawns);
+        all.iter()
+            .filter(|((owner, _), _)| *owner == key.name)
+            .map(|((_, id), spawns)| (id.clone(), *spawns))
+            .collect()
+    }
+
     pub(super) fn spawns(&self, key: &Key, template: &str) -> (u64, Option<Time>) {
         lock(&self.spawns).get(&(key.name.clone(), template.to_owned())).copied().unwrap_or_default()
     }
 }
 
-/// Those that an earlier server left under way.
+impl Build {
+    fn give_up(&mut self) {
+        let reason = "the server was restarted during the build; build it again";
+        (self.status, self.failure) = (Status::Error, Some((reason.to_owned(), None)));
+    }
+}
+
+/// Those that an earlier server left under way. A node finds its own when their status is asked for.
 pub fn give_up_builds(store: &Store) {
     for key in keys::all(store) {
         for mut template in shelf(store, Some(&key.name)).all() {
             let mut left = Vec::new();
             for build in template.builds.iter_mut().filter(|build| build.status == Status::Building) {
-                (build.status, build.failure) = (
-                    Status::Error,
-                    Some(("the server was restarted during the build; build it again".to_owned(), None)),
-                );
+                build.give_up();
                 left.push(Source::Image(image_of(&build.id)));
             }
             if !left.is_empty() {
                 crate::keeper::release(store, &left);
-                let _ = template.save(store, &key);
+                let _ = template.save(&Records { store, library: None, owner: Some(&key.name) }, &key);
             }
         }
     }
@@ -139,7 +152,7 @@ pub fn request(call: &Call) -> Outcome<Reply> {
         template.clone().tag(&build.id, &build.tags)?;
         template.builds.push(build.clone());
         template.build_count += 1;
-        template.save(&call.server.store, &call.key).map(|_| template)
+        template.save(&call.templates(), &call.key).map(|_| template)
     })?;
     let names = template.names();
     let reply = json!({ "templateID": template.id, "buildID": build.id, "public": false, "names": names, "aliases": names, "tags": build.tags });
@@ -169,7 +182,7 @@ fn may_pull(server: &Server, name: &Reference) -> bool {
 }
 
 /// With the build that it is made of, if it is a template's.
-fn foundation(call: &Call, plan: &Plan) -> Outcome<(From, Option<Build>)> {
+async fn foundation(call: &Call, plan: &Plan) -> Outcome<(From, Option<Build>)> {
     let image = plan
         .from_image
         .as_deref()
@@ -192,7 +205,7 @@ fn foundation(call: &Call, plan: &Plan) -> Outcome<(From, Option<Build>)> {
         _ => return Err(Failure::invalid("a build needs either fromImage or fromTemplate")),
     };
     let build = if plan.from_template.is_some() {
-        find_ready(call, template)?.1
+        find_here(call, template).await?.1
     } else {
         super::base_build(&call.server)
     };
@@ -202,14 +215,14 @@ fn foundation(call: &Call, plan: &Plan) -> Outcome<(From, Option<Build>)> {
     }
 }
 
-pub fn start(call: &Call, template: &str, id: &str) -> Outcome<Reply> {
+pub async fn start(call: &Call, template: &str, id: &str) -> Outcome<Reply> {
     let (server, plan): (_, Plan) = (&call.server, call.json()?);
     if plan.from_image_registry.is_some() {
         return Err(Failure::unsupported(
             "`fromImageRegistry`, since pulled images are shared between keys; the operator can pull it",
         ));
     }
-    let ((from, below), name) = (foundation(call, &plan)?, image_of(id));
+    let ((from, below), name) = (foundation(call, &plan).await?, image_of(id));
     let user = match &from {
         From::Template(name) => Some(
             Images::open(&server.store, &Silence, 0)?
@@ -249,9 +262,10 @@ pub fn start(call: &Call, template: &str, id: &str) -> Outcome<Reply> {
             .ok_or_else(|| Failure::conflict("the build has been started already"))?;
         (build.status, build.has_host_tools) =
             (Status::Building, below.as_ref().is_some_and(|below| below.has_host_tools));
+        build.node = server.node.as_ref().map(|node| node.tag.clone());
         build.start = own_start.or(below.and_then(|below| below.start));
         let (build, journal) = (build.clone(), Journal::begin(&server.store, &call.key, id)?);
-        template.save(&server.store, &call.key)?;
+        template.save(&call.templates(), &call.key)?;
         lock(&server.builds.under_way).insert(id.to_owned(), (call.key.name.clone(), cancelled.clone()));
         Outcome::Ok((template.id, build, journal))
     })?;
@@ -312,6 +326,11 @@ impl Job {
                 .await
                 .map_err(|failure| (failure.message, Some("finalize".to_owned())))?;
         }
+        if let Some((node, source)) = self.server.node.as_ref().zip(self.build.source.as_ref()) {
+            self.journal.add("info", "sending it to the cluster's registry");
+            let sent = node.library.publish(&self.server, Some(&self.key.name), &self.template, source).await;
+            sent.map_err(|failure| (failure.message, Some("finalize".to_owned())))?;
+        }
         Ok(())
     }
 
@@ -327,8 +346,8 @@ impl Job {
         };
         failure.iter().for_each(|(message, _)| self.journal.add("error", message));
         let status = if failure.is_some() { Status::Error } else { Status::Ready };
-        let (build, store) =
-            (Build { status, failure, finished: Some(Time::now()), ..self.build }, &self.server.store);
+        let build = Build { status, failure, finished: Some(Time::now()), ..self.build };
+        let records = self.server.templates(Some(&self.key.name));
         observe::info(
             "built",
             json!({ "key": self.key.name, "template": self.template, "build": build.id, "status": status }),
@@ -336,7 +355,7 @@ impl Job {
         let kept = tokio::task::block_in_place(|| {
             let _turn = lock(&self.server.records);
             // The template may have been deleted meanwhile.
-            let mut template = shelf(store, Some(&self.key.name)).get(&self.template).ok()??;
+            let mut template = records.get(&self.template, false).ok()??;
             *template.builds.iter_mut().find(|known| known.id == build.id)? = build.clone();
             if let Some(Err(failure)) =
                 (status == Status::Ready).then(|| template.tag(&build.id, &build.tags))
@@ -344,16 +363,35 @@ impl Job {
                 let failed = template.builds.iter_mut().find(|known| known.id == build.id)?;
                 (failed.status, failed.failure) = (Status::Error, Some((failure.message, None)));
             }
-            template.save(store, &self.key).ok()
+            // One that fails may have been written all the same, so its files stay.
+            Some(template.save(&records, &self.key).unwrap_or_default())
         });
         lock(&self.server.builds.under_way).remove(&build.id);
-        let _ = release(&self.server, kept.unwrap_or_else(|| Vec::from_iter(build.source))).await;
+        let _ = release(&self.server, &self.key, kept.unwrap_or_else(|| Vec::from_iter(build.source))).await;
     }
+}
+
+/// In a cluster, a build that is under way is its own node's to report, or to give up.
+fn as_it_stands(call: &Call, name: &str, id: &str) -> Outcome<Template> {
+    let Some(node) = &call.server.node else { return find(call, name) };
+    call.with_records(|| {
+        let is_under_way = lock(&call.server.builds.under_way).contains_key(id);
+        let mut template = find(call, name)?;
+        match template.builds.iter_mut().find(|build| build.id == id && build.status == Status::Building) {
+            Some(Build { node: Some(other), .. }) if *other != node.tag => {
+                return Err(Failure::elsewhere(other));
+            }
+            Some(build) if !is_under_way => build.give_up(),
+            _ => return Ok(template),
+        }
+        template.save(&call.templates(), &call.key).map(|_| template)
+    })
 }
 
 pub fn status(call: &Call, template: &str, id: &str) -> Outcome<Reply> {
     const LEVELS: [&str; 4] = ["debug", "info", "warn", "error"];
-    let (query, template) = (call.query(&["logsOffset", "limit", "level"])?, find(call, template)?);
+    let (query, template) =
+        (call.query(&["logsOffset", "limit", "level"])?, as_it_stands(call, template, id)?);
     let build =
         template.builds.iter().find(|build| build.id == id).ok_or_else(|| Failure::missing("build", id))?;
     let rank = |level: &str| LEVELS.iter().position(|known| *known == level);

@@ -3,7 +3,7 @@
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::{BASE, Build, Template, find, find_own, journal, release, shelf, split};
+use super::{BASE, Build, Template, find, find_own, journal, release, split};
 use crate::control::Call;
 use crate::envd;
 use crate::http::{Failure, Outcome, Reply};
@@ -59,7 +59,7 @@ pub fn list(call: &Call, is_paged: bool) -> Outcome<Reply> {
     if query.get("teamID").is_some_and(|team| team != call.key.name) {
         return Err(Failure::forbidden("a key sees only its own templates, and its name is its team's id"));
     }
-    let mut all = shelf(&call.server.store, Some(&call.key.name)).all();
+    let mut all = call.templates().all()?;
     all.retain(|template| template.builds.iter().any(|build| build.sandbox.is_none()));
     if !is_paged {
         return Ok(Reply::ok(all.iter().filter_map(|template| describe(call, template)).collect::<Vec<_>>()));
@@ -71,7 +71,7 @@ pub fn list(call: &Call, is_paged: bool) -> Outcome<Reply> {
 pub fn defaults(call: &Call) -> Outcome<Reply> {
     call.query(&[])?;
     let base = Template::of_all_keys(BASE, super::base_build(&call.server));
-    let all = std::iter::once(base).chain(shelf(&call.server.store, None).all());
+    let all = std::iter::once(base).chain(call.server.templates(None).all()?);
     Ok(Reply::ok(all.filter_map(|template| describe(call, &template)).collect::<Vec<_>>()))
 }
 
@@ -125,10 +125,10 @@ pub async fn delete(call: &Call, name: &str) -> Outcome<Reply> {
         if tag.is_some() && template.build(tag).is_none() {
             return Err(Failure::missing("template", name));
         }
-        shelf(store, Some(&call.key.name)).remove(&template.id)?;
+        call.templates().remove(&template.id)?;
         Ok(template)
     })?;
     template.builds.iter().for_each(|build| call.server.builds.cancel(&build.id));
     template.builds.iter().for_each(|build| journal::remove(store, &call.key, &build.id));
-    release(&call.server, template.sources()).await.map(|()| Reply::nothing())
+    release(&call.server, &call.key, template.sources()).await.map(|()| Reply::nothing())
 }

@@ -4,6 +4,7 @@ pub mod builds;
 pub mod catalogue;
 mod dockerfile;
 mod journal;
+mod records;
 pub mod snapshots;
 pub mod tags;
 pub mod uploads;
@@ -16,6 +17,8 @@ use hyper::StatusCode;
 use serde::{Deserialize, Serialize};
 
 pub use builds::{Builds, give_up_builds};
+
+use records::Records;
 
 use crate::ceiling::Size;
 use crate::control::Call;
@@ -71,6 +74,9 @@ pub struct Build {
     /// The sandbox that it is a snapshot of, and that one's variables.
     pub sandbox: Option<String>,
     pub variables: BTreeMap<String, String>,
+    /// In a cluster, the tag of the node that builds it.
+    #[serde(default)]
+    pub node: Option<String>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -82,7 +88,7 @@ pub enum Status {
     Error,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Source {
     Image(String),
@@ -113,8 +119,22 @@ fn checked(kind: &str, text: &str) -> Outcome<String> {
 }
 
 /// So a name finds its record with no search.
-fn id_of(key: &Key, name: &str) -> String {
-    format!("t{}", &digest(format!("{} {}", key.name, name.to_ascii_lowercase()).as_bytes())[..19])
+fn id_of(key: &str, name: &str) -> String {
+    format!("t{}", &digest(format!("{key} {}", name.to_ascii_lowercase()).as_bytes())[..19])
+}
+
+fn is_template_id(text: &str) -> bool {
+    text.strip_prefix('t')
+        .is_some_and(|rest| rest.len() == 19 && rest.bytes().all(|byte| byte.is_ascii_hexdigit()))
+}
+
+/// In a cluster, the one that `NAME[:TAG]` most likely stands for. Every node has `base`.
+pub fn template_id(key: &str, reference: &str) -> Option<String> {
+    match split(reference).0 {
+        BASE => None,
+        id if is_template_id(id) || id == interpreter::TEMPLATE => Some(id.to_owned()),
+        name => Some(id_of(key, name)),
+    }
 }
 
 impl Build {
@@ -133,6 +153,7 @@ impl Build {
             failure: None,
             sandbox: None,
             variables: BTreeMap::new(),
+            node: None,
         }
     }
 
@@ -204,7 +225,7 @@ impl Template {
     }
 
     /// Writes it, and returns what no tag names any more. The caller has the records' turn.
-    fn save(&mut self, store: &Store, key: &Key) -> Outcome<Vec<Source>> {
+    fn save(&mut self, records: &Records<'_>, key: &Key) -> Outcome<Vec<Source>> {
         let is_tagged = |build: &Build| self.tags.values().any(|(id, _)| *id == build.id);
         let released = self
             .builds
@@ -216,10 +237,10 @@ impl Template {
         let surplus =
             self.builds.iter().filter(|build| is_past(build)).count().saturating_sub(MOST_PAST_BUILDS);
         for build in self.builds.extract_if(.., |build| is_past(build)).take(surplus) {
-            journal::remove(store, key, &build.id);
+            journal::remove(records.store, key, &build.id);
         }
         self.updated = Time::now();
-        shelf(store, Some(&key.name)).put(&self.id, self)?;
+        records.put(self)?;
         Ok(released)
     }
 }
@@ -234,16 +255,30 @@ pub fn base_build(server: &Server) -> Build {
     }
 }
 
-fn own(call: &Call, name: &str) -> Outcome<Option<Template>> {
-    let shelf = shelf(&call.server.store, Some(&call.key.name));
-    Ok(shelf.get(name)?.map_or_else(|| shelf.get(&id_of(&call.key, name)), |found| Ok(Some(found)))?)
+impl Call {
+    fn templates(&self) -> Records<'_> {
+        self.server.templates(Some(&self.key.name))
+    }
+}
+
+fn own(call: &Call, name: &str, may_be_stale: bool) -> Outcome<Option<Template>> {
+    let records = call.templates();
+    if records.is_reserved(name) {
+        return Ok(None);
+    }
+    let by_name = || records.get(&id_of(&call.key.name, name), may_be_stale);
+    records.get(name, may_be_stale)?.map_or_else(by_name, |found| Ok(Some(found)))
 }
 
 /// By its id or its name. A key's own comes before one that all have.
 fn find(call: &Call, name: &str) -> Outcome<Template> {
-    let found = match own(call, name)? {
+    look_up(call, name, false)
+}
+
+fn look_up(call: &Call, name: &str, may_be_stale: bool) -> Outcome<Template> {
+    let found = match own(call, name, may_be_stale)? {
         None if name == BASE => Some(Template::of_all_keys(BASE, base_build(&call.server))),
-        None => shelf(&call.server.store, None).get(name)?,
+        None => call.server.templates(None).get(name, may_be_stale)?,
         own => own,
     };
     found.ok_or_else(|| {
@@ -264,9 +299,19 @@ fn find_own(call: &Call, name: &str) -> Outcome<Template> {
     })
 }
 
-pub fn find_ready(call: &Call, reference: &str) -> Outcome<(Template, Build)> {
+/// With its files on this machine.
+pub async fn find_here(call: &Call, reference: &str) -> Outcome<(Template, Build)> {
+    let (template, build) = find_ready(call, reference)?;
+    if let Some(node) = call.server.node.as_ref().filter(|_| template.id != BASE) {
+        let owner = (!template.is_for_all_keys).then_some(call.key.name.as_str());
+        node.library.fetch(&call.server, owner, &template.id, build.source()?).await?;
+    }
+    Ok((template, build))
+}
+
+fn find_ready(call: &Call, reference: &str) -> Outcome<(Template, Build)> {
     let (name, tag) = split(reference);
-    let template = find(call, name)?;
+    let template = look_up(call, name, true)?;
     let build = template.build(tag).cloned();
     let build = build.ok_or_else(|| {
         Failure::missing("a finished build of template", &format!("{name}:{}", tag.unwrap_or(USUAL_TAG)))
@@ -280,7 +325,9 @@ fn for_new_build(call: &Call, name: Option<&str>, tags: &[String]) -> Outcome<Te
     let name = name.map(|name| checked("template's name", name)).transpose()?;
     let template = match &name {
         Some(known) => {
-            own(call, known)?.unwrap_or_else(|| Template::new(id_of(&call.key, known), name.clone()))
+            call.templates().check_name(known)?;
+            own(call, known, false)?
+                .unwrap_or_else(|| Template::new(id_of(&call.key.name, known), name.clone()))
         }
         None => Template::new(format!("t{}", &crate::shelf::random(10)?[..19]), None),
     };
@@ -290,11 +337,10 @@ fn for_new_build(call: &Call, name: Option<&str>, tags: &[String]) -> Outcome<Te
 /// For one more build of `template`.
 fn check_quota(call: &Call, template: &Template, tags: &[String]) -> Outcome<()> {
     let counts = |build: &&Build| build.source.is_some() || build.status == Status::Building;
-    let others = shelf(&call.server.store, Some(&call.key.name))
-        .all()
-        .into_iter()
-        .filter(|other| other.id != template.id);
-    let held: usize = others.map(|other| other.builds.iter().filter(counts).count().max(1)).sum();
+    let others = call.templates().census()?.into_iter().filter(|(id, _)| *id != template.id);
+    let held: usize = others
+        .map(|(_, other)| other.iter().flat_map(|other| &other.builds).filter(counts).count().max(1))
+        .sum();
     // One that takes all the tags of an earlier build takes its place.
     let stays = |build: &&Build| {
         build.status == Status::Building || template.tags_of(build).iter().any(|tag| !tags.contains(tag))
@@ -305,9 +351,10 @@ fn check_quota(call: &Call, template: &Template, tags: &[String]) -> Outcome<()>
         .ok_or_else(|| Failure::over_quota("templates", most, &call.key.name))
 }
 
-async fn release(server: &Server, sources: Vec<Source>) -> Outcome<()> {
+async fn release(server: &Server, key: &Key, sources: Vec<Source>) -> Outcome<()> {
+    let withdrawn = server.node.iter().try_for_each(|node| node.library.withdraw(Some(&key.name), &sources));
     if !sources.is_empty() {
         server.keeper.run(Errand::Release(sources)).await?;
     }
-    Ok(())
+    withdrawn
 }

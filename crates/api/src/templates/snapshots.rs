@@ -2,10 +2,10 @@
 
 use gabion_base::Time;
 use gabion_engine::Processes;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{Build, Source, Status, Template, USUAL_TAG, checked, for_new_build, release, shelf, split};
+use super::{Build, Source, Status, Template, USUAL_TAG, checked, for_new_build, release, split};
 use crate::control::Call;
 use crate::http::{Failure, Outcome, Reply};
 use crate::keeper::Errand;
@@ -32,7 +32,7 @@ pub async fn take(call: &Call, id: &str) -> Outcome<Reply> {
     }
     let (name, tag) = name.as_deref().map(split).unzip();
     let tags = [checked("tag", tag.flatten().unwrap_or(USUAL_TAG))?];
-    call.with_records(|| for_new_build(call, name, &tags))?;
+    let template = call.with_records(|| for_new_build(call, name, &tags))?;
     served.check_room_to_save(server)?;
     let build = Build::new(crate::shelf::uuid()?, Time::now());
     let source = format!("api-{}", build.id);
@@ -51,23 +51,49 @@ pub async fn take(call: &Call, id: &str) -> Outcome<Reply> {
         variables: served.notes.variables,
         ..build
     };
-    let kept = call.with_records(|| {
-        let mut template = for_new_build(call, name, &tags)?;
-        template.tag(&build.id, &tags)?;
+    let (source, [tag]) = (Source::Snapshot(source), tags);
+    let taken = Taken { template: template.id, name: name.map(str::to_owned), tag, build };
+    let mut is_in_doubt = false;
+    let recorded = async {
+        let Some(node) = &server.node else { return record(call, taken).await };
+        node.library.publish(server, Some(&call.key.name), &taken.template, &source).await?;
+        let recorded = match taken.name {
+            Some(_) => node.ask_home(&call.key.name, "snapshot", json!(taken)).await,
+            None => record(call, taken).await,
+        };
+        // A reply may have been lost after the record was written.
+        recorded.inspect_err(|failure| is_in_doubt = failure.status.is_server_error())
+    };
+    let recorded = recorded.await;
+    if recorded.is_err() && !is_in_doubt {
+        let _ = release(server, &call.key, vec![source]).await;
+    }
+    recorded.map(Reply::created)
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Taken {
+    template: String,
+    name: Option<String>,
+    tag: String,
+    build: Build,
+}
+
+pub async fn record(call: &Call, Taken { template: id, name, tag, build }: Taken) -> Outcome<Value> {
+    let (template, released) = call.with_records(|| {
+        let tags = std::slice::from_ref(&tag);
+        let mut template = Template { id, ..for_new_build(call, name.as_deref(), tags)? };
+        template.tag(&build.id, tags)?;
         template.builds.push(build);
         template.build_count += 1;
-        template.save(&server.store, &call.key).map(|released| (template, released))
-    });
-    release(server, kept.as_ref().map_or(vec![Source::Snapshot(source)], |(_, released)| released.clone()))
-        .await?;
-    kept.map(|(template, _)| Reply::created(describe(&template, &tags[0])))
+        template.save(&call.templates(), &call.key).map(|released| (template, released))
+    })?;
+    let _ = release(&call.server, &call.key, released).await;
+    Ok(describe(&template, &tag))
 }
 
 pub fn list(call: &Call) -> Outcome<Reply> {
-    let (query, all) = (
-        call.query(&["sandboxID", "name", "limit", "nextToken"])?,
-        shelf(&call.server.store, Some(&call.key.name)).all(),
-    );
+    let (query, all) = (call.query(&["sandboxID", "name", "limit", "nextToken"])?, call.templates().all()?);
     let (name, wanted_tag) = query.get("name").map(split).unzip();
     let is_named = |template: &&Template| {
         name.is_none_or(|name| template.id == name || template.name == Some(name.to_ascii_lowercase()))

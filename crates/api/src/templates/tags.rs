@@ -28,9 +28,9 @@ pub async fn assign(call: &Call) -> Outcome<Reply> {
     let (build, released) = call.with_records(|| {
         let (mut template, (_, build)) = (find_own(call, split(&target).0)?, find_ready(call, &target)?);
         template.tag(&build.id, &tags)?;
-        template.save(&call.server.store, &call.key).map(|released| (build, released))
+        template.save(&call.templates(), &call.key).map(|released| (build, released))
     })?;
-    release(&call.server, released)
+    release(&call.server, &call.key, released)
         .await
         .map(|()| Reply::created(json!({ "tags": tags, "buildID": build.id })))
 }
@@ -44,9 +44,9 @@ pub async fn remove(call: &Call) -> Outcome<Reply> {
     let released = call.with_records(|| {
         let mut template = find_own(call, &target)?;
         template.tags.retain(|tag, _| !tags.contains(tag));
-        template.save(&call.server.store, &call.key)
+        template.save(&call.templates(), &call.key)
     })?;
-    release(&call.server, released).await.map(|()| Reply::nothing())
+    release(&call.server, &call.key, released).await.map(|()| Reply::nothing())
 }
 
 pub fn list(call: &Call, name: &str) -> Outcome<Reply> {

@@ -177,6 +177,7 @@ pub async fn answer(server: &Server, id: &str, what: &str, request: &mut Request
     });
     let key = key.ok_or_else(|| Failure::unauthenticated("the token is missing, or is not this volume's"))?;
     super::shelf(&server.store, &key).get(id)?.ok_or_else(|| Failure::missing("volume", id))?;
+    super::check_here(server, &key.name)?;
     let (top, method) = (server.store.volume_path(&key.name, id), request.head.method.clone());
     let turn = server.streams.take(&key.name, 1)?;
     request.admit(server, &key.name)?;

@@ -8,6 +8,8 @@ use gabion_store::Store;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use crate::cluster::keyring::Changes;
+use crate::cluster::wire::VOLUMES_NODE;
 use crate::control::Call;
 use crate::http::{Failure, Outcome, Reply};
 use crate::keys::Key;
@@ -43,19 +45,39 @@ fn find(call: &Call, id: &str) -> Outcome<Volume> {
     shelf(&call.server.store, &call.key).get(id)?.ok_or_else(|| Failure::missing("volume", id))
 }
 
+/// In a cluster, one node has all of a key's volumes, so that a sandbox can mount any of them.
+fn check_here(server: &Server, key: &str) -> Outcome<()> {
+    let other = server.node.as_ref().and_then(|node| node.volumes_elsewhere(key));
+    other.map_or(Ok(()), |tag| Err(Failure::elsewhere(&tag)))
+}
+
+pub fn ids(store: &Store, key: &Key) -> Vec<String> {
+    shelf(store, key).all().into_iter().map(|volume| volume.id).collect()
+}
+
+/// Removes its files, if they are here.
+pub fn discard(store: &Store, key: &str, id: &str) -> Outcome<()> {
+    let path = store.volume_path(key, id);
+    let delete = || store.discard(&path).cannot("remove the volume")?.delete();
+    Ok(path.exists().then(|| tokio::task::block_in_place(delete)).unwrap_or(Ok(()))?)
+}
+
 /// Each sandbox can add up to its own limit, so one that is over it is not mounted again.
 pub fn check_room(server: &Server, key: &str, id: &str) -> Outcome<()> {
+    check_here(server, key)
+        .map_err(|_| Failure::unavailable("the sandbox's volumes are moving to another node"))?;
     server.meters.open(&server.store.volume_path(key, id), server.ceiling.disk, "the volume", 0).map(drop)
 }
 
 /// Its id.
 pub fn for_mounting(call: &Call, name: &str) -> Outcome<String> {
+    check_here(&call.server, &call.key.name)?;
     let volume = shelf(&call.server.store, &call.key).all().into_iter().find(|volume| volume.name == name);
     let id = volume.ok_or_else(|| Failure::missing("volume", name))?.id;
     check_room(&call.server, &call.key.name, &id).map(|()| id)
 }
 
-pub fn create(call: &Call) -> Outcome<Reply> {
+pub async fn create(call: &Call) -> Outcome<Reply> {
     #[derive(Deserialize)]
     #[serde(deny_unknown_fields)]
     struct Asked {
@@ -66,9 +88,11 @@ pub fn create(call: &Call) -> Outcome<Reply> {
         Failure::invalid("a volume's name has up to 128 letters, digits, hyphens and underscores")
     })?;
     let volume = Volume { id: shelf::uuid()?, name, created: Time::now() };
-    call.with_records(|| {
-        let (shelf, path) = (shelf(store, &call.key), store.volume_path(&call.key.name, &volume.id));
-        let all = shelf.all();
+    let (path, node) = (store.volume_path(&call.key.name, &volume.id), call.server.node.as_ref());
+    let plan = || {
+        check_here(&call.server, &call.key.name)
+            .and_then(|()| node.map_or(Ok(()), |node| node.check_open()))?;
+        let all = shelf(store, &call.key).all();
         if all.iter().any(|known| known.name == volume.name) {
             return Err(Failure::conflict(format!("a volume called {} exists", volume.name)));
         }
@@ -80,9 +104,12 @@ pub fn create(call: &Call) -> Outcome<Reply> {
         std::fs::set_permissions(&path, std::os::unix::fs::PermissionsExt::from_mode(0o777))
             .and_then(|()| entry::give_owner((rustix::fs::CWD, path.as_os_str()), (uid, gid)))
             .cannot("make the volume")?;
-        shelf.put(&volume.id, &volume)?;
-        Ok(Reply::created(volume.describe(call)))
-    })
+        let mut changes =
+            Changes::from([(format!("volumes.{}.json", volume.id), Some(json!(volume).to_string()))]);
+        changes.extend(node.map(|node| (VOLUMES_NODE.to_owned(), Some(node.tag.clone()))));
+        Ok((changes, ()))
+    };
+    call.change_files(plan).await.map(|()| Reply::created(volume.describe(call)))
 }
 
 pub fn list(call: &Call) -> Outcome<Reply> {
@@ -97,9 +124,9 @@ pub fn detail(call: &Call, id: &str) -> Outcome<Reply> {
     Ok(Reply::ok(call.query(&[]).and_then(|_| find(call, id))?.describe(call)))
 }
 
-pub fn destroy(call: &Call, id: &str) -> Outcome<Reply> {
+pub async fn destroy(call: &Call, id: &str) -> Outcome<Reply> {
     let store = &call.server.store;
-    let discarded = call.with_records(|| {
+    let plan = || {
         let volume = find(call, id)?;
         let mut own =
             call.server.index.of_key(&call.key).into_iter().filter_map(|entry| Served::glance(store, &entry));
@@ -109,9 +136,10 @@ pub fn destroy(call: &Call, id: &str) -> Outcome<Reply> {
                 user.id()
             )));
         }
-        shelf(store, &call.key).remove(&volume.id)?;
-        Ok(store.discard(&store.volume_path(&call.key.name, id)).cannot("remove the volume")?)
-    })?;
-    tokio::task::block_in_place(|| discarded.delete())?;
-    Ok(Reply::nothing())
+        let mut changes = Changes::from([(format!("volumes.{}.json", volume.id), None)]);
+        changes.extend((ids(store, &call.key) == [id]).then(|| (VOLUMES_NODE.to_owned(), None)));
+        Ok((changes, ()))
+    };
+    call.change_files(plan).await?;
+    discard(store, &call.key.name, id).map(|()| Reply::nothing())
 }

@@ -2,6 +2,7 @@
 
 pub mod build;
 pub mod furnish;
+pub mod parcels;
 
 pub(crate) use furnish::SUDO;
 
@@ -31,23 +32,19 @@ fn map_for(owner: Ids) -> Result<IdMap> {
     gabion_jail::image_ids(owner).map(|map| map.unwrap_or(IdMap::Single))
 }
 
+fn routes(settings: &Settings) -> Routes<'_> {
+    Routes { mirrors: &settings.mirrors, insecure: &settings.insecure_registries, trusted: trusted_by_host() }
+}
+
 impl<'a> Library<'a> {
     pub fn open(store: &'a Store, settings: &Settings, progress: &'a dyn Progress) -> Result<Self> {
         let images = Images::open(store, progress, settings.layer_limit.unwrap_or(LAYER_LIMIT))?;
         Ok(Self { images, settings: settings.clone(), map: map_for(Ids::ORDINARY)? })
     }
 
-    fn routes(&self) -> Routes<'_> {
-        Routes {
-            mirrors: &self.settings.mirrors,
-            insecure: &self.settings.insecure_registries,
-            trusted: trusted_by_host(),
-        }
-    }
-
     pub fn pull(&self, name: &Reference) -> Result<(Image, Named)> {
         let pull = || {
-            let (image, digest) = self.images.pull(name, &self.routes(), self.map)?;
+            let (image, digest) = self.images.pull(name, &routes(&self.settings), self.map)?;
             self.images.name(name, &image, Some(digest)).map(|named| (image, named))
         };
         pull().map_err(|error| error.at(format!("cannot pull {name}")))
@@ -68,7 +65,7 @@ impl<'a> Library<'a> {
     pub fn push(&self, name: &Reference, to: &Reference) -> Result<Image> {
         let image = self.images.get(name)?;
         self.images
-            .push(&image, to, &self.routes())
+            .push(&image, to, &routes(&self.settings))
             .map_err(|error| error.at(format!("cannot push {to}")))
             .map(|()| image)
     }

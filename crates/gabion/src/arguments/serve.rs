@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use clap::{Args, Subcommand, ValueHint};
+use gabion_api::cluster::Membership;
 use gabion_policy::Key;
 
 use super::policy::flags_of;
@@ -61,6 +62,9 @@ pub struct Serve {
     /// The most sandboxes of all keys together, paused ones included
     #[arg(long, value_name = "COUNT", help_heading = "Ceilings", default_value_t = 1024)]
     pub max_sandboxes: usize,
+    /// Where there are no cgroups, as in most pods, poll for memory and lower the priority for cores, and do not refuse
+    #[arg(long, help_heading = "Ceilings")]
+    pub soft_limits: bool,
 
     /// Make the template `base` of this image [default: the host's /usr]
     #[arg(long, value_name = "REF", help_heading = "Images")]
@@ -70,6 +74,23 @@ pub struct Serve {
     pub pull_from: Vec<String>,
     #[command(flatten)]
     registries: Registries,
+
+    /// Be this node of a cluster, which only gabion-router may call. The name is its pod's
+    #[arg(long, value_name = "NAME", help_heading = "Cluster", conflicts_with = "tls_cert")]
+    #[arg(requires_all = ["routers", "cluster_certs", "repository"])]
+    node: Option<String>,
+    /// Where the routers listen for nodes
+    #[arg(long, value_name = "HOST:PORT", help_heading = "Cluster", requires = "node")]
+    routers: Option<String>,
+    /// Has ca.crt, tls.crt and tls.key, by which routers and nodes know each other
+    #[arg(long, value_name = "DIR", help_heading = "Cluster", requires = "node", value_hint = ValueHint::DirPath)]
+    cluster_certs: Option<PathBuf>,
+    /// Keep templates and snapshots below this repository of a registry
+    #[arg(long, value_name = "HOST/PATH", help_heading = "Cluster", requires = "node")]
+    repository: Option<String>,
+    /// How long commands may go on once the node drains or stops [default: 30s]
+    #[arg(long, value_name = "DURATION", help_heading = "Cluster", requires = "node")]
+    drain_timeout: Option<String>,
 }
 
 pub(super) fn parse_listen(text: &str) -> Result<SocketAddr, String> {
@@ -80,6 +101,15 @@ pub(super) fn parse_listen(text: &str) -> Result<SocketAddr, String> {
 }
 
 impl Serve {
+    pub fn membership(&mut self) -> gabion_base::Result<Option<Membership>> {
+        let patience = gabion_policy::units::parse_duration(self.drain_timeout.as_deref().unwrap_or("30s"));
+        let patience = patience.map_err(|error| error.at("--drain-timeout"))?;
+        Ok(self.node.take().and_then(|name| {
+            let (routers, repository) = self.routers.take().zip(self.repository.take())?;
+            Some(Membership { name, routers, certificates: self.cluster_certs.take()?, repository, patience })
+        }))
+    }
+
     pub fn flags(self) -> Vec<(Key, String)> {
         let own = flags_of([
             (Key::Isolation, Vec::from_iter(self.isolation)),

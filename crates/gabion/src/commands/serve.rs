@@ -22,6 +22,8 @@ pub fn serve(store: Store, mut arguments: arguments::Serve) -> Result<()> {
         pulls_from: std::mem::take(&mut arguments.pull_from),
         most_sandboxes: arguments.max_sandboxes,
         has_private_ports: arguments.private_ports,
+        has_soft_limits: arguments.soft_limits,
+        membership: arguments.membership()?,
         flags: arguments.flags(),
     };
     gabion_api::serve(store, options, &Teller { is_quiet: false })

@@ -2,6 +2,7 @@
 
 mod archive;
 mod attributes;
+mod exact;
 mod pack;
 mod stream;
 mod unpack;

@@ -12,7 +12,7 @@ use gabion_base::ids::{IdMap, Ids};
 use gabion_base::{Context, Error, Result, Time, text, tree};
 use gabion_store::Stack;
 use gabion_store::rooted::read_link;
-use rustix::fs::{FileType, Stat};
+use rustix::fs::{FileType, Stat, Timespec};
 use tar::{Builder, EntryType, Header};
 
 use super::archive::ATTRIBUTE;
@@ -32,6 +32,8 @@ pub struct Packer<W: Write> {
     limit: u64,
     /// The first name of each file that has several, by its inode.
     linked: HashMap<u64, PathBuf>,
+    /// It is no image's layer, so any name will do, and times keep their fractions.
+    pub(super) is_exact: bool,
 }
 
 impl Member {
@@ -82,11 +84,11 @@ impl Member {
 impl<W: Write> Packer<W> {
     /// Its files may add up to `limit` bytes.
     pub fn new(out: W, limit: u64) -> Self {
-        Self { builder: Builder::new(out), room: limit, limit, linked: HashMap::new() }
+        Self { builder: Builder::new(out), room: limit, limit, linked: HashMap::new(), is_exact: false }
     }
 
     pub fn add(&mut self, member: &Member, content: Option<&mut dyn Read>) -> Result<()> {
-        if member.path.iter().any(|part| part.as_bytes().starts_with(WHITEOUT.as_bytes())) {
+        if !self.is_exact && member.path.iter().any(|part| part.as_bytes().starts_with(WHITEOUT.as_bytes())) {
             return Err(Error::new(format!(
                 "an image cannot hold {}, whose name would mean a deletion",
                 text::path(&member.path)
@@ -115,17 +117,21 @@ impl<W: Write> Packer<W> {
             Kind::Directory => (EntryType::Directory, 0, None),
             Kind::Symlink(target) => (EntryType::Symlink, 0, Some(target)),
             Kind::Link(target) => (EntryType::Link, 0, Some(target)),
+            Kind::Device if self.is_exact => (EntryType::Char, 0, None),
             Kind::Pipe | Kind::Device => (EntryType::Fifo, 0, None),
         };
         self.room = self.room.checked_sub(size).ok_or_else(|| super::too_large(self.limit))?;
         let mut header = Header::new_ustar();
         let name = [member.path.as_os_str().as_bytes(), if kind.is_dir() { b"/" } else { b"" }].concat();
         let target = target.map(|target| target.as_os_str().as_bytes()).unwrap_or_default();
+        let Timespec { tv_sec, tv_nsec } = member.modified.timespec();
+        let time = format!("{tv_sec}.{tv_nsec:09}");
         let mut records: Vec<(String, &[u8])> = member
             .attributes
             .iter()
             .map(|(name, value)| (format!("{ATTRIBUTE}{name}"), &value[..]))
             .collect();
+        records.extend(self.is_exact.then(|| ("mtime".to_owned(), time.as_bytes())));
         let fields = header.as_old_mut();
         for (key, text, field) in
             [("path", &name[..], &mut fields.name), ("linkpath", target, &mut fields.linkname)]

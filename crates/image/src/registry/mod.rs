@@ -2,6 +2,7 @@
 
 mod challenge;
 mod credentials;
+mod depot;
 mod pull;
 mod push;
 
@@ -14,6 +15,7 @@ use gabion_net::client::{MOST_REDIRECTS, Payload, Reach, Reply, Url, request};
 use gabion_policy::image::{Mirror, Registry};
 
 use credentials::Login;
+pub use depot::{Artifact, Depot};
 
 const LARGEST_COMPLAINT: u64 = 64 * 1024;
 

@@ -72,7 +72,7 @@ impl Remote {
             .fix(text::escape(fix))
     }
 
-    fn blob(&self, blob: &Descriptor) -> Result<gabion_net::client::Reply> {
+    pub(super) fn blob(&self, blob: &Descriptor) -> Result<gabion_net::client::Reply> {
         self.expect(self.call("GET", self.url(&format!("blobs/{}", blob.digest))?, &[], nothing)?)
     }
 }

@@ -37,33 +37,29 @@ impl Images<'_> {
             .map(drop)
     }
 
-    fn push_blob(&self, remote: &Remote, blob: &Descriptor) -> Result<()> {
-        if remote.call("HEAD", remote.url(&format!("blobs/{}", blob.digest))?, &[], nothing)?.status == 200 {
+    pub(super) fn push_blob(&self, remote: &Remote, blob: &Descriptor) -> Result<()> {
+        remote.upload(blob, || {
+            let meter = self.progress.meter(&format!("pushing {}", blob.short()), blob.size);
+            Ok(Payload::File(self.open_blob(blob)?, blob.size, meter))
+        })
+    }
+}
+
+impl Remote {
+    pub(super) fn has(&self, blob: &Descriptor) -> Result<bool> {
+        Ok(self.call("HEAD", self.url(&format!("blobs/{}", blob.digest))?, &[], nothing)?.status == 200)
+    }
+
+    pub(super) fn upload(&self, blob: &Descriptor, payload: impl Fn() -> Result<Payload>) -> Result<()> {
+        if self.has(blob)? {
             return Ok(());
         }
-        let start = remote.url("blobs/uploads/")?;
-        let begun = remote.expect(remote.call("POST", start.clone(), &[], nothing)?)?;
-        let location = begun.headers("location").next();
-        let mut url =
-            start
-                .join(location.ok_or_else(|| {
-                    Error::new(format!("{} named no place to upload to", remote.registry))
-                })?)?;
+        let start = self.url("blobs/uploads/")?;
+        let begun = self.expect(self.call("POST", start.clone(), &[], nothing)?)?;
+        let nowhere = || Error::new(format!("{} named no place to upload to", self.registry));
+        let mut url = start.join(begun.headers("location").next().ok_or_else(nowhere)?)?;
         url.target += &format!("{}digest={}", if url.target.contains('?') { '&' } else { '?' }, blob.digest);
-        let payload = || {
-            Ok(Payload::File(
-                self.open_blob(blob)?,
-                blob.size,
-                self.progress.meter(&format!("pushing {}", blob.short()), blob.size),
-            ))
-        };
-        remote
-            .expect(remote.call(
-                "PUT",
-                url,
-                &[("content-type", "application/octet-stream".to_owned())],
-                payload,
-            )?)
-            .map(drop)
+        let kind = [("content-type", "application/octet-stream".to_owned())];
+        self.expect(self.call("PUT", url, &kind, payload)?).map(drop)
     }
 }

@@ -1,0 +1,185 @@
+//! What routers and nodes say to each other. They are replaced one by one, so a new field needs a default.
+
+use std::collections::BTreeMap;
+
+use gabion_base::{Time, digest};
+use serde::{Deserialize, Serialize};
+
+/// Headers with this start pass between routers and nodes alone.
+const PREFIX: &str = "gabion-cluster-";
+/// The tag of the node that is meant, since a pod's address may have gone to another.
+pub const NODE: &str = "gabion-cluster-node";
+/// The name of the key whose token the client showed.
+pub const KEY: &str = "gabion-cluster-key";
+/// How many sandboxes that key has on other nodes.
+pub const OTHERS: &str = "gabion-cluster-others";
+/// The sandbox that the request is about, or [`volumes_of`] a key.
+pub const SUBJECT: &str = "gabion-cluster-subject";
+/// The client used TLS.
+pub const ENCRYPTED: &str = "gabion-cluster-encrypted";
+/// It makes the request this call of the cluster's own, whatever its path.
+pub const CALL: &str = "gabion-cluster-call";
+/// In a reply: nothing was done. It has the tag of the node to ask instead, if that is known.
+pub const ELSEWHERE: &str = "gabion-cluster-elsewhere";
+/// In a reply: [`Count`].
+pub const COUNT: &str = "gabion-cluster-count";
+
+/// Among a key's files: the tag of the node that has all its volumes.
+pub const VOLUMES_NODE: &str = "volumes-node";
+const TAG_LENGTH: usize = 10;
+const RANDOM_LENGTH: usize = 24;
+
+/// Neither a client nor a sandbox may set or see them.
+pub fn strip(headers: &mut hyper::HeaderMap) {
+    let own: Vec<_> = headers.keys().filter(|name| name.as_str().starts_with(PREFIX)).cloned().collect();
+    own.into_iter().for_each(|name| drop(headers.remove(name)));
+}
+
+/// It stands for a node in ids. It is also the place of anything on the ring of nodes.
+pub fn tag_of(name: &str) -> String {
+    digest(name.as_bytes())[..TAG_LENGTH].to_owned()
+}
+
+/// That of the node that made the sandbox.
+pub fn tag_in(id: &str) -> Option<&str> {
+    id.strip_prefix('s').filter(|rest| rest.len() == TAG_LENGTH + RANDOM_LENGTH)?.get(..TAG_LENGTH)
+}
+
+pub fn volumes_of(key: &str) -> String {
+    format!("volumes.{key}")
+}
+
+/// Whether nodes may write this one of a key's files.
+pub fn is_of_nodes(file: &str) -> bool {
+    file == VOLUMES_NODE || place_of(file).is_some()
+}
+
+/// The directory and the name that one of a key's files has on a node.
+pub fn place_of(file: &str) -> Option<(&str, &str)> {
+    let is_plain = |name: &str| crate::shelf::is_id(name.strip_suffix(".json").unwrap_or(name));
+    file.split_once('.').filter(|(part, name)| ["secrets", "volumes"].contains(part) && is_plain(name))
+}
+
+/// A key as its Secret has it, without its tokens.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct SharedKey {
+    pub key: crate::keys::Key,
+    /// The Secret's, which only grows.
+    pub version: u64,
+    /// All that it owns is to go.
+    pub is_removed: bool,
+    pub files: BTreeMap<String, String>,
+}
+
+impl SharedKey {
+    pub fn volumes_node(&self) -> Option<String> {
+        self.files.get(VOLUMES_NODE).cloned()
+    }
+}
+
+/// The call `offer`. The reply names the keys that the node wants, and `give` brings those.
+#[derive(Serialize, Deserialize)]
+pub struct Offer {
+    /// The router is in touch with the Kubernetes API.
+    pub is_current: bool,
+    pub versions: BTreeMap<String, u64>,
+}
+
+pub fn digest_of_keys<'a>(versions: impl Iterator<Item = (&'a String, u64)>) -> String {
+    tag_of(&versions.map(|(name, version)| format!("{name} {version} ")).collect::<String>())
+}
+
+/// The call `status`.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Heartbeat {
+    /// It only prompts the node to ask, since routers may disagree for a moment.
+    pub leaves: bool,
+    /// The version of the node's holdings that the router has.
+    pub holdings: String,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Status {
+    pub as_of: Time,
+    /// It is neither leaving nor stopping.
+    pub is_open: bool,
+    /// It is short of memory or disk.
+    pub is_strained: bool,
+    pub capacity: usize,
+    /// From 0 to 1.
+    pub memory_used: f64,
+    /// By key, without those that are still starting.
+    pub sandboxes: BTreeMap<String, usize>,
+    /// Empty until it has been given any.
+    pub keys: String,
+    pub holdings: Option<Holdings>,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Holdings {
+    pub version: String,
+    /// The ids of those that it can start without the registry.
+    pub templates: Vec<String>,
+    /// The sandboxes that another node made.
+    pub guests: Vec<String>,
+}
+
+/// How many sandboxes the caller's key has on the node, after a call.
+#[derive(Serialize, Deserialize)]
+pub struct Count(pub Time, pub usize);
+
+/// The call `claim`. The reply is the node that an earlier attempt at this create went to, or null.
+#[derive(Serialize, Deserialize)]
+pub struct Claim {
+    pub attempt: String,
+    /// Empty if none has room.
+    pub proposed: String,
+    /// Those that have refused it.
+    pub refused: Vec<String>,
+}
+
+/// The call `signer`. The reply is the sandbox whose signed URL that is, or null.
+#[derive(Serialize, Deserialize)]
+pub struct Signed {
+    pub query: String,
+    pub is_write: bool,
+}
+
+/// What a node asks of a router.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Favour {
+    /// Whether the pod of that name is being drained or scaled away.
+    Leaves(String),
+    /// The pod of that name has nothing left.
+    Emptied(String),
+    /// The tag of a node, other than this one, that has room.
+    Place { from: String },
+    /// Passes a call on. The reply is a [`Relayed`].
+    Relay { to: Recipient, key: String, call: String, body: serde_json::Value },
+    /// The tags of the nodes that say they have this sandbox.
+    Holders(String),
+    /// Changes a key's files, if it is still at that version. The reply is the key, and null if it was not.
+    Amend { key: String, version: u64, files: BTreeMap<String, Option<String>> },
+    /// A key's running sandboxes on all nodes.
+    Running(String),
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Recipient {
+    Node(String),
+    /// The one that changes the key's named templates.
+    Home,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Relayed {
+    Answered(u16, serde_json::Value),
+    /// No pod is that node, and none will be.
+    Gone,
+}

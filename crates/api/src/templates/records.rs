@@ -1,0 +1,76 @@
+//! Where the records of templates are: in the state directory, or in a cluster's registry.
+
+use gabion_store::Store;
+
+use super::{BASE, Template, shelf};
+use crate::cluster::Library;
+use crate::http::{Failure, Outcome};
+use crate::interpreter;
+use crate::server::Server;
+
+pub struct Records<'a> {
+    pub store: &'a Store,
+    pub library: Option<&'a Library>,
+    /// Without a key, those that all keys have.
+    pub owner: Option<&'a str>,
+}
+
+impl Server {
+    pub fn templates<'a>(&'a self, owner: Option<&'a str>) -> Records<'a> {
+        Records { store: &self.store, library: self.node.as_ref().map(|node| &node.library), owner }
+    }
+}
+
+impl Records<'_> {
+    /// So that a start from one of the server's own need not ask the registry whether the key has another.
+    pub fn is_reserved(&self, name: &str) -> bool {
+        self.library.is_some() && [BASE, interpreter::TEMPLATE].contains(&name)
+    }
+
+    pub fn check_name(&self, name: &str) -> Outcome<()> {
+        let taken =
+            || Failure::invalid(format!("in a cluster, the name {name} is the server's; choose another"));
+        (!self.is_reserved(name)).then_some(()).ok_or_else(taken)
+    }
+
+    /// With `may_be_stale`, what was read last stands in while the registry is down.
+    pub fn get(&self, id: &str, may_be_stale: bool) -> Outcome<Option<Template>> {
+        let Some(library) = self.library else { return Ok(shelf(self.store, self.owner).get(id)?) };
+        if !self.owner.map_or(id == interpreter::TEMPLATE, |_| super::is_template_id(id)) {
+            return Ok(None);
+        }
+        let stale =
+            |failure| library.last_read(self.owner, id).filter(|_| may_be_stale).map(Some).ok_or(failure);
+        library.get(self.owner, id).or_else(stale)
+    }
+
+    pub fn all(&self) -> Outcome<Vec<Template>> {
+        let Some(library) = self.library else { return Ok(shelf(self.store, self.owner).all()) };
+        library.ids(self.owner)?.iter().filter_map(|id| library.get(self.owner, id).transpose()).collect()
+    }
+
+    /// Each id, with its record if that is at hand.
+    pub fn census(&self) -> Outcome<Vec<(String, Option<Template>)>> {
+        Ok(match self.library {
+            Some(library) => {
+                let with_record = |id: String| (id.clone(), library.last_read(self.owner, &id));
+                library.ids(self.owner)?.into_iter().map(with_record).collect()
+            }
+            None => self.all()?.into_iter().map(|template| (template.id.clone(), Some(template))).collect(),
+        })
+    }
+
+    pub fn put(&self, template: &Template) -> Outcome<()> {
+        match self.library {
+            Some(library) => library.put(self.owner, template),
+            None => Ok(shelf(self.store, self.owner).put(&template.id, template)?),
+        }
+    }
+
+    pub fn remove(&self, id: &str) -> Outcome<()> {
+        match self.library {
+            Some(library) => library.remove(self.owner, id),
+            None => Ok(shelf(self.store, self.owner).remove(id)?),
+        }
+    }
+}

@@ -1,0 +1,63 @@
+//! `init`: a CA, a certificate for the routers and one for the nodes. The CA's key is thrown away.
+
+use gabion_api::cluster::trust::Role;
+use gabion_base::{Context, Error, Result};
+use gabion_net::certificate_parameters;
+use k8s_openapi::api::core::v1::Secret;
+use kube::api::{ObjectMeta, PostParams};
+use rcgen::{BasicConstraints, CertifiedIssuer, ExtendedKeyUsagePurpose, IsCa, KeyPair, KeyUsagePurpose};
+
+use crate::kubernetes::{self, Cluster};
+
+const SECRETS: [(&str, Role); 2] = [("gabion-node-tls", Role::Node), ("gabion-router-tls", Role::Router)];
+const DAYS: u32 = 3650;
+
+fn issue() -> std::result::Result<Vec<Secret>, rcgen::Error> {
+    let mut parameters = certificate_parameters(Vec::new(), "Gabion's cluster", DAYS)?;
+    (parameters.is_ca, parameters.key_usages) =
+        (IsCa::Ca(BasicConstraints::Constrained(0)), vec![KeyUsagePurpose::KeyCertSign]);
+    let authority = CertifiedIssuer::self_signed(parameters, KeyPair::generate()?)?;
+    let secret = |(name, role): (&str, Role)| {
+        let (mut parameters, key) =
+            (certificate_parameters(vec![role.name().to_owned()], role.name(), DAYS)?, KeyPair::generate()?);
+        parameters.extended_key_usages =
+            vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
+        let certificate = parameters.signed_by(&key, &authority)?;
+        let files =
+            [("ca.crt", authority.pem()), ("tls.crt", certificate.pem()), ("tls.key", key.serialize_pem())];
+        Ok(Secret {
+            metadata: ObjectMeta { name: Some(name.to_owned()), ..ObjectMeta::default() },
+            type_: Some("kubernetes.io/tls".to_owned()),
+            string_data: Some(files.map(|(file, text)| (file.to_owned(), text)).into()),
+            ..Secret::default()
+        })
+    };
+    SECRETS.into_iter().map(secret).collect()
+}
+
+pub async fn make(cluster: &Cluster) -> Result<()> {
+    let (secrets, mut found) = (cluster.api::<Secret>(), Vec::new());
+    for (name, _) in SECRETS {
+        found.extend(kubernetes::call("read a Secret", secrets.get_opt(name)).await?.map(|_| name));
+    }
+    match found[..] {
+        [] => {}
+        [one] => {
+            let fix = format!(
+                "delete it, and run this again: kubectl -n {} delete secret {one}",
+                cluster.namespace
+            );
+            return Err(Error::new(format!("{one} exists without its counterpart")).fix(fix));
+        }
+        _ => {
+            super::say("the certificates exist already");
+            return Ok(());
+        }
+    }
+    for secret in issue().cannot("make the certificates")? {
+        let made = kubernetes::call("make a Secret", secrets.create(&PostParams::default(), &secret)).await;
+        made.map_err(|error| error.fix("apply the manifests first, and check --namespace"))?;
+    }
+    super::say(&format!("made the Secrets {} and {}, which last 10 years", SECRETS[0].0, SECRETS[1].0));
+    Ok(())
+}

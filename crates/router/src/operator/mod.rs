@@ -1,0 +1,16 @@
+//! The commands that an operator runs, with their own rights in the cluster.
+
+pub mod certificates;
+pub mod keys;
+
+use std::io::Write;
+
+use gabion_base::{Context, Result};
+
+fn print(text: &str) -> Result<()> {
+    writeln!(std::io::stdout(), "{text}").cannot("print")
+}
+
+fn say(text: &str) {
+    let _ = writeln!(std::io::stderr(), "gabion-router: {text}");
+}
