@@ -71,10 +71,9 @@ def compare_with_direct(cluster):
                 times[name].append(time.perf_counter() - began)
                 client.call("DELETE", f"/sandboxes/{sandbox['sandboxID']}")
     print("\nCreate and first command: the median, and its ratio to direct")
-    for name, taken in times.items():
-        print(
-            f"  {name:18} {statistics.median(taken) * 1000:6.2f} ms  {statistics.median(taken) / statistics.median(times['direct']):.2f}"
-        )
+    medians = {name: statistics.median(taken) for name, taken in times.items()}
+    for name, median in medians.items():
+        print(f"  {name:18} {median * 1000:6.2f} ms  {median / medians['direct']:.2f}")
 
 
 class Fleet:

@@ -13,7 +13,7 @@ import urllib.request
 from http.server import ThreadingHTTPServer
 from pathlib import Path
 
-from kubelet import HUB, MACHINE, Kubelet, in_network_of, make_image, run
+from kubelet import HUB, MACHINE, Kubelet, in_network_of, make_image, overlay, run
 
 TOP = Path(__file__).resolve().parents[2]
 sys.path.append(str(TOP / "tests/e2b"))
@@ -110,13 +110,10 @@ class Cluster:
         return self.run(self.router, "keys", *words, **options)
 
     def certify(self, name, subject):
-        self.run(
-            *f"openssl req -x509 -newkey rsa:2048 -nodes -subj /CN={name}-ca -keyout ca.key -out {name}-ca.crt".split()
-        )
+        make = "openssl req -x509 -newkey rsa:2048 -nodes"
+        self.run(*f"{make} -subj /CN={name}-ca -keyout ca.key -out {name}-ca.crt".split())
         leaf = f"-addext subjectAltName={subject} -addext basicConstraints=CA:false -CA {name}-ca.crt -CAkey ca.key"
-        self.run(
-            *f"openssl req -x509 -newkey rsa:2048 -nodes -subj /CN={name} {leaf} -keyout {name}.key -out {name}.crt".split()
-        )
+        self.run(*f"{make} -subj /CN={name} {leaf} -keyout {name}.key -out {name}.crt".split())
 
     def wait_for_api(self):
         eventually(lambda: self.run("kubectl", "get", "--raw", "/readyz", check=False).returncode == 0)
@@ -132,8 +129,8 @@ class Cluster:
         self.kubectl("config", "use-context", "test")
         self.start("etcd", "--data-dir=/run/etcd")
         flags = f"""--etcd-servers=http://127.0.0.1:2379 --bind-address={HUB} --advertise-address={HUB}
-            --tls-cert-file=api.crt --tls-private-key-file=api.key --token-auth-file=tokens.csv --authorization-mode=RBAC
-            --service-account-key-file=api.key --service-account-signing-key-file=api.key
+            --tls-cert-file=api.crt --tls-private-key-file=api.key --token-auth-file=tokens.csv
+            --authorization-mode=RBAC --service-account-key-file=api.key --service-account-signing-key-file=api.key
             --service-account-issuer=https://{HUB} --service-cluster-ip-range=10.96.0.0/24"""
         self.start("kube-apiserver", *flags.split())
         self.wait_for_api()
@@ -183,8 +180,11 @@ class Cluster:
         self.start_registry()
         self.certify("public", f"DNS:*.{DOMAIN}")
         binaries = [os.environ["GABION_TEST_BINARY"], self.router]
-        own = os.environ.get("GABION_TEST_ROOTFS")
-        image = Path(own) if own else make_image(self.directory, TOP / "deploy/furnish-image", binaries)
+        # The files of an image that the Dockerfile has built can be tried too.
+        if built := os.environ.get("GABION_TEST_ROOTFS"):
+            image = overlay(built, self.directory / "image")
+        else:
+            image = make_image(self.directory, TOP / "deploy/furnish-image", binaries)
         (image / f"etc/docker/certs.d/{REGISTRY}").mkdir(parents=True, exist_ok=True)
         shutil.copy(self.directory / "registry-ca.crt", image / f"etc/docker/certs.d/{REGISTRY}/ca.crt")
         self.kubelet = Kubelet(self.api, self.directory / "kubelet", image, self.on_start)

@@ -1,7 +1,8 @@
 """Stands in for the kubelet, which sets sysctls of the whole host and so cannot run in a test.
 
-It runs each pod that the scheduler binds with runc, as its spec says: ids, user namespace, idmapped volumes, capabilities,
-masked paths, memory limit, probes and grace period. It applies no seccomp or AppArmor profile, and no NetworkPolicy.
+It runs each pod that the scheduler binds with runc, as its spec says: ids, user namespace, idmapped volumes,
+capabilities, masked paths, memory limit, probes and grace period. It applies no seccomp or AppArmor profile, and no
+NetworkPolicy.
 """
 
 import base64
@@ -202,7 +203,8 @@ class Pod:
         subprocess.run(["ip", "link", "del", self.link], stderr=subprocess.DEVNULL)
         outside = f"link add {self.link} type veth peer name eth0 netns {self.pid}\naddr add {HUB}/32 dev {self.link}\n"
         run("ip", "-b", "-", input=outside, text=True)
-        inside = f"link set eth0 up\naddr add {self.address}/32 dev eth0\nroute add {HUB} dev eth0\nroute add 10.0.0.0/8 via {HUB}\n"
+        inside = f"link set eth0 up\naddr add {self.address}/32 dev eth0\n"
+        inside += f"route add {HUB} dev eth0\nroute add 10.0.0.0/8 via {HUB}\n"
         run("nsenter", "-t", self.pid, "-n", "ip", "-b", "-", input=inside, text=True)
         run(
             "ip", "-b", "-", input=f"link set {self.link} up\nroute replace {self.address} dev {self.link}\n", text=True
@@ -336,15 +338,21 @@ class Kubelet:
         self.reconcile([])
 
 
+def overlay(lower, target, scratch=None):
+    upper, work = ((scratch or target.parent) / f"{kind}-{target.name}" for kind in ["upper", "work"])
+    for directory in [upper, work, target]:
+        directory.mkdir(exist_ok=True)
+    run("mount", "-t", "overlay", "overlay", "-o", f"lowerdir={lower},upperdir={upper},workdir={work}", target)
+    return target
+
+
 def make_image(directory, furnish, binaries):
     """This machine's own programs, furnished as the Dockerfile's are."""
     root = directory / "image"
     for name in ["dev", "proc", "sys", "run", "tmp", "var", "etc", "usr"]:
         (root / name).mkdir(parents=True)
     for name in ["etc", "usr"]:
-        upper, work = directory / f"upper-{name}", directory / f"work-{name}"
-        upper.mkdir(), work.mkdir()
-        run("mount", "-t", "overlay", "overlay", "-o", f"lowerdir=/{name},upperdir={upper},workdir={work}", root / name)
+        overlay(f"/{name}", root / name, directory)
     for name, target in {
         "var/run": "../run",
         **{name: f"usr/{name}" for name in ["bin", "sbin", "lib", "lib64"]},

@@ -193,8 +193,10 @@ sudo sh -c 'echo secret > root; chmod 4750 root; chown 7:8 deep; chmod 1711 deep
 sudo sh -c 'rm -r /etc/pam.d; mkdir /etc/pam.d; echo own > /etc/pam.d/own; echo t > /tmp/kept'
 """
 DESCRIBE = r"""
-sudo find work /etc/pam.d /tmp/kept ! -type d -printf '%p %y %m %U:%G %s %n %T@ %l\n' -o -printf '%p %m %U:%G\n' | sort | cat -v
-sudo cat work/file work/root; tail -c 4 work/sparse; ls /etc/profile 2>&1; test $(du -k work/sparse | cut -f1) -lt 1000 && echo holes
+sudo find work /etc/pam.d /tmp/kept ! -type d -printf '%p %y %m %U:%G %s %n %T@ %l\n' \
+  -o -printf '%p %m %U:%G\n' | sort | cat -v
+sudo cat work/file work/root; tail -c 4 work/sparse; ls /etc/profile 2>&1
+test $(du -k work/sparse | cut -f1) -lt 1000 && echo holes
 python3 -c 'import os; print(os.getxattr("work/file", "user.note"))'; echo $GREETING
 """
 
