@@ -1,10 +1,12 @@
 """Faults and changes, while clients keep every sandbox at work."""
 
+import http.client
 import itertools
 import json
 import subprocess
 import threading
 import time
+from contextlib import contextmanager
 
 import e2b
 import pytest
@@ -90,6 +92,19 @@ def scale(cluster, count):
         "patch", "hpa", "gabion-node", "-p", json.dumps({"spec": {"minReplicas": count, "maxReplicas": count}})
     )
     cluster.kubectl("scale", "statefulset", "gabion-node", f"--replicas={count}")
+
+
+@contextmanager
+def draining(cluster, ordinal):
+    """Gives a function that says whether the drain is done."""
+    name = f"gabion-node-{ordinal}"
+    cluster.kubectl("annotate", "pod", name, "gabion/drain=true")
+    try:
+        yield lambda: name not in ledger(cluster)
+    finally:
+        cluster.kubectl("annotate", "pod", name, "gabion/drain-")
+    cluster.settle()
+    eventually(lambda: len(ledger(cluster)) == 3)
 
 
 def check_that_it_is_lost(cluster, token, sandbox):
@@ -216,7 +231,14 @@ def test_a_restarted_pod_saves_its_sandboxes_and_starts_them_again(cluster, toke
     command = sandbox.commands.run("sleep 1; echo finished", background=True)
     cluster.kubectl("delete", "pod", "gabion-node-0", "--wait=false")
     assert command.wait().stdout == "finished\n"
-    eventually(lambda: cluster.kubelet.pods.get("gabion-node-0", old) is not old)
+    statuses = set()
+
+    def is_back():
+        statuses.add(status := cluster.call(token, "GET", f"/sandboxes/{sandbox.sandbox_id}")[0])
+        return status == 200 and cluster.kubelet.pods.get("gabion-node-0", old) is not old
+
+    eventually(is_back)
+    assert statuses == {200, 503}
     cluster.settle()
     assert '"event":"saved"' in old.log.read_text() and cluster.node(0).address != old.address
     assert paused.get_info().state == "paused" and paused.connect().files.read("note") == "kept"
@@ -247,9 +269,8 @@ def test_a_drained_node_hands_everything_over(cluster, token, load):
         ]
 
     before, ids = describe(), [info.sandbox_id for info in listed()]
-    cluster.kubectl("annotate", "pod", f"gabion-node-{node}", "gabion/drain=true")
-    try:
-        eventually(lambda: f"gabion-node-{node}" not in ledger(cluster))
+    with draining(cluster, node) as is_done:
+        eventually(is_done)
         assert on_node(cluster, node) == set() and [info.sandbox_id for info in listed()] == ids
         assert node not in {maker_of(Sandbox.create().sandbox_id) for _ in range(4)}
         assert describe() == before and "denied.test" in str(before) and "/home/user/note" in str(before)
@@ -260,31 +281,62 @@ def test_a_drained_node_hands_everything_over(cluster, token, load):
         assert json.loads(subprocess.check_output(["curl", "-sS", "localhost:8099/last"]))["x-key"] == "made-up-one"
         trail = cluster.call(token, "GET", f"{path}/audit")[1]
         assert trail.index("echo shared") < trail.index('"arrived"') < trail.index("echo more")
-    finally:
-        cluster.kubectl("annotate", "pod", f"gabion-node-{node}", "gabion/drain-")
-    cluster.settle()
     load.check()
-    eventually(lambda: len(ledger(cluster)) == 3)
+
+
+def test_a_retry_finds_its_sandbox_after_a_move_and_a_restart_of_every_node(cluster, token):
+    def create_all():
+        replies = [cluster.call(token, "POST", "/v2/sandboxes", BASE, Idempotency_Key=name) for name in "abcdef"]
+        return [made.get("sandboxID") for _, made, _ in replies]
+
+    made = create_all()
+    with draining(cluster, maker_of(made[0])) as is_done:
+        eventually(is_done)
+    earlier = {node.pid for node in cluster.pods("node")}
+    for node in cluster.pods("node"):
+        node.kill()
+    eventually(lambda: not earlier & {node.pid for node in cluster.pods("node")} and len(listed()) == 6)
+    cluster.settle()
+    assert create_all() == made and len(listed()) == 6
+
+
+def test_volumes_move_only_with_all_their_users_and_wait_for_no_upload(cluster, token):
+    volume = Volume.create("data")
+    users = [Sandbox.create(volume_mounts={"/data": "data"}, timeout=900) for _ in range(5)]
+    source, others = maker_of(users[0].sandbox_id), {ordinal: [] for ordinal in range(3)}
+    out(users[0], "echo shared > /data/note")
+    while min(len(made) for ordinal, made in others.items() if ordinal != source) < 20:
+        sandbox = Sandbox.create(timeout=900)
+        others[maker_of(sandbox.sandbox_id)].append(sandbox)
+    for sandbox in others.pop(source):
+        sandbox.kill()
+    upload = http.client.HTTPConnection(cluster.pods("router")[0].address, 7420, timeout=60)
+    headers = {"Authorization": f"Bearer {volume.token}", "Content-Length": "99"}
+    upload.request("PUT", f"/volumecontent/{volume.volume_id}/file?path=/slow", b"start", headers)
+    with draining(cluster, source) as is_done:
+        eventually(lambda: "no other node has room for 5" in cluster.node(source).log.read_text())
+        assert all(out(user, "cat /data/note") == "shared" for user in users)
+        for sandbox in others.popitem()[1]:
+            sandbox.kill()
+        eventually(is_done)
+        upload.send(b"x" * 94)
+        assert upload.getresponse().status == 503
+    assert all(out(user, "cat /data/*") == "shared" for user in users)
 
 
 @pytest.mark.parametrize("victim", ["source", "destination"])
 def test_a_move_that_is_cut_short_leaves_one_copy(cluster, token, victim):
     sandbox = Sandbox.create(timeout=900)
     digest, source = out(sandbox, "head -c 40M /dev/urandom > big; sha256sum big"), maker_of(sandbox.sandbox_id)
-    cluster.kubectl("annotate", "pod", f"gabion-node-{source}", "gabion/drain=true")
-    try:
+    with draining(cluster, source) as is_done:
         while not (found := list(cluster.directory.glob("kubelet/volume*/state/serve/cluster/departures/*.json"))):
             time.sleep(0.002)
         destination = maker_of("s" + json.loads(found[0].read_text())["to"])
         time.sleep(0.1)
         cluster.node(source if victim == "source" else destination).kill()
-        eventually(lambda: f"gabion-node-{source}" not in ledger(cluster))
-    finally:
-        cluster.kubectl("annotate", "pod", f"gabion-node-{source}", "gabion/drain-")
-    cluster.settle()
+        eventually(is_done)
     assert [sandbox.sandbox_id in on_node(cluster, node) for node in range(3)].count(True) == 1
     assert out(sandbox, "sha256sum big") == digest
-    eventually(lambda: len(ledger(cluster)) == 3)
 
 
 def test_scaling_down_moves_sandboxes_or_says_that_it_has_not(cluster, token, load):

@@ -5,6 +5,7 @@ import http.client
 import json
 import ssl
 import subprocess
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -156,19 +157,45 @@ def test_quotas_and_revocation_hold_on_all_nodes(cluster, token, key):
 def test_a_removed_key_takes_all_that_it_owns_with_it(cluster, token, key):
     made = [Sandbox.create() for _ in range(3)]
     made[0].create_snapshot(), Volume.create("data"), Secret.create("name", "made-up")
-    tags = cluster.directory / f"registry/docker/registry/v2/repositories/gabion/keys/{key}/_manifests/tags"
+    (tags,) = cluster.directory.glob(f"registry/docker/registry/v2/repositories/gabion/keys/{key}-*/_manifests/tags")
     assert len(list(tags.iterdir())) == 2
     refused = cluster.keys("rm", key, check=False)
     assert refused.returncode == 125 and "--force" in refused.stderr and len(listed()) == 3
-    cluster.keys("rm", "--force", key)
-    eventually(
-        lambda: (
-            not list(cluster.directory.glob(f"kubelet/volume*/state/serve/keys/{key}*")) and not list(tags.iterdir())
-        )
-    )
+    cluster.stop("docker-registry")
+    try:
+        cluster.keys("rm", "--force", key)
+        eventually(lambda: not list(cluster.directory.glob(f"kubelet/volume*/state/serve/keys/{key}*")))
+    finally:
+        cluster.start("docker-registry")
+    eventually(lambda: not list(tags.iterdir()))
     assert not {one.sandbox_id for one in made} & set().union(*(on_node(cluster, ordinal) for ordinal in range(3)))
     assert "has been removed" in cluster.keys("create", key, check=False).stderr
     assert "not a key name" in cluster.keys("create", "Big_Name", check=False).stderr
+
+
+def test_a_new_key_gets_nothing_of_an_earlier_one_of_its_name(cluster, token, key):
+    Sandbox.create().create_snapshot("private"), Volume.create("data")
+    cluster.kubectl("delete", "secret", f"gabion-key-{key}")
+    later = cluster.keys("create", key)
+    eventually(lambda: cluster.call(later, "GET", "/v2/sandboxes")[:2] == (200, []))
+    eventually(lambda: not any(on_node(cluster, ordinal) for ordinal in range(3)))
+    eventually(lambda: cluster.call(later, "GET", "/snapshots")[:2] == (200, []))
+    assert not list(cluster.directory.glob(f"kubelet/volume*/state/serve/keys/{key}/volumes/*"))
+
+
+def test_forks_on_several_nodes_at_once_keep_to_the_quota(cluster, token, key):
+    sources, router = one_on_each_node(Sandbox.create).values(), cluster.pods("router")[0]
+    quota = len(listed()) + 3
+    cluster.keys("set", key, f"--max-sandboxes={quota}")
+    eventually(lambda: cluster.metrics(router)["gabion_cluster_sandboxes"] == quota - 3)
+    time.sleep(1)
+
+    def fork(source):
+        return cluster.call(token, "POST", f"/sandboxes/{source.sandbox_id}/fork", {"count": 3}, via=router)[0]
+
+    with ThreadPoolExecutor(3) as pool:
+        assert 201 in list(pool.map(fork, sources))
+    assert len(listed()) == quota
 
 
 def test_a_full_cluster_says_when_to_try_again(cluster, token):
@@ -187,6 +214,7 @@ def test_a_full_cluster_says_when_to_try_again(cluster, token):
 AWKWARD = r"""
 mkdir -p work/deep && cd work && echo one > file && ln file deep/same && ln -s ../nowhere link && mkfifo pipe
 echo x > .wh.name && echo y > "$(printf 'new\nline\377')" && echo z > $(printf 'n%.0s' $(seq 200))
+for n in 1 2 3 4 5; do truncate -s 9G ~/void$n; done
 truncate -s 200M sparse && echo end >> sparse && touch -d '2001-02-03 04:05:06.123456789' file
 python3 -c 'import os; os.setxattr("file", "user.note", b"kept")'
 sudo sh -c 'echo secret > root; chmod 4750 root; chown 7:8 deep; chmod 1711 deep; rm /etc/profile'
@@ -208,10 +236,9 @@ def test_a_snapshot_of_one_node_is_the_same_on_the_others(cluster, token):
     assert all(
         part in wanted for part in ["holes", "981173106.123456789", "work/deep 1711 7:8", "work/root f 4750 0:0"]
     )
-    # The node that has it gets the first few.
-    eventually(
-        lambda: [maker_of(Sandbox.create(snapshot).sandbox_id) for _ in range(2)] == [maker_of(source.sandbox_id)] * 2
-    )
+    # The node that has it gets the first few, once its heartbeats have said so.
+    time.sleep(3)
+    assert [maker_of(Sandbox.create(snapshot).sandbox_id) for _ in range(2)] == [maker_of(source.sandbox_id)] * 2
     copies = one_on_each_node(lambda: Sandbox.create(snapshot))
     assert [out(copy, DESCRIBE) for copy in copies.values()] == [wanted] * 3
 

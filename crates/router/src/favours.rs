@@ -58,9 +58,19 @@ async fn grant(router: &Arc<Router>, favour: Favour) -> Outcome<Value> {
     Ok(match favour {
         Favour::Leaves(name) => leaves(router, &name).await.map_err(for_now)?.into(),
         Favour::Emptied(name) => router.write_ledger([(name, None)].into()).await.map_err(for_now)?.into(),
-        Favour::Place { from } => {
-            let full = || Failure::unavailable("no other node has room; scale the StatefulSet up");
-            router.fleet.place("", None, &[from]).ok_or_else(full)?.tag.clone().into()
+        Favour::Place { from, room } => {
+            let full = || {
+                Failure::unavailable(format!(
+                    "no other node has room for {room} more; scale the StatefulSet up"
+                ))
+            };
+            router.fleet.with_room_for(room, from).ok_or_else(full)?.into()
+        }
+        Favour::Reclaim(claim) => {
+            let witnesses = router.fleet.witnesses_of(&claim.attempt);
+            join_all(witnesses.iter().map(|witness| witness.call::<Value>(&router.trust, "claim", &claim)))
+                .await;
+            Value::Null
         }
         Favour::Relay { to, key, call, body } => json!(relay(router, to, &key, &call, &body).await?),
         Favour::Holders(id) => router.fleet.hosts_of(&id).into(),

@@ -4,6 +4,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
 
 use gabion_api::cluster::wire::{self, Count, Heartbeat, Holdings, Status};
 use gabion_api::lock;
@@ -15,6 +16,8 @@ use crate::node::Node;
 const CHOICES: usize = 8;
 /// A node that has the template is taken to hold this many sandboxes fewer.
 const HEAD_START: usize = 8;
+/// A pod that takes longer to be replaced counts as lost.
+const RESTART: Duration = Duration::from_secs(120);
 
 /// A node as Kubernetes has it.
 pub struct Listed {
@@ -59,16 +62,19 @@ struct Roster {
     holdings: HashMap<String, Holdings>,
     templates: Postings,
     guests: Postings,
+    /// By tag: when a pod that is being replaced was last seen to work.
+    restarts: HashMap<String, Instant>,
 }
 
 #[derive(Default)]
 pub struct Fleet(Mutex<Roster>);
 
-/// Counts as a sandbox on that node for as long as it is held.
+/// Counts as sandboxes on that node for as long as it is held.
 pub struct Ticket<'a> {
     fleet: &'a Fleet,
     pub tag: String,
     key: String,
+    count: usize,
 }
 
 /// For the metrics.
@@ -215,6 +221,8 @@ impl Fleet {
                 }
             });
             (member.leaves, member.is_ending) = (leaves, is_ending);
+            let restarts = (is_ending && !leaves && member.status.is_some()).then(|| member.node.tag.clone());
+            roster.restarts.extend(restarts.map(|tag| (tag, Instant::now())));
         }
         new
     }
@@ -239,7 +247,13 @@ impl Fleet {
         let (as_of, counts, holdings) =
             (status.as_of, std::mem::take(&mut status.sandboxes), status.holdings.take());
         let Some(member) = roster.own(node) else { return };
+        let (is_ending, is_starting) = (member.is_ending || !status.is_open, status.keys.is_empty());
         (member.status, member.has_been_asked) = (Some(status), true);
+        if is_ending && !member.leaves {
+            roster.restarts.insert(tag.clone(), Instant::now());
+        } else if !is_starting {
+            roster.restarts.remove(tag);
+        }
         for key in roster.keys_on(tag).iter().chain(counts.keys()) {
             roster.report(tag, key, Count(as_of, counts.get(key).copied().unwrap_or(0)));
         }
@@ -265,6 +279,10 @@ impl Fleet {
                 *tally = Tally { pending: tally.pending, ..Tally::default() }
             });
         }
+    }
+
+    pub fn is_restarting(&self, tag: &str) -> bool {
+        lock(&self.0).restarts.get(tag).is_some_and(|since| since.elapsed() < RESTART)
     }
 
     pub fn note_count(&self, tag: &str, key: &str, count: Count) {
@@ -350,7 +368,23 @@ impl Fleet {
         let drawn = roster.least_full(draw(holders).chain(draw(&roster.tags)), template, excluded);
         let tag = drawn.or_else(|| roster.least_full(roster.tags.iter(), template, excluded))?;
         roster.adjust(&tag, key, |tally| tally.pending += 1);
-        Some(Ticket { fleet: self, tag, key: key.to_owned() })
+        Some(Ticket { fleet: self, tag, key: key.to_owned(), count: 1 })
+    }
+
+    /// For sandboxes that can be on only one node.
+    pub fn reserve(&self, key: &str, tag: String, count: usize) -> Ticket<'_> {
+        lock(&self.0).adjust(&tag, key, |tally| tally.pending += count);
+        Ticket { fleet: self, tag, key: key.to_owned(), count }
+    }
+
+    pub fn with_room_for(&self, count: usize, excluded: String) -> Option<String> {
+        let roster = lock(&self.0);
+        let fits = |member: &Member| {
+            member.status.as_ref().is_some_and(|status| member.total + count <= status.capacity)
+        };
+        let fitting = roster.members.iter().filter(|(_, member)| fits(member)).map(|(tag, _)| tag.clone());
+        let fitting: Vec<String> = fitting.filter(|tag| *tag != excluded).collect();
+        roster.least_full(draw(&fitting), None, &[]).or_else(|| roster.least_full(fitting.iter(), None, &[]))
     }
 
     pub fn census(&self) -> Census {
@@ -374,6 +408,6 @@ impl Fleet {
 impl Drop for Ticket<'_> {
     fn drop(&mut self) {
         lock(&self.fleet.0)
-            .adjust(&self.tag, &self.key, |tally| tally.pending = tally.pending.saturating_sub(1));
+            .adjust(&self.tag, &self.key, |tally| tally.pending = tally.pending.saturating_sub(self.count));
     }
 }

@@ -1,6 +1,7 @@
 //! The ConfigMap that names each node whose volume may hold sandboxes. A node has its name taken out once it is empty,
 //! so one that was scaled away with its name still in has stranded something.
 
+use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -55,7 +56,8 @@ impl Router {
     async fn report_stranded(&self, name: &str) {
         let message = format!(
             "{name} was scaled away before it had handed over its sandboxes and volumes. They are on its volume: scale \
-             up again to reach them, or give them up by removing {name} from the ConfigMap {NAME}"
+             up again to reach them, or give them up by deleting its PersistentVolumeClaim and removing {name} from the \
+             ConfigMap {NAME}"
         );
         observe::warn("stranded", json!({ "node": name, "message": message }));
         let set = set_of(name).and_then(|(set, _)| Some(self.sets.objects().get(set)?.object_ref(&())));
@@ -91,9 +93,9 @@ pub async fn keep(router: Arc<Router>) {
         let stranded = router.stranded();
         reported.retain(|name, when| stranded.contains(name) && when.elapsed() < REMINDER);
         for name in stranded {
-            if !reported.contains_key(&name) {
-                router.report_stranded(&name).await;
-                reported.insert(name, Instant::now());
+            if let Entry::Vacant(unreported) = reported.entry(name) {
+                router.report_stranded(unreported.key()).await;
+                unreported.insert(Instant::now());
             }
         }
     }

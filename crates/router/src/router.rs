@@ -100,6 +100,9 @@ impl Router {
             Some(name) if self.is_scaled_away(&name) => {
                 format!("the node {name} was scaled away, and the operator has to scale up again")
             }
+            Some(name) if self.fleet.is_restarting(tag) => {
+                format!("the node {name} is restarting; try again")
+            }
             Some(name) => format!("the node {name} does not answer, and may be back"),
             None => "its node has gone".to_owned(),
         }

@@ -1,16 +1,14 @@
 //! What a node does with a router's request before the API sees it, and the calls that are the cluster's own.
 
-use std::collections::HashMap;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
 
 use gabion_base::{Context, Time};
 use hyper::Method;
 use serde_json::{Value, json};
 
 use super::gates::Pass;
-use super::wire::{self, Claim, Heartbeat, Holdings, Signed, Status};
+use super::wire::{self, Heartbeat, Holdings, Signed, Status};
 use super::{Node, moves, pressure};
 use crate::control::Call;
 use crate::http::{Failure, Outcome, Query, Reply, Request, Response, parse_json};
@@ -19,33 +17,11 @@ use crate::templates::snapshots;
 use crate::{envd, keys, lock};
 
 const LARGEST_CALL: usize = 256 << 20;
-/// As long as a node remembers its reply.
-const CLAIMED_FOR: Duration = Duration::from_secs(600);
-const MOST_CLAIMS: usize = 100_000;
 
 pub enum Admitted {
     Answered(Response),
     /// Its subject does not move for as long as this is held.
     Passed(Option<Pass>),
-}
-
-/// By attempt, the node that it went to.
-#[derive(Default)]
-pub struct Claims(Mutex<HashMap<String, (String, Instant)>>);
-
-impl Claims {
-    fn settle(&self, Claim { attempt, proposed, refused }: Claim) -> Value {
-        let mut all = lock(&self.0);
-        if all.len() >= MOST_CLAIMS {
-            let oldest = all.values().map(|(_, since)| since.elapsed()).max().unwrap_or_default();
-            all.retain(|_, (_, since)| since.elapsed() < CLAIMED_FOR.min(oldest / 2));
-        }
-        let earlier = all.get(&attempt).map(|(tag, _)| tag.clone()).filter(|tag| !refused.contains(tag));
-        if earlier.is_none() && !proposed.is_empty() {
-            all.insert(attempt, (proposed, Instant::now()));
-        }
-        earlier.into()
-    }
 }
 
 pub async fn admit(server: &Arc<Server>, node: &Arc<Node>, request: &mut Request) -> Outcome<Admitted> {
@@ -88,7 +64,7 @@ async fn answer(
         "status" => json!(status(server, node, &parse_json(body)?)),
         "offer" => json!(node.keyring.consider(&server.store, parse_json(body)?).await?),
         "give" => json!(node.keyring.take(server, parse_json(body)?).await?),
-        "claim" => node.claims.settle(parse_json(body)?),
+        "claim" => node.claims.settle(parse_json(body)?).into(),
         "signer" => {
             let Signed { query, is_write } = parse_json(body)?;
             let query = Query::parse(&query, &envd::FILE_PARAMETERS)?;

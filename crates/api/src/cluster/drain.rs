@@ -28,8 +28,10 @@ const HOUSEKEEPING: Duration = Duration::from_secs(3600);
 const LULL: Duration = Duration::from_secs(2);
 /// For every router to hear where the sandboxes went.
 const LINGER: Duration = Duration::from_secs(3);
-/// At a shutdown, it gives up after this long with no sandbox moved.
+/// At a shutdown, it gives up after this long with no room on any other node.
 const STUCK: Duration = Duration::from_secs(60);
+/// And after this long in any case. The pod's grace has five minutes more, for stopping what is left.
+const LONGEST_LEAVING: Duration = Duration::from_secs(25 * 60);
 const MOVES_AT_ONCE: usize = 4;
 
 pub async fn tend(server: Arc<Server>, node: Arc<Node>) {
@@ -77,8 +79,11 @@ pub async fn shut_down(server: &Arc<Server>, node: &Arc<Node>) {
         sleep(ROUND).await;
     }
     let _alone = node.draining.lock().await;
-    let (mut left, mut progress) = (usize::MAX, began + node.patience);
-    while node.leaves.load(Ordering::Relaxed) && progress.elapsed() < STUCK {
+    let mut had_room = began + node.patience;
+    while node.leaves.load(Ordering::Relaxed)
+        && had_room.elapsed() < STUCK
+        && began.elapsed() < LONGEST_LEAVING
+    {
         if let Err(failure) = round(server, node, began).await {
             observe::warn("not-moved", json!({ "message": failure.message }));
             sleep(AFTER_TROUBLE).await;
@@ -89,8 +94,11 @@ pub async fn shut_down(server: &Arc<Server>, node: &Arc<Node>) {
             let _ = node.ask::<()>(&Favour::Emptied(node.name.clone())).await;
             return;
         }
-        if server.index.len() < std::mem::replace(&mut left, server.index.len()) {
-            progress = progress.max(Instant::now());
+        if node.place_for(1).await.is_ok() {
+            had_room = had_room.max(Instant::now());
+        }
+        if node.is_in_doubt.swap(false, Ordering::Relaxed) {
+            let _ = node.ask_whether_it_leaves().await;
         }
         sleep(ROUND).await;
     }
@@ -140,6 +148,22 @@ impl Node {
         Ok(())
     }
 
+    /// The tag of another node that has room for so many sandboxes.
+    async fn place_for(&self, room: usize) -> Outcome<String> {
+        self.ask(&Favour::Place { from: self.tag.clone(), room }).await
+    }
+
+    /// A key whose Secret was deleted, and that has something here.
+    fn locked_out_key(&self, server: &Server) -> Option<String> {
+        let has_volume = |key: &String| {
+            let entries = std::fs::read_dir(server.store.key_path(key).join("volumes"));
+            entries.into_iter().flatten().flatten().any(|entry| entry.path().is_dir())
+        };
+        let stored = gabion_store::names_in(&server.store.serve_path().join("keys")).into_iter();
+        let owners = server.index.counts().into_keys().chain(stored.filter(has_volume));
+        owners.into_iter().find(|key| self.keyring.get(key).is_none())
+    }
+
     fn keys_with_volumes(&self, server: &Server) -> Vec<Key> {
         let is_here = |key: &Key| {
             self.volumes_elsewhere(&key.name).is_none() && !volumes::ids(&server.store, key).is_empty()
@@ -150,7 +174,8 @@ impl Node {
     async fn tell_if_empty(&self, server: &Server) -> bool {
         let is_empty = self.keyring.is_known()
             && server.index.len() + server.builds.under_way() == 0
-            && self.keys_with_volumes(server).is_empty();
+            && self.keys_with_volumes(server).is_empty()
+            && self.locked_out_key(server).is_none();
         let has_told = is_empty && self.ask::<()>(&Favour::Emptied(self.name.clone())).await.is_ok();
         has_told.then(|| observe::info("drained", json!({ "node": self.name }))).is_some()
     }
@@ -189,8 +214,14 @@ async fn round(server: &Arc<Server>, node: &Arc<Node>, began: Instant) -> Outcom
     }
     let (turns, mut departures) = (Arc::new(Semaphore::new(MOVES_AT_ONCE)), JoinSet::new());
     let is_here = |entry: &Arc<Entry>| {
-        !entry.is_starting() && node.moves.check_here(&entry.id).is_ok() && !node.moves.is_resting(&entry.id)
+        let can_move = node.keyring.get(&entry.owner).is_some() && !node.moves.is_resting(&entry.id);
+        can_move && !entry.is_starting() && node.moves.check_here(&entry.id).is_ok()
     };
+    if let Some(key) = leaves.then(|| node.locked_out_key(server)).flatten() {
+        outcome = Err(Failure::conflict(format!(
+            "the key {key} has no Secret, so what it owns cannot move; restore that, or run: gabion-router keys rm --force {key}"
+        )));
+    }
     for key in if leaves { node.keys_with_volumes(server) } else { Vec::new() } {
         if !node.moves.is_resting(&wire::volumes_of(&key.name)) {
             outcome = outcome.and(move_volumes(server, node, &key, began).await);
@@ -227,7 +258,7 @@ async fn move_one(
     let to = match to {
         Some(to) => to,
         None if !node.leaves.load(Ordering::Relaxed) => return Ok(()),
-        None => node.ask(&Favour::Place { from: node.tag.clone() }).await?,
+        None => node.place_for(1).await?,
     };
     node.library.check(&entry.owner)?;
     let Some(_closed) = node.quieten(server, entry, began).await else { return Ok(()) };
@@ -238,10 +269,19 @@ async fn move_one(
 }
 
 async fn move_volumes(server: &Arc<Server>, node: &Node, key: &Key, began: Instant) -> Outcome<()> {
-    let to: String = node.ask(&Favour::Place { from: node.tag.clone() }).await?;
+    let to =
+        node.place_for(server.index.of_key(key).iter().filter(|entry| entry.has_volumes()).count()).await?;
     node.library.check(&key.name)?;
+    let subject = wire::volumes_of(&key.name);
+    let close = async {
+        if began.elapsed() < node.patience {
+            node.gates.close(&subject).await
+        } else {
+            node.gates.force(&subject).await
+        }
+    };
     let busy = |_| Failure::unavailable(format!("a transfer to a volume of {} is still under way", key.name));
-    let _closed = timeout(LULL, node.gates.close(&wire::volumes_of(&key.name))).await.map_err(busy)?;
+    let _closed = timeout(LULL, close).await.map_err(busy)?;
     let (mut users, mut gates) = (server.index.of_key(key), Vec::new());
     if users.iter().any(|entry| entry.is_starting()) {
         return Ok(());
@@ -264,7 +304,7 @@ async fn move_volumes(server: &Arc<Server>, node: &Node, key: &Key, began: Insta
         }
         Ok(())
     };
-    let moved = moved.await.inspect_err(|_| node.moves.note_failure(&wire::volumes_of(&key.name)));
+    let moved = moved.await.inspect_err(|_| node.moves.note_failure(&subject));
     for entry in users.iter().filter(|_| node.volumes_elsewhere(&key.name).is_none()) {
         restore(server, node, &entry.id).await;
     }

@@ -1,10 +1,10 @@
 //! A node's copy of the keys, with their secrets and the records of their volumes. Routers bring it up to date.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use gabion_base::{Context, Result};
+use gabion_base::{Context, Result, Time};
 use gabion_store::Store;
 use serde_json::json;
 
@@ -18,6 +18,9 @@ use crate::{lock, observe, sandboxes, secrets, shelf};
 /// A router may not have heard yet of a key that another has brought.
 const NEW_FOR: Duration = Duration::from_secs(5);
 const MOST_ATTEMPTS: usize = 16;
+const BETWEEN_REMOVALS: Duration = Duration::from_secs(3);
+/// In a key's directory: when it was made. A later key of the same name must get nothing of this one's.
+const CREATED: &str = "created";
 
 type Known = BTreeMap<String, (Arc<SharedKey>, Instant)>;
 /// A file with no content is removed.
@@ -28,6 +31,13 @@ pub struct Keyring {
     /// `None` until a router has been heard: what is on the disk may have been revoked since.
     known: Mutex<Option<Known>>,
     writing: tokio::sync::Mutex<()>,
+    /// The names whose files are being deleted.
+    removing: Mutex<BTreeSet<String>>,
+}
+
+/// Of the key whose files this node has under that name.
+pub(super) fn creation_of(store: &Store, name: &str) -> Option<Time> {
+    std::fs::read_to_string(store.key_path(name).join(CREATED)).ok()?.parse().ok().map(Time)
 }
 
 impl Keyring {
@@ -81,10 +91,20 @@ impl Keyring {
             if !shelf::is_id(&name) || self.get(&name).is_some_and(|own| own.version >= shared.version) {
                 continue;
             }
-            if shared.is_removed {
+            let earlier = creation_of(&server.store, &name);
+            if shared.is_removed || earlier.is_some_and(|earlier| earlier != shared.key.created) {
                 keys::forget(&server.store, &name)?;
-                tokio::spawn(remove_all_of(server.clone(), shared.key.clone()));
-            } else {
+                lock(&self.known).iter_mut().for_each(|known| drop(known.remove(&name)));
+                if lock(&self.removing).insert(name.clone()) {
+                    let created = earlier.unwrap_or(shared.key.created);
+                    tokio::spawn(remove_all_of(server.clone(), shared.key.clone(), created));
+                }
+            }
+            if !shared.is_removed {
+                // The routers offer it again.
+                if lock(&self.removing).contains(&name) {
+                    continue;
+                }
                 let changed = tokio::task::block_in_place(|| write(&server.store, &shared))?;
                 stale.push((shared.key.clone(), changed));
             }
@@ -109,6 +129,9 @@ impl Keyring {
 /// Returns the names of the secrets' files that have changed.
 fn write(store: &Store, SharedKey { key, files, .. }: &SharedKey) -> Result<Vec<String>> {
     let mut changed = Vec::new();
+    if creation_of(store, &key.name).is_none() {
+        shelf::set_file(&store.key_path(&key.name), CREATED, Some(&key.created.0.to_string()))?;
+    }
     for (part, name, content) in files
         .iter()
         .filter_map(|(file, content)| wire::place_of(file).map(|(part, name)| (part, name, content)))
@@ -129,25 +152,34 @@ fn write(store: &Store, SharedKey { key, files, .. }: &SharedKey) -> Result<Vec<
     key.keep(store).map(|()| changed)
 }
 
-async fn remove_all_of(server: Arc<Server>, key: Key) {
-    let (store, path) = (&server.store, server.store.key_path(&key.name));
-    let removed = async {
-        for entry in server.index.of_key(&key) {
-            if let Some((_turn, served)) = sandboxes::Served::in_turn(&server, &entry).await {
-                sandboxes::lifecycle::remove(&server, &served, "killed").await?;
-            }
-        }
-        if let Some(node) = &server.node {
-            node.library.remove_all_of(&server, &key.name).await?;
-        }
-        if path.exists() {
-            tokio::task::block_in_place(|| store.discard(&path).cannot_on("remove", &path)?.delete())?;
-        }
-        Outcome::Ok(())
-    };
-    if let Err(failure) = removed.await {
+/// All that the key of this name and this time of creation had: first here, and then in the registry.
+async fn remove_all_of(server: Arc<Server>, key: Key, created: Time) {
+    let Some(node) = &server.node else { return };
+    let rest = async |failure: Failure| {
         observe::warn("key-not-removed", json!({ "key": key.name, "message": failure.message }));
+        tokio::time::sleep(BETWEEN_REMOVALS).await
+    };
+    while let Err(failure) = remove_here(&server, node, &key).await {
+        rest(failure).await;
     }
+    lock(&node.keyring.removing).remove(&key.name);
+    while let Err(failure) = node.library.remove_all_of(&key.name, created) {
+        rest(failure).await;
+    }
+}
+
+async fn remove_here(server: &Server, node: &Node, key: &Key) -> Outcome<()> {
+    let (store, path) = (&server.store, server.store.key_path(&key.name));
+    for entry in server.index.of_key(key) {
+        if let Some((_turn, served)) = sandboxes::Served::in_turn(server, &entry).await {
+            sandboxes::lifecycle::remove(server, &served, "killed").await?;
+        }
+    }
+    node.library.drop_copies_of(server, &key.name).await;
+    if path.exists() {
+        tokio::task::block_in_place(|| store.discard(&path).cannot_on("remove", &path)?.delete())?;
+    }
+    Ok(())
 }
 
 impl Node {

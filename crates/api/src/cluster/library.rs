@@ -13,6 +13,7 @@ use gabion_store::Store;
 use serde::{Deserialize, Serialize};
 
 use super::gates::Gates;
+use super::keyring::creation_of;
 use crate::http::{Failure, Outcome};
 use crate::keeper::Errand;
 use crate::server::Server;
@@ -37,6 +38,7 @@ struct Held {
 }
 
 pub struct Library {
+    store: Store,
     repository: String,
     settings: Settings,
     /// By repository.
@@ -62,7 +64,7 @@ fn cargo_of(source: &Source) -> Cargo {
 }
 
 fn trouble(error: Error) -> Failure {
-    Failure::unavailable(Failure::from(error.at("the cluster's registry")).message)
+    Failure::unavailable(Failure::from(error.at("on the way to or from the cluster's registry")).message)
 }
 
 impl Library {
@@ -77,6 +79,7 @@ impl Library {
         }
         let shelf = Shelf::<Held>::at(store.serve_path().join("cluster/held"));
         Ok(Self {
+            store: store.clone(),
             repository: repository.to_owned(),
             settings: settings.clone(),
             depots: Mutex::default(),
@@ -87,12 +90,21 @@ impl Library {
         })
     }
 
+    /// A later key of the same name has another.
+    fn repository_of_key(&self, key: &str, created: Time) -> String {
+        format!("{}/keys/{key}-{:x}", self.repository, created.0)
+    }
+
     fn repository_of(&self, owner: Owner<'_>) -> String {
-        owner.map_or(format!("{}/all", self.repository), |key| format!("{}/keys/{key}", self.repository))
+        let of_key = |key| self.repository_of_key(key, creation_of(&self.store, key).unwrap_or_default());
+        owner.map_or(format!("{}/all", self.repository), of_key)
     }
 
     fn with_depot<T>(&self, owner: Owner<'_>, work: impl FnOnce(&Depot) -> Result<T>) -> Outcome<T> {
-        let name = self.repository_of(owner);
+        self.in_repository(self.repository_of(owner), work)
+    }
+
+    fn in_repository<T>(&self, name: String, work: impl FnOnce(&Depot) -> Result<T>) -> Outcome<T> {
         let worked = tokio::task::block_in_place(|| {
             let known = lock(&self.depots).get(&name).cloned();
             let depot = known.map_or_else(
@@ -232,9 +244,13 @@ impl Library {
         }
     }
 
-    pub async fn remove_all_of(&self, server: &Server, key: &str) -> Outcome<()> {
-        self.drop_copies(server, |held| held.owner.as_deref() == Some(key)).await;
-        self.with_depot(Some(key), |depot| depot.tags()?.iter().try_for_each(|tag| depot.delete(tag)))
+    pub async fn drop_copies_of(&self, server: &Server, key: &str) {
+        self.drop_copies(server, |held| held.owner.as_deref() == Some(key)).await
+    }
+
+    pub fn remove_all_of(&self, key: &str, created: Time) -> Outcome<()> {
+        let empty = |depot: &Depot| depot.tags()?.iter().try_for_each(|tag| depot.delete(tag));
+        self.in_repository(self.repository_of_key(key, created), empty)
     }
 
     /// Drops the copies of what has been deleted, or is not in use.

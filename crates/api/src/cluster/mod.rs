@@ -1,6 +1,7 @@
 //! `gabion serve --node`: the server as one of many behind `gabion-router`. It never talks to Kubernetes itself.
 
 mod calls;
+mod claims;
 mod drain;
 mod gates;
 pub(crate) mod keyring;
@@ -57,7 +58,7 @@ pub struct Node {
     pub(crate) keyring: keyring::Keyring,
     pub(crate) library: Library,
     gates: gates::Gates,
-    claims: calls::Claims,
+    claims: claims::Claims,
     moves: moves::Moves,
     /// The sandboxes that other nodes made, for as long as their logs are here.
     guests: Mutex<BTreeSet<String>>,
@@ -85,7 +86,7 @@ impl Node {
             keyring: Default::default(),
             library: Library::new(store, repository, settings)?,
             gates: Default::default(),
-            claims: Default::default(),
+            claims: claims::Claims::of(store),
             moves: moves::Moves::of(store),
             guests: Mutex::default(),
             leaves: false.into(),
@@ -122,6 +123,12 @@ impl Node {
     /// The tag of the node that has the key's volumes, if that is another.
     pub(crate) fn volumes_elsewhere(&self, key: &str) -> Option<String> {
         self.keyring.get(key)?.volumes_node().filter(|tag| *tag != self.tag)
+    }
+
+    /// It ends if a request about `subject` has held up a move for too long.
+    pub(crate) async fn eviction(&self, subject: &str) -> Failure {
+        self.gates.eviction(subject).await;
+        Failure::unavailable("the volume is moving to another node; try again")
     }
 
     pub(crate) async fn ask<T: DeserializeOwned>(&self, favour: &Favour) -> Outcome<T> {

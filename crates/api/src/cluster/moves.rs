@@ -14,11 +14,12 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::Node;
-use super::wire::{self, Favour, Recipient};
+use super::claims::CLAIMED_FOR;
+use super::wire::{self, Claim, Favour, Recipient};
 use crate::http::{Failure, Outcome};
 use crate::keeper::Errand;
 use crate::keys::Key;
-use crate::sandboxes::{Entry, Notes, Served, create, lifecycle, marker};
+use crate::sandboxes::{Coming, Entry, Notes, Served, create, lifecycle, marker};
 use crate::server::Server;
 use crate::shelf::{self, Shelf};
 use crate::{lock, observe, volumes};
@@ -157,6 +158,11 @@ pub async fn conclude(server: &Server, node: &Node, moving: &Move) -> Outcome<()
     };
     if let Ok(to) = &taken {
         lock(&node.moves.gone).insert(id.clone(), (to.clone(), Time::now()));
+        let recent = server.index.get(id).filter(|entry| Time::now().since(entry.created) < CLAIMED_FOR);
+        if let Some(attempt) = recent.and_then(|entry| entry.attempt.clone()) {
+            let claim = Claim { attempt, proposed: to.clone(), refused: vec![node.tag.clone()] };
+            let _ = node.ask::<()>(&Favour::Reclaim(claim)).await;
+        }
         if server.store.has_sandbox(id) {
             server.keeper.run(Errand::Remove(id.clone())).await?;
         }
@@ -217,8 +223,11 @@ pub async fn arrive(server: &Server, node: &Node, key: Key, moving: Move) -> Out
             notes.created.unwrap_or(Time::now()),
             notes.attempt.clone(),
         );
-        let (_turn, entry) = server.index.take_in(server, entry, None)?;
-        service.volumes.iter().try_for_each(|(volume, _)| volumes::check_room(server, &key.name, volume))?;
+        let follows_volumes = !service.volumes.is_empty();
+        if follows_volumes && node.volumes_elsewhere(&key.name).is_some() {
+            return Err(Failure::unavailable("its volumes are on another node"));
+        }
+        let (_turn, entry) = server.index.take_in(server, entry, Coming::Moved { follows_volumes })?;
         let order = create::order(server, &id, &service, &mut notes, &flags)?;
         node.library.receive(server, Some(&key.name), &parcel, Cargo::Sandbox(Box::new(order))).await?;
         entry.note_start(&service);

@@ -156,8 +156,10 @@ pub enum Favour {
     Leaves(String),
     /// The pod of that name has nothing left.
     Emptied(String),
-    /// The tag of a node, other than this one, that has room.
-    Place { from: String },
+    /// The tag of a node, other than this one, that has room for so many sandboxes.
+    Place { from: String, room: usize },
+    /// Tells the witnesses of a create that its sandbox has moved.
+    Reclaim(Claim),
     /// Passes a call on. The reply is a [`Relayed`].
     Relay { to: Recipient, key: String, call: String, body: serde_json::Value },
     /// The tags of the nodes that say they have this sandbox.

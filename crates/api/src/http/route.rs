@@ -144,7 +144,14 @@ async fn dispatch(server: &Arc<Server>, request: &mut Request, target: Outcome<T
         (Some((id, port)), ..) => ports::answer(server, &id, port, request).await,
         (None, _, ["files"]) => envd::answer(server, None, request).await,
         (None, &Method::GET, ["health"]) => Ok(Reply::ok(json!({ "status": "ok" })).into()),
-        (None, _, ["volumecontent", id, what]) => volumes::content::answer(server, id, what, request).await,
+        (None, _, ["volumecontent", id, what]) => {
+            let node = server.node.as_ref().zip(request.header(wire::SUBJECT).map(str::to_owned));
+            let evicted = async { Some(node.as_ref()?.0.eviction(&node.as_ref()?.1).await) };
+            tokio::select! {
+                answer = volumes::content::answer(server, id, what, request) => answer,
+                Some(failure) = evicted => Err(failure),
+            }
+        }
         (None, &Method::PUT, ["gabion", "v1", "uploads", key, hash]) => {
             templates::uploads::receive(server, key, hash, request).await
         }

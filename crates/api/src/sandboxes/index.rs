@@ -101,6 +101,15 @@ impl Entry {
     }
 }
 
+#[derive(Clone, Copy)]
+pub enum Coming<'a> {
+    New(&'a Call),
+    /// From another node, where it was counted against its key's quota. It can run only where its volumes are.
+    Moved {
+        follows_volumes: bool,
+    },
+}
+
 pub struct Index(Mutex<HashMap<String, Arc<Entry>>>);
 
 /// An empty file that says whose a sandbox was, for as long as its log is kept.
@@ -171,21 +180,26 @@ impl Index {
     /// Takes a place within the quotas, for a sandbox that is yet to start.
     pub fn reserve(&self, call: &Call, attempt: Option<String>) -> Outcome<(Turn, Arc<Entry>)> {
         let id = format!("s{}{}", call.server.node.as_ref().map_or("", |node| &node.tag), shelf::random(12)?);
-        self.take_in(&call.server, Entry::new(id, call.key.name.clone(), Time::now(), attempt), Some(call))
+        self.take_in(
+            &call.server,
+            Entry::new(id, call.key.name.clone(), Time::now(), attempt),
+            Coming::New(call),
+        )
     }
 
-    /// Without a call it comes from another node, and has been counted against its key's quota.
     pub fn take_in(
         &self,
         server: &Server,
         entry: Arc<Entry>,
-        call: Option<&Call>,
+        coming: Coming<'_>,
     ) -> Outcome<(Turn, Arc<Entry>)> {
         let turn = entry.turn.clone().try_lock_owned().cannot("lock a new sandbox")?;
         let insert = || {
-            let (mut all, most) = (lock(&self.0), server.options.most_sandboxes);
+            let is_exempt = matches!(coming, Coming::Moved { follows_volumes: true });
+            let (mut all, most) =
+                (lock(&self.0), if is_exempt { usize::MAX } else { server.options.most_sandboxes });
             server.node.iter().try_for_each(|node| node.check_open())?;
-            if let Some(Call { key, others, .. }) = call
+            if let Coming::New(Call { key, others, .. }) = coming
                 && all.values().filter(|known| known.owner == key.name).count() + others
                     >= key.quotas.sandboxes
             {

@@ -26,7 +26,7 @@ use serde_json::{Value, json};
 use tokio::sync::OwnedMutexGuard;
 
 pub use create::try_one;
-pub use index::{Entry, Index, marker};
+pub use index::{Coming, Entry, Index, marker};
 pub use start::{Start, run_to_end};
 pub use tend::tend;
 

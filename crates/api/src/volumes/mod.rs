@@ -59,7 +59,7 @@ pub fn ids(store: &Store, key: &Key) -> Vec<String> {
 pub fn discard(store: &Store, key: &str, id: &str) -> Outcome<()> {
     let path = store.volume_path(key, id);
     let delete = || store.discard(&path).cannot("remove the volume")?.delete();
-    Ok(path.exists().then(|| tokio::task::block_in_place(delete)).unwrap_or(Ok(()))?)
+    if path.exists() { Ok(tokio::task::block_in_place(delete)?) } else { Ok(()) }
 }
 
 /// Each sandbox can add up to its own limit, so one that is over it is not mounted again.

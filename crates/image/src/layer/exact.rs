@@ -1,21 +1,26 @@
 //! Packs a directory of the store's so that it comes back the same on another machine. An image's layer would not: it has
 //! no fractions of a second, forbids some names, and says what it hides only in terms of the layers below.
 
+use std::collections::VecDeque;
 use std::ffi::OsString;
 use std::fs::File;
-use std::io::{self, BufRead, Seek, SeekFrom, Write};
+use std::io::{self, BufRead, Cursor, Read, Seek, SeekFrom, Write};
+use std::ops::Range;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use gabion_base::entry::{self, Slot};
 use gabion_base::ids::{IdMap, Ids};
-use gabion_base::{Context, Error, Result, tree, whiteout};
+use gabion_base::{Context, Error, Result, blocks, tree, whiteout};
 use rustix::fs::{self, AtFlags, FileType, Mode, XattrFlags};
 
 use super::{Archive, Kind, Member, Packer, attributes, stream};
 use crate::{Descriptor, Images};
 
 const BLOCK: usize = 4096;
+/// An attribute with a file's length. Its content is then only its stretches of data, each after its offset and length.
+const SPARSE: &str = "gabion.sparse";
+const STRETCH_HEAD: u64 = 16;
 
 impl Images<'_> {
     /// Nothing may change it meanwhile.
@@ -54,6 +59,12 @@ fn pack(packer: &mut Packer<impl Write>, slot: Slot<'_>, path: PathBuf, map: IdM
             Member { kind: Kind::Device, modified: Default::default(), ..Member::directory(path, Ids::ROOT) };
         return packer.add(&hidden, None);
     };
+    if let Some(file) = content.as_ref().filter(|_| stat.st_size > stat.st_blocks * 512) {
+        let mut data = Stretches::of(file).cannot_on("read", &path)?;
+        member.kind = Kind::File(data.left.iter().map(|range| STRETCH_HEAD + range.end - range.start).sum());
+        member.attributes.push((SPARSE.to_owned(), stat.st_size.to_le_bytes().into()));
+        return packer.add_file(member, &stat, Some(&mut data));
+    }
     if member.kind != Kind::Directory {
         return packer.add_file(member, &stat, content.as_mut().map(|file| file as _));
     }
@@ -121,7 +132,14 @@ fn make(
         }
         Kind::File(size) => {
             let mut file = WithHoles(entry::create(slot)?);
-            archive.copy_to(&mut file).and_then(|()| file.0.set_len(*size))?;
+            match member.attributes.iter().find(|(name, _)| name == SPARSE) {
+                Some((_, length)) => {
+                    let length = length[..].try_into().map_err(io::Error::other)?;
+                    place_stretches(archive, &mut file)
+                        .and_then(|()| file.0.set_len(u64::from_le_bytes(length)))?
+                }
+                None => archive.copy_to(&mut file).and_then(|()| file.0.set_len(*size))?,
+            }
             describe(slot, Some(&file.0.into()), member, map)?;
         }
     }
@@ -140,6 +158,45 @@ fn describe(slot: Slot<'_>, opened: Option<&OwnedFd>, member: &Member, map: IdMa
         fs::fchmod(opened, Mode::from_raw_mode(member.mode))?;
     }
     entry::set_time(slot, member.modified)
+}
+
+/// Holes cost no time, and do not count against a layer's limit.
+struct Stretches<'a> {
+    file: &'a File,
+    left: VecDeque<Range<u64>>,
+    current: Cursor<Vec<u8>>,
+}
+
+impl<'a> Stretches<'a> {
+    fn of(file: &'a File) -> io::Result<Self> {
+        let mut left = VecDeque::<Range<u64>>::new();
+        while let Some(range) = blocks::next(file, left.back().map_or(0, |last| last.end))? {
+            left.push_back(range);
+        }
+        Ok(Self { file, left, current: Cursor::default() })
+    }
+}
+
+impl Read for Stretches<'_> {
+    fn read(&mut self, into: &mut [u8]) -> io::Result<usize> {
+        if self.current.fill_buf()?.is_empty()
+            && let Some(range) = self.left.pop_front()
+        {
+            let head = [range.start, range.end - range.start].map(u64::to_le_bytes);
+            self.current = Cursor::new([head.as_flattened(), &blocks::read(self.file, &range)?].concat());
+        }
+        self.current.read(into)
+    }
+}
+
+fn place_stretches(content: &mut impl Read, file: &mut WithHoles) -> io::Result<()> {
+    loop {
+        let mut head = Vec::new();
+        content.take(STRETCH_HEAD).read_to_end(&mut head)?;
+        let [offset, length] = head.as_chunks().0 else { return Ok(()) };
+        file.0.seek(SeekFrom::Start(u64::from_le_bytes(*offset)))?;
+        io::copy(&mut content.take(u64::from_le_bytes(*length)), file)?;
+    }
 }
 
 /// A sparse file must not take more of the disk here than it did at its source.

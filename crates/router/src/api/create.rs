@@ -14,6 +14,8 @@ use crate::node::Miss;
 use crate::router::Router;
 
 const LARGEST_BODY: usize = 1 << 20;
+/// A node refuses more.
+const MOST_FORKS: u64 = 100;
 const MOST_TRIED: usize = 8;
 
 pub async fn create(router: &Arc<Router>, request: &mut Request, key: &SharedKey) -> Outcome<Response> {
@@ -23,7 +25,10 @@ pub async fn create(router: &Arc<Router>, request: &mut Request, key: &SharedKey
     let passage = Passage::of(router, request)?.of_key(name).with_body(body);
     let has_volumes = asked["volumeMounts"].as_array().is_some_and(|mounts| !mounts.is_empty());
     let response = match key.volumes_node().filter(|_| has_volumes) {
-        Some(tag) => passage.about(wire::volumes_of(name)).to(Some(tag)).await?,
+        Some(tag) => {
+            let _ticket = router.fleet.reserve(name, tag.clone(), 1);
+            passage.about(wire::volumes_of(name)).to(Some(tag)).await?
+        }
         None => {
             let template =
                 asked["templateID"].as_str().and_then(|template| gabion_api::template_id(name, template));
@@ -94,8 +99,14 @@ async fn claim(
     (!told.is_empty()).then_some(earlier).ok_or_else(super::no_node)
 }
 
-pub async fn count_forks(router: &Router, response: Response) -> Outcome<Response> {
-    let (head, bytes) = read_whole(response).await?;
+pub async fn fork(router: &Arc<Router>, request: &mut Request, key: &str, id: &str) -> Outcome<Response> {
+    let body = request.whole(LARGEST_BODY).await?;
+    let count =
+        serde_json::from_slice::<Value>(&body).ok().and_then(|asked| asked["count"].as_u64()).unwrap_or(1);
+    let _ticket =
+        router.fleet.locate(id).map(|tag| router.fleet.reserve(key, tag, count.min(MOST_FORKS) as usize));
+    let passage = Passage::of(router, request)?.of_key(key).with_body(body);
+    let (head, bytes) = read_whole(super::about_sandbox(passage, id, false).await?).await?;
     let results: Vec<Value> = serde_json::from_slice(&bytes).unwrap_or_default();
     let made = results.iter().filter(|result| result["sandbox"].is_object()).count();
     router.gauges.created.fetch_add(made as u64, Ordering::Relaxed);

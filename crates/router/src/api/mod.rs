@@ -92,6 +92,7 @@ async fn inside(router: &Arc<Router>, request: &mut Request, id: &str) -> Outcom
     Passage::of(router, request)?.about(id.to_owned()).pass(tag).await.map_err(|(tag, miss)| match miss {
         Miss::Refused(why) => Failure::unavailable(why),
         _ if router.name_of(&tag).is_none() => Failure::gone(),
+        miss if router.fleet.is_restarting(&tag) => router.failure((tag, miss)),
         // The SDKs look for these words, with this status.
         _ => Failure::new(
             StatusCode::BAD_GATEWAY,
@@ -121,11 +122,9 @@ async fn control(router: &Arc<Router>, request: &mut Request, segments: &[&str])
         ("POST", ["sandboxes"]) => create::create(router, request, &key).await,
         ("GET", ["sandboxes"]) => lists::sandboxes(router, request, name, segments.len() > 1).await,
         ("GET", ["sandboxes", "metrics"]) => lists::metrics(router, request, name).await,
-        (_, ["sandboxes", id, rest @ ..]) => {
-            let response =
-                about_sandbox(Passage::of(router, request)?.of_key(name), id, method == Method::DELETE)
-                    .await?;
-            if rest == ["fork"] { create::count_forks(router, response).await } else { Ok(response) }
+        ("POST", ["sandboxes", id, "fork"]) => create::fork(router, request, name, id).await,
+        (_, ["sandboxes", id, ..]) => {
+            about_sandbox(Passage::of(router, request)?.of_key(name), id, method == Method::DELETE).await
         }
         (_, ["templates", rest @ ..]) => {
             let response = Passage::of(router, request)?.of_key(name).to(router.fleet.home_of(name)).await?;
@@ -134,8 +133,12 @@ async fn control(router: &Arc<Router>, request: &mut Request, segments: &[&str])
         }
         ("POST" | "DELETE", ["volumes", ..]) => {
             // Once their node has gone for good, any other can delete their records.
-            let holder =
-                key.volumes_node().filter(|tag| method == Method::POST || router.name_of(tag).is_some());
+            let holder = key.volumes_node().filter(|tag| router.name_of(tag).is_some());
+            if method == Method::POST && holder.is_none() && key.volumes_node().is_some() {
+                return Err(Failure::conflict(
+                    "the node that had this key's volumes has gone; delete them all, and new ones can be made",
+                ));
+            }
             let tag = holder
                 .or_else(|| Some(router.fleet.place(name, None, &[])?.tag.clone()))
                 .or_else(|| router.fleet.any());
@@ -151,7 +154,7 @@ async fn about_sandbox(passage: Passage<'_>, id: &str, is_kill: bool) -> Outcome
     passage.about(id.to_owned()).pass(tag).await.map_err(|(tag, miss)| match miss {
         Miss::Unsent if router.name_of(&tag).is_none() => missing,
         // A kill that is answered 404 counts as done, and this sandbox may be back.
-        Miss::Unsent if !is_kill => {
+        Miss::Unsent if !is_kill && !router.fleet.is_restarting(&tag) => {
             Failure { message: format!("{}: {}", missing.message, router.absence(&tag)), ..missing }
         }
         miss => router.failure((tag, miss)),
@@ -171,7 +174,10 @@ async fn mcp(router: &Arc<Router>, request: &mut Request, key: &SharedKey) -> Ou
     let (message, name): (Value, _) = (serde_json::from_slice(&body).unwrap_or_default(), &key.key.name);
     let (passage, call) = (Passage::of(router, request)?.of_key(name).with_body(body), &message["params"]);
     let answered = match call["arguments"]["sandbox"].as_str() {
-        Some(id) if router.fleet.locate(id).is_some() => about_sandbox(passage, id, false).await,
+        Some(id) if let Some(tag) = router.fleet.locate(id) => {
+            let _ticket = (call["name"] == "fork").then(|| router.fleet.reserve(name, tag, 1));
+            about_sandbox(passage, id, false).await
+        }
         _ if call["name"] == "create_sandbox" => {
             let template = call["arguments"]["snapshot"]
                 .as_str()

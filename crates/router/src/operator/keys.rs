@@ -159,8 +159,9 @@ pub async fn run(cluster: &Cluster, command: Command) -> Result<()> {
                 set(secret, REMOVED, "true".to_owned());
                 key.salted_again()
             };
-            change(cluster, &name, false, remove).await?;
-            say(&format!("each node now deletes what {name} has there"));
+            // Nodes may still have what a key owned whose Secret was deleted.
+            change(cluster, &name, true, remove).await?;
+            say(&format!("each node now deletes whatever it has of {name}"));
             Ok(())
         }
     }
@@ -176,11 +177,14 @@ async fn list(cluster: &Cluster, is_json: bool) -> Result<()> {
         let describe = |key: &Key| json!({ "name": key.name, "created": key.created, "quotas": key.quotas });
         return print(&json!(all.iter().map(describe).collect::<Vec<_>>()).to_string());
     }
+    if all.is_empty() {
+        say(&format!("the namespace {} has no keys", cluster.namespace));
+    }
     let width = all.iter().map(|key| key.name.len()).fold(4, usize::max);
-    print(&format!("{:width$}  SANDBOXES  TEMPLATES  VOLUMES  SECRETS", "NAME"))?;
+    print(&format!("{:width$}  MAX-SANDBOXES  MAX-TEMPLATES  MAX-VOLUMES  MAX-SECRETS", "NAME"))?;
     all.iter().try_for_each(
         |Key { name, quotas: Quotas { sandboxes, templates, volumes, secrets }, .. }| {
-            print(&format!("{name:width$}  {sandboxes:<9}  {templates:<9}  {volumes:<7}  {secrets}"))
+            print(&format!("{name:width$}  {sandboxes:<13}  {templates:<13}  {volumes:<11}  {secrets}"))
         },
     )
 }
