@@ -1,6 +1,7 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Write};
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use base64::Engine;
@@ -29,13 +30,21 @@ struct Output {
 }
 
 impl Writer {
+    /// `file` is open for reading and appending. A line that a full disk cut short must not swallow the next.
     pub fn new(file: File) -> Self {
-        Self { file, unwritten: Vec::new(), size: 0, outputs: BTreeMap::new() }
+        let (last, mut byte) = (file.metadata().ok().and_then(|about| about.len().checked_sub(1)), [0]);
+        let is_torn = last.is_some_and(|last| file.read_exact_at(&mut byte, last).is_ok() && byte != *b"\n");
+        Self {
+            file,
+            unwritten: if is_torn { b"\n".into() } else { Vec::new() },
+            size: 0,
+            outputs: BTreeMap::new(),
+        }
     }
 
     /// Adds to a log from outside its sandbox's supervisor.
     pub fn append_to(path: &Path, event: Event) -> io::Result<()> {
-        let mut writer = Self::new(File::options().append(true).open(path)?);
+        let mut writer = Self::new(File::options().read(true).append(true).open(path)?);
         writer.record(event);
         writer.flush()
     }
@@ -85,9 +94,17 @@ impl Writer {
         }
     }
 
+    /// What could not be written stays, so the next flush writes it or fails too.
     pub fn flush(&mut self) -> io::Result<()> {
-        self.size += self.unwritten.len() as u64;
-        self.file.write_all(&std::mem::take(&mut self.unwritten))
+        while !self.unwritten.is_empty() {
+            match self.file.write(&self.unwritten) {
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                Ok(0) => return Err(io::ErrorKind::WriteZero.into()),
+                written => self.size += self.unwritten.drain(..written?).len() as u64,
+            }
+        }
+        self.unwritten = Vec::new();
+        Ok(())
     }
 
     pub fn size(&self) -> u64 {

@@ -4,6 +4,7 @@ use std::path::Path;
 
 use gabion_base::{Context, Error, Result, text};
 use gabion_guest::protocol::Stdio;
+use gabion_jail::obstacles::{self, Obstacle};
 use gabion_policy::{Isolation, VmAccel};
 use gabion_store::Store;
 use serde::Serialize;
@@ -60,7 +61,10 @@ pub fn examine() -> Vec<Check> {
         Ok(store) => store,
         Err(error) => return vec![kernel, Check::failed("state", error)],
     };
-    let mut checks = vec![kernel, state(store.path())];
+    let obstacles = obstacles::find(store.path());
+    let is_state_fit = obstacles.iter().all(|obstacle| obstacle.name != "state");
+    let mut checks: Vec<Check> =
+        [kernel].into_iter().chain(is_state_fit.then(|| state(store.path()))).collect();
     let config = Config::load(&store, &Selection::default());
     let (chosen, accel) =
         config.as_ref().map(|config| (config.isolation(), config.settings.vm_accel)).unwrap_or_default();
@@ -77,10 +81,10 @@ pub fn examine() -> Vec<Check> {
         Err(error) => Check::failed("settings", error),
     });
     match trial(&store, Isolation::Process, None) {
-        Ok(started) => checks.extend(walls(&started).into_iter().chain([users()])),
-        Err(error) => {
+        Ok(started) if is_state_fit => checks.extend(walls(&started).into_iter().chain([users()])),
+        tried => {
             let status = if chosen.is_light() { Status::Limited } else { Status::Failed };
-            checks.push(Check { status, ..Check::failed("sandbox", error) });
+            checks.extend(in_the_way(obstacles, tried.err()).map(|check| Check { status, ..check }));
             return checks
                 .into_iter()
                 .chain(LIGHT.map(|tier| other_tier(&store, tier, None, tier == chosen)))
@@ -94,6 +98,15 @@ pub fn examine() -> Vec<Check> {
             .map(|tier| other_tier(&store, tier, accel, tier == chosen)),
     );
     checks
+}
+
+/// Each obstacle, and then the failure of the trial, with the flags that clear them all.
+fn in_the_way(obstacles: Vec<Obstacle>, failure: Option<Error>) -> impl Iterator<Item = Check> {
+    let flags = obstacles::flags_for(&obstacles).map(|flags| format!("start the container with {flags}"));
+    let failure =
+        failure.map(|error| if obstacles.is_empty() { error } else { Error { fix: flags, ..error } });
+    let check = |Obstacle { name, detail, fix, .. }| Check::failed(name, Error::new(detail).fix(fix));
+    obstacles.into_iter().map(check).chain(failure.map(|error| Check::failed("sandbox", error)))
 }
 
 /// One that the settings do not choose is no failure.

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use gabion_base::{Error, Result};
 use gabion_jail::cgroup::{Backend, Cgroup, Controller};
+use gabion_jail::obstacles::Container;
 use gabion_policy::units::{MIB, show_cpus, show_duration, show_size};
 use gabion_policy::{Isolation, Settings};
 use gabion_tiers::machine::USUAL_VM_MEMORY;
@@ -183,6 +184,9 @@ pub(crate) fn memory(settings: &Settings, share_of_host: u64) -> u64 {
 
 pub(crate) fn cgroup_fix(backend: Backend) -> &'static str {
     match backend {
+        _ if Container::around_us().is_some() => {
+            "limit the container itself, which has no cgroups to hand out"
+        }
         Backend::V1 => "boot with systemd.unified_cgroup_hierarchy=1 for cgroup v2, or run Gabion as root",
         Backend::V2 => "start your systemd user manager: sudo loginctl enable-linger $USER",
         Backend::Systemd => {

@@ -207,6 +207,14 @@ pub struct Summary {
     pub input_read: Option<usize>,
 }
 
+impl Summary {
+    /// A command whose record was lost must not look as if all went well.
+    pub(crate) fn fail(&mut self, error: Error) {
+        self.error.get_or_insert(error);
+        self.code = if self.code == 0 { 125 } else { self.code };
+    }
+}
+
 #[derive(Serialize, Deserialize)]
 pub struct Status {
     pub started: Time,

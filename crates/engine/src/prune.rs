@@ -30,6 +30,7 @@ pub struct Pruned {
     pub removed: Vec<String>,
     /// Not running, but lasting or with unapplied work.
     pub kept: Vec<String>,
+    pub damaged: Vec<String>,
     pub logs_removed: usize,
     pub layers_removed: usize,
     pub undos_removed: usize,
@@ -138,7 +139,11 @@ fn sweep(store: &Store, force: bool, sandbox_age: Duration, cache_age: Duration)
                 record.remove_afterwards || Time::now().since(ended) >= sandbox_age
             }
             Ok(None) => sandbox.age() > UNFINISHED_EXPIRY,
-            Err(_) => true,
+            // Nobody can say what it holds, so it goes only by name.
+            Err(_) => {
+                pruned.damaged.push(sandbox.name);
+                continue;
+            }
         };
         if !is_due || !sandbox.try_lock() {
             continue;
@@ -175,5 +180,6 @@ fn sweep(store: &Store, force: bool, sandbox_age: Duration, cache_age: Duration)
         _ => age >= if name.starts_with("restored") && !force { LOG_EXPIRY } else { cache_age },
     });
     store.empty_trash();
+    gabion_jail::cgroup::remove_abandoned(UNFINISHED_EXPIRY);
     pruned
 }

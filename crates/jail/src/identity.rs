@@ -204,29 +204,9 @@ fn write_both(process: &str, extents: impl Fn(fn(Ids) -> u32) -> Vec<Extent>) ->
     write("uid_map", |ids| ids.uid).and_then(|()| write("gid_map", |ids| ids.gid))
 }
 
-/// Says which of the usual obstacles kept a user namespace from working.
 pub(crate) fn no_user_namespace(cause: io::Error) -> Error {
-    let is = |name: &str, value: &str| {
-        std::fs::read_to_string(format!("/proc/sys/{name}")).is_ok_and(|text| text.trim() == value)
-    };
-    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let fix = if is("user/max_user_namespaces", "0") {
-        "they are switched off; run: sudo sysctl user.max_user_namespaces=16384".to_owned()
-    } else if is("kernel/unprivileged_userns_clone", "0") {
-        "they are for root alone here; run: sudo sysctl kernel.unprivileged_userns_clone=1".to_owned()
-    } else if is("kernel/apparmor_restrict_unprivileged_userns", "1") {
-        let binary = std::env::current_exe().unwrap_or_default();
-        let profile = format!("abi <abi/4.0>, profile gabion {binary:?} flags=(unconfined) {{ userns, }}");
-        let (profile, file) = (gabion_base::text::word(profile), "/etc/apparmor.d/gabion");
-        format!(
-            "AppArmor restricts them; run: echo {profile} | sudo tee {file} && sudo apparmor_parser -r {file}"
-        )
-    } else if status.contains("Seccomp:\t2") {
-        "a seccomp filter forbids them, as in a container or another sandbox; run Gabion outside it, or use --isolation wasm or simulated, which need none".to_owned()
-    } else {
-        "check that this is not a chroot, and the limits in /proc/sys/user".to_owned()
-    };
-    Error::cannot("make a user namespace", &cause).fix(fix)
+    Error::cannot("make a user namespace", &cause)
+        .fix("check that this is not a chroot, and the limits in /proc/sys/user")
 }
 
 pub(crate) fn map_one(process: &str, inside: Ids, outside: Ids) -> io::Result<()> {

@@ -10,6 +10,7 @@ mod launch;
 mod mask;
 pub mod mount_table;
 pub mod network;
+pub mod obstacles;
 mod plan;
 mod privileges;
 mod reach;

@@ -161,6 +161,12 @@ pub fn restore_default_action(signal: c_int) {
     unsafe { libc::signal(signal, libc::SIG_DFL) };
 }
 
+/// Has the kernel reap this process's children. Each of them has to undo that, before it waits for one of its own.
+pub fn disown_children() {
+    // SAFETY: installs no handler.
+    unsafe { libc::signal(libc::SIGCHLD, libc::SIG_IGN) };
+}
+
 /// Whether the parent asked for a signal to be ignored, as `nohup` does.
 pub fn is_ignored(signal: c_int) -> bool {
     // SAFETY: all zeroes is a valid `sigaction`, and a null new action only reads the current one.

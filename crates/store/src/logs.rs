@@ -29,6 +29,7 @@ impl Store {
     pub fn open_log(&self, id: &str, name: &str) -> Result<File> {
         let path = self.log_path(id, name);
         File::options()
+            .read(true)
             .append(true)
             .create(true)
             .mode(0o600)

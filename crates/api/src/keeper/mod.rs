@@ -21,7 +21,7 @@ use gabion_jail::sys;
 use gabion_policy::NetworkRule;
 use gabion_policy::image::Reference;
 use gabion_store::{Service, Store};
-use rustix::process::{PidfdFlags, Signal, WaitOptions, getpid, pidfd_open, pidfd_send_signal, wait};
+use rustix::process::{PidfdFlags, Signal, getpid, pidfd_open, pidfd_send_signal};
 use rustix::thread::UnshareFlags;
 use serde::{Deserialize, Serialize};
 use tokio::sync::Semaphore;
@@ -91,12 +91,12 @@ impl Keeper {
         sys::detached(Channel::new(theirs, 0), |mut server| {
             // Ctrl-C is for the server, which lets the errands end.
             let _ = rustix::process::setsid().and_then(|_| rustix::process::chdir("/"));
-            sys::restore_default_action(nix::libc::SIGCHLD);
+            sys::disown_children();
             while let Ok(Some(())) = server.receive() {
                 if let (Ok(socket), Ok(None)) = (server.descriptor(), sys::fork(UnshareFlags::empty())) {
+                    sys::restore_default_action(nix::libc::SIGCHLD);
                     sys::stripped(Channel::new(socket.into(), MAX_FRAME), |channel| work(store, channel));
                 }
-                while let Ok(Some(_)) = wait(WaitOptions::NOHANG) {}
             }
             0
         })

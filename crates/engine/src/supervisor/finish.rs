@@ -252,7 +252,7 @@ impl Running<'_> {
         let closed = self.log.flush().cannot("write the audit log").and(closed);
         self.sandbox.unlock();
         closed.unwrap_or_else(|error| {
-            summary.error.get_or_insert(error);
+            summary.fail(error);
             None
         })
     }

@@ -13,7 +13,7 @@ use gabion_base::{Context, Error, Result, Time, text};
 use gabion_guest::protocol::{Census, Job, ToGuest, Work};
 use gabion_jail::cgroup::{self, Cgroup, Controller};
 use gabion_jail::mount_table::MountTable;
-use gabion_jail::{Identity, Jail, Kernel, network, sys};
+use gabion_jail::{Identity, Jail, Kernel, network, obstacles, sys};
 use gabion_net::{Addresses, Authority, Gateway, Keys, Published, Roots};
 use gabion_policy::paths::{Anchors, below};
 use gabion_policy::{Access, Isolation, NetworkPolicy, Settings, WorkspaceMode};
@@ -59,7 +59,7 @@ pub(super) fn launch<'a>(store: &'a Store, run: &'a Run, client: &Channel) -> Re
     let jail = if tier.is_light() {
         light::spawn(identity, tier, store)
     } else {
-        process::spawn(identity, has_secrets)
+        process::spawn(identity, has_secrets).map_err(|error| explain(error, store, tier))
     }?;
     if has_secrets || service.is_some() {
         // A core file would hold them. One byte makes the kernel skip a handler too.
@@ -91,6 +91,11 @@ pub(super) fn launch<'a>(store: &'a Store, run: &'a Run, client: &Channel) -> Re
             let _ = store.sandbox(&name).and_then(|sandbox| store.discard_sandbox(&sandbox)?.delete());
         }
     })
+}
+
+/// For a failure to build the walls.
+pub(super) fn explain(error: Error, store: &Store, tier: Isolation) -> Error {
+    if tier.is_light() { error } else { obstacles::explain(error, store.path()) }
 }
 
 struct Launcher<'a> {
@@ -168,14 +173,14 @@ impl<'a> Launcher<'a> {
         let own = Own { sandbox: &sandbox, generation: record.generation, is_lasting: run.is_lasting() };
         let Layout { mut plan, areas, stored_masks } = Layout::new(&view, &request, own, sizes)?;
         machine.as_mut().map_or(Ok(()), |machine| machine.prepare(store, &mut plan))?;
-        jail.build(&plan)?;
+        jail.build(&plan).map_err(|error| explain(error, store, tier))?;
 
         let mut jails: Vec<&mut Jail> =
             machine.iter_mut().flat_map(Machine::vmm).chain([&mut jail]).collect();
         let members: Vec<_> = jails.iter().map(|jail| jail.pid()).collect();
         let to_join;
         (*cgroup, to_join) =
-            Cgroup::create(&format!("gabion-{}-{}", self.id, record.generation), wanted, &members, &mounts);
+            Cgroup::create(&cgroup::name(&self.id, record.generation), wanted, &members, &mounts);
         let (is_soft, unasked) = (
             config.launch.service.as_ref().is_some_and(|service| service.has_soft_limits),
             Settings::default(),

@@ -287,10 +287,11 @@ impl Running<'_> {
                     .for_each(|id| self.dismiss(id, &started));
             }
             FromGuest::Ready { .. } => return Err(Error::new("the guest speaks another protocol")),
+            FromGuest::Broken(error) if !self.observed.is_ready => {
+                return Err(super::launch::explain(error, self.store, self.record.isolation));
+            }
             FromGuest::Broken(error) => {
-                return (self.machine.is_some() && self.observed.is_ready && self.blame_a_limit())
-                    .then_some(())
-                    .ok_or(error);
+                return (self.machine.is_some() && self.blame_a_limit()).then_some(()).ok_or(error);
             }
             FromGuest::Question(asker, packet) => {
                 self.gateway

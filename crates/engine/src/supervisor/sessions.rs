@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use gabion_audit::Event;
-use gabion_base::{Error, Time, text};
+use gabion_base::{Context, Error, Time, text};
 use gabion_guest::protocol::{Control, FIRST_JOB, Job, OUTPUT_WINDOW, Report, Status, Stream, ToGuest, Work};
 use gabion_jail::cgroup::Controller;
 use gabion_policy::WorkspaceMode;
@@ -305,7 +305,7 @@ impl Running<'_> {
             self.log.end_output(session.pid, false);
             self.log.record(Event::Exit { pid: session.pid, code, signal });
         }
-        let summary = Summary {
+        let mut summary = Summary {
             name: self.sandbox.name.clone(),
             code,
             signal,
@@ -320,7 +320,9 @@ impl Running<'_> {
         session.is_concluded = true;
         session.status.get_or_insert(Status::Signalled(KILLED));
         // Whoever reads the log next must find the command in it.
-        let _ = self.log.flush();
+        if let Err(error) = self.log.flush().cannot("write the audit log") {
+            summary.fail(error);
+        }
         match session.client.take() {
             Some(client) => self.dismiss(client, &News::Finished(summary)),
             None => session.unclaimed = Some(summary).filter(|_| !session.argv.is_empty()),

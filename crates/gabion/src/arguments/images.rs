@@ -38,7 +38,9 @@ pub enum ImageCommand {
     /// Give an image another name
     #[command(after_help = "Examples:\n  gabion image tag tools ghcr.io/acme/tools:2")]
     Tag {
+        /// The image
         name: String,
+        /// Its further name
         #[arg(value_name = "NEW_NAME")]
         new: String,
     },
@@ -48,6 +50,7 @@ pub enum ImageCommand {
     /// Remove images; sandboxes and snapshots keep the layers that they use
     #[command(visible_alias = "delete", after_help = "Examples:\n  gabion image rm python:3.13")]
     Rm {
+        /// The images
         #[arg(required = true, value_name = "NAME")]
         names: Vec<String>,
     },
@@ -107,6 +110,7 @@ pub struct Pull {
 
 #[derive(Args)]
 pub struct Push {
+    /// The image
     pub name: String,
     /// Where it goes [default: NAME]
     pub destination: Option<String>,
@@ -127,6 +131,7 @@ pub struct Import {
 
 #[derive(Args)]
 pub struct Commit {
+    /// The snapshot
     #[arg(value_name = "SNAP")]
     pub snapshot: String,
     #[command(flatten)]

@@ -196,7 +196,10 @@ To leave again, press Ctrl-P and then Ctrl-Q, or Ctrl-\\ if the command has no t
     Login(Login),
     /// Forget that login
     #[command(after_help = "Examples:\n  gabion logout claude")]
-    Logout { agent: String },
+    Logout {
+        /// The agent, as `gabion agents` names it
+        agent: String,
+    },
     /// Serve E2B's API, for its SDKs and its CLI
     #[command(after_help = "Examples:
   gabion serve & eval \"$(gabion env)\"

@@ -153,10 +153,14 @@ pub enum KeysCommand {
     Ls(Format),
     /// End all of a key's tokens, and keep what it owns
     #[command(after_help = "Examples:\n  gabion keys revoke ci")]
-    Revoke { name: String },
+    Revoke {
+        /// The key
+        name: String,
+    },
     /// Remove a key that owns nothing
     #[command(visible_alias = "delete", after_help = "Examples:\n  gabion keys rm ci")]
     Rm {
+        /// The key
         name: String,
         /// Remove its sandboxes, templates, volumes and secrets with it
         #[arg(short, long)]
@@ -166,6 +170,7 @@ pub enum KeysCommand {
 
 #[derive(Args)]
 pub struct KeyQuotas {
+    /// The key
     pub name: String,
     /// Paused ones included [default: 1024]
     #[arg(long, value_name = "COUNT")]

@@ -117,7 +117,13 @@ pub fn prune(store: &Store, arguments: &arguments::Prune) -> Result<()> {
             count(pruned.undos_removed, "undo record"),
             count(pruned.logs_removed, "expired log")
         ))
-        .chain(kept),
+        .chain(kept)
+        .chain(pruned.damaged.iter().map(|name| {
+            format!(
+                "{0} has a damaged record, and is left alone; to delete it: gabion rm --force {0}",
+                text::escape(name)
+            )
+        })),
     );
     Ok(())
 }

@@ -137,3 +137,15 @@ fn text_from_a_sandbox_cannot_act_on_the_terminal() {
         );
     }
 }
+
+#[test]
+fn a_command_that_cannot_be_logged_fails_and_the_next_record_is_whole() {
+    let world = World::new();
+    world.create("box", "");
+    let limit = format!("--fsize={}", 300 + world.host("cat $GABION_HOME/logs/*").ok().len());
+    let record = world.host("cat $GABION_HOME/sandboxes/box/record.json").json();
+    world.host(&format!("prlimit --pid {} {limit}", record["supervisor"])).ok();
+    assert_ne!(world.exec("box", &format!("true {}", "x".repeat(400))).code, 0);
+    world.gabion("rm --force box").ok();
+    world.gabion("log box --type lifecycle").exits(0).says("removed");
+}

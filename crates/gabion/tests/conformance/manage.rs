@@ -68,7 +68,7 @@ fn a_damaged_record_or_a_newer_format_is_named_and_left_alone() {
     world.run("--name broken", "touch a").ok();
     world.host("echo '{' > $GABION_HOME/sandboxes/broken/record.json").ok();
     world.gabion("diff broken").exits(125).says("record.json");
-    world.gabion("prune").ok();
+    world.gabion("prune --force").exits(0).says("broken has a damaged record");
     world.run("--name fine", "touch a").ok();
     assert_eq!(names(&world), ["fine stopped", "broken damaged"]);
     world.host("echo 99 > $GABION_HOME/format").ok();
@@ -85,6 +85,38 @@ fn doctor_reports_on_a_real_sandbox_and_leaves_nothing() {
         (&true.into(), has_cgroups(), has_cgroups())
     );
     assert!(world.sandboxes().is_empty());
+}
+
+#[test]
+fn doctor_tells_the_obstacles_apart_and_a_run_names_them() {
+    if !in_own_namespaces() {
+        return;
+    }
+    let mut world = World::new();
+    let failures = |report: &str| -> Vec<String> {
+        let checks = serde_json::from_str::<serde_json::Value>(report).unwrap()["checks"].take();
+        let failed = checks.as_array().unwrap().iter().filter(|check| check["status"] == "failed");
+        failed.map(|check| check["name"].as_str().unwrap().to_owned()).filter(|name| *name != *TIER).collect()
+    };
+    let user = if is_root() { "" } else { "setpriv --ambient-caps -all" };
+    world.host("mkdir ~/unfit; mount -t ramfs ramfs ~/unfit").ok();
+    world.set("GABION_HOME", world.path("~/unfit/state"));
+    let report = world
+        .host(&format!("{user} $GABION doctor --json"))
+        .exits(125)
+        .says("is on ramfs")
+        .says("GABION_HOME");
+    assert_eq!(failures(&report.stdout)[0], "state");
+    world.host("umount ~/unfit; mount --bind /dev/null /proc/timer_list").ok();
+    world.environment.clear();
+    let report = world.host(&format!("{user} probe contained $GABION doctor --json")).exits(125);
+    assert_eq!(failures(&report.stdout), ["seccomp", "proc", "sandbox"]);
+    world
+        .host(&format!("{user} $GABION run -- true"))
+        .exits(125)
+        .says("/proc/timer_list")
+        .never_says("seccomp");
+    world.host(&format!("umount /proc/timer_list; {user} $GABION run -- true")).ok();
 }
 
 #[test]

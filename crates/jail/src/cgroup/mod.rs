@@ -8,12 +8,14 @@ mod v2;
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use rustix::process::Pid;
 use serde::{Deserialize, Serialize};
 
 use crate::mount_table::{Mount, MountTable};
 
+const PREFIX: &str = "gabion-";
 const CPU_PERIOD_MICROS: u64 = 100_000;
 
 #[derive(Clone, Copy, Debug)]
@@ -119,6 +121,35 @@ impl Cgroup {
             let _ = std::fs::remove_dir(directory);
         }
     }
+}
+
+/// Removes those beneath the caller's own that have a sandbox's name, no process, and at least this age. A supervisor
+/// that is killed before it has written its record, or after it has removed it, leaves them.
+pub fn remove_abandoned(age: Duration) {
+    let (Ok(mounts), Ok(membership)) = (MountTable::read(), std::fs::read_to_string("/proc/self/cgroup"))
+    else {
+        return;
+    };
+    let own = Controller::ALL.map(|controller| v1::own_directory(controller, &membership, &mounts));
+    let own = own.into_iter().chain([v2::directory_of(&membership, &mounts)]).flatten();
+    for entry in own.flat_map(std::fs::read_dir).flatten().flatten() {
+        let is_ours = entry
+            .file_name()
+            .to_str()
+            .and_then(|name| name.strip_prefix(PREFIX)?.split_once('-'))
+            .is_some_and(|(id, start)| {
+                id.len() == 20 && u128::from_str_radix(id, 16).is_ok() && start.parse::<u32>().is_ok()
+            });
+        let made = is_ours.then(|| entry.metadata().and_then(|about| about.modified()));
+        if made.is_some_and(|made| made.is_ok_and(|made| made.elapsed().is_ok_and(|since| since > age))) {
+            let _ = std::fs::remove_dir(entry.path());
+        }
+    }
+}
+
+/// For one start of the sandbox with this id.
+pub fn name(id: &str, start: u32) -> String {
+    format!("{PREFIX}{id}-{start}")
 }
 
 /// The directory of the cgroup at `path`, if `mount` shows it.

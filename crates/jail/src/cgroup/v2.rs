@@ -11,7 +11,7 @@ use super::{
 };
 use crate::mount_table::MountTable;
 
-fn directory_of(membership: &str, mounts: &MountTable) -> Option<PathBuf> {
+pub(super) fn directory_of(membership: &str, mounts: &MountTable) -> Option<PathBuf> {
     let path = membership.lines().find_map(|line| line.strip_prefix("0::"))?;
     mounts.0.iter().filter(|mount| mount.filesystem == "cgroup2").find_map(|mount| directory_in(mount, path))
 }
