@@ -217,11 +217,11 @@ impl Configuration {
 }
 
 /// Whether a document is a manifest, which registries serve apart from blobs.
-pub(crate) type Fetch<'a> = &'a dyn Fn(&Descriptor, bool) -> Result<Vec<u8>>;
+pub type Fetch<'a> = &'a dyn Fn(&Descriptor, bool) -> Result<Vec<u8>>;
 
 impl Image {
     /// From a manifest, or from an index by this machine's platform. Also returns its two documents.
-    pub(crate) fn read(document: Vec<u8>, fetch: Fetch<'_>) -> Result<(Self, [Vec<u8>; 2])> {
+    pub fn read(document: Vec<u8>, fetch: Fetch<'_>) -> Result<(Self, [Vec<u8>; 2])> {
         Self::descend(parse(&document, "manifest")?, document, fetch)
     }
 

@@ -19,7 +19,7 @@ pub use blobs::Hashing;
 pub use collect::{Sweep, collect};
 pub use format::{ARCHITECTURE, Configuration, Descriptor, Image, Layer, Runtime};
 pub use names::Named;
-pub use registry::{Artifact, Depot, Remote, Routes};
+pub use registry::{Artifact, Depot, Remote, Routes, challenge_parameters};
 
 /// Is told of each further count of bytes. The work is over when it is dropped.
 pub type Meter = Box<dyn FnMut(u64) + Send>;

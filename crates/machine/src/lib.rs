@@ -10,7 +10,7 @@
 
 mod conduits;
 mod console;
-mod files;
+pub mod files;
 pub mod gvisor;
 pub mod program;
 mod relay;
@@ -20,7 +20,7 @@ pub mod vm;
 mod wire;
 
 pub use relay::{Brief, main as relay};
-pub use wire::{Mounts, Setup};
+pub use wire::{Mounts, Setup, Up};
 
 /// Of the wire and of the relay's saved state. Memory that was saved under another is not restored.
 pub const VERSION: u32 = 1;

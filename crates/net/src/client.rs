@@ -70,10 +70,12 @@ impl Url {
             let is_encrypted =
                 url.scheme_str().filter(|scheme| ["http", "https"].contains(scheme))? == "https";
             let authority = url.authority().filter(|authority| !authority.as_str().contains('@'))?;
+            let (host, port) = gabion_policy::split_port(authority.as_str());
+            let port = port.filter(|port| !port.is_empty()).map(str::parse).transpose().ok()?;
             Some(Self {
                 is_encrypted,
-                host: Host::parse(gabion_policy::split_port(authority.as_str()).0).ok()?,
-                port: authority.port_u16().unwrap_or(if is_encrypted { 443 } else { 80 }),
+                host: Host::parse(host).ok()?,
+                port: port.unwrap_or(if is_encrypted { 443 } else { 80 }),
                 authority: authority.to_string(),
                 target: url.query().map_or(url.path().to_owned(), |query| format!("{}?{query}", url.path())),
             })

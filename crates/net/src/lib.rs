@@ -2,9 +2,9 @@
 
 pub mod client;
 mod dial;
-mod dns;
+pub mod dns;
 mod gateway;
-mod inspect;
+pub mod inspect;
 mod names;
 mod open;
 mod outbound;
@@ -18,7 +18,7 @@ mod verdict;
 
 pub use dial::is_own;
 pub use gateway::{Addresses, Blocked, DOOR_HOST, Gateway, Keys, Notice};
-pub use open::ESCAPED;
+pub use open::{ESCAPED, Push};
 pub use publish::{Published, connect_inside};
 pub use secret::{Login, Secret};
 pub use tls::{Authority, Roots, certificate_parameters, provider};

@@ -62,6 +62,10 @@ impl Server<'_> {
         self.process.wait().unwrap().code()
     }
 
+    pub fn has_ended(&mut self) -> bool {
+        self.process.try_wait().unwrap().is_some()
+    }
+
     pub fn start_again(&mut self, flags: &str) {
         self.process = spawn(self.world, &self.api.address, flags);
         self.wait_until_up();

@@ -15,7 +15,7 @@ use super::credentials::Login;
 const LARGEST_TOKEN_REPLY: u64 = 1 << 20;
 
 /// Those of `Bearer name="value",...`, with their names in lower case.
-fn parameters(mut rest: &str) -> BTreeMap<String, &str> {
+pub fn challenge_parameters(mut rest: &str) -> BTreeMap<String, &str> {
     let mut found = BTreeMap::new();
     while let Some((name, after)) = rest.split_once('=') {
         let (value, more) = after
@@ -41,7 +41,7 @@ impl Remote {
         else {
             return Ok(self.login()?.map(basic));
         };
-        let (asked, login) = (parameters(challenge), self.login()?);
+        let (asked, login) = (challenge_parameters(challenge), self.login()?);
         let mut url = Url::parse(asked.get("realm").unwrap_or(&""))?;
         let scope = format!("repository:{}:{}", self.repository, self.actions);
         let mut fields: Vec<(&str, &str)> = asked

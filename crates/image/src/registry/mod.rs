@@ -14,6 +14,7 @@ use gabion_net::Roots;
 use gabion_net::client::{MOST_REDIRECTS, Payload, Reach, Reply, Url, request};
 use gabion_policy::image::{Mirror, Registry};
 
+pub use challenge::challenge_parameters;
 use credentials::Login;
 pub use depot::{Artifact, Depot};
 

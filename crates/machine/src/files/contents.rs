@@ -96,7 +96,8 @@ impl Files {
     pub(super) fn read(&self, request: &mut Request<'_>) -> Result<Reply> {
         let ([handle, offset], [size]) = (request.u64s()?, request.u32s()?);
         let size = size.min(LARGEST_WRITE) as usize;
-        let mut bytes = Vec::with_capacity(size);
+        // rustix wants some room.
+        let mut bytes = Vec::with_capacity(size.max(1));
         rustix::io::pread(self.file(handle)?, spare_capacity(&mut bytes), offset)?;
         bytes.truncate(size);
         Ok(Reply(bytes))

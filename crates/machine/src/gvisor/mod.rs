@@ -3,8 +3,8 @@
 mod calls;
 pub(crate) mod inside;
 mod redirect;
-mod strace;
-mod trace;
+pub mod strace;
+pub mod trace;
 
 use std::collections::HashMap;
 use std::fs::File;

@@ -66,7 +66,7 @@ impl Strace {
         }
     }
 
-    fn note(&mut self, bytes: &[u8]) {
+    pub fn note(&mut self, bytes: &[u8]) {
         for piece in bytes.split_inclusive(|byte| *byte == b'\n') {
             self.line.extend(piece.iter().take(LONGEST_LINE - self.line.len()));
             if !piece.ends_with(b"\n") {

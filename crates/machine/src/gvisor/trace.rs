@@ -65,7 +65,7 @@ impl Trace {
         Ok(Self::of(Some(socket), Strace::listen()?))
     }
 
-    fn of(socket: Option<OwnedFd>, strace: Strace) -> Self {
+    pub fn of(socket: Option<OwnedFd>, strace: Strace) -> Self {
         Self {
             socket,
             is_connected: false,
@@ -111,7 +111,7 @@ impl Trace {
         self.strace.read();
     }
 
-    fn note(&mut self, packet: &[u8]) -> Option<()> {
+    pub fn note(&mut self, packet: &[u8]) -> Option<()> {
         let [a, b, c, d] = *packet.first_chunk()?;
         let body = Fields(packet.get(usize::from(u16::from_le_bytes([a, b]))..)?);
         let context = Fields(body.bytes(1).next()?);

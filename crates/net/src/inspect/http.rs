@@ -13,7 +13,7 @@ const BAD_HEAD: Violation = Violation::Malformed("its HTTP request is malformed"
 const BAD_FRAMING: Violation = Violation::Malformed("the length of its HTTP request is ambiguous");
 
 /// The requests go to a proxy, which wants the destination in each.
-pub(crate) struct Forwarding {
+pub struct Forwarding {
     pub authority: String,
     pub headers: String,
 }

@@ -8,13 +8,14 @@ use std::borrow::Cow;
 
 use gabion_policy::Host;
 
-pub(crate) use http::{Forwarding, Requests};
+pub use http::Forwarding;
+pub(crate) use http::Requests;
 
 /// The most that is held back while waiting for the rest of a hello or of a request's head.
 pub(crate) const MAX_HELD: usize = 64 * 1024;
 
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) enum Violation {
+pub enum Violation {
     Names(Host),
     Malformed(&'static str),
 }
@@ -34,7 +35,7 @@ enum State {
     Opaque,
 }
 
-pub(crate) struct Inspector<'a> {
+pub struct Inspector<'a> {
     state: State,
     held: Vec<u8>,
     /// On ports 80 and 443, what merely resembles TLS or HTTP is refused, and not passed.

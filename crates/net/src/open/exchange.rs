@@ -133,7 +133,9 @@ impl Exchange {
             if head.headers.contains_key(CONTENT_ENCODING) {
                 return Err(ambiguous("a compressed push cannot be checked"));
             }
-            let read = push.insert(Push::read(upload).await.map_err(ambiguous)?);
+            let read;
+            (read, upload.start) = Push::read(&mut upload.rest).await.map_err(ambiguous)?;
+            let read = push.insert(read);
             self.record.refs =
                 read.updates.iter().take(MOST_LOGGED).map(|update| update.name.clone()).collect();
             request.updates = read.updates.clone();

@@ -33,6 +33,7 @@ use crate::inspect::{Forwarding, MAX_HELD, Violation};
 use body::Upload;
 use framing::Strict;
 pub(crate) use patient::Patient;
+pub use push::Push;
 use websocket::Tunnel;
 
 const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(30);

@@ -2,9 +2,7 @@
 
 use gabion_policy::RefUpdate;
 use http_body_util::BodyExt;
-use hyper::body::Bytes;
-
-use super::body::Upload;
+use hyper::body::{Body, Bytes, Frame};
 
 const LARGEST_START: usize = 1 << 20;
 /// A refusal gives its reason for this many refs.
@@ -12,14 +10,14 @@ const MOST_EXPLAINED: usize = 32;
 const MALFORMED: &str = "it is not a push as git sends one";
 
 #[derive(Default)]
-pub(super) struct Push {
+pub struct Push {
     pub updates: Vec<RefUpdate>,
     capabilities: Vec<String>,
 }
 
 impl Push {
-    /// Leaves what it has read in `upload`. The error says why the push cannot be judged.
-    pub async fn read(upload: &mut Upload) -> Result<Self, &'static str> {
+    /// Also returns what it has read of `body`. The error says why the push cannot be judged.
+    pub async fn read(body: &mut (impl Body<Data = Bytes> + Unpin)) -> Result<(Self, Bytes), &'static str> {
         let (mut push, mut start, mut parsed) = (Self::default(), Vec::new(), 0);
         loop {
             match packet(&start[parsed..])? {
@@ -27,19 +25,16 @@ impl Push {
                 Some(Some(line)) => parsed += push.take(line).map(|()| 4 + line.len())?,
                 None if start.len() > LARGEST_START => return Err("its list of refs is over 1 MiB"),
                 None => {
-                    let frame = upload.rest.frame().await.and_then(Result::ok).ok_or(MALFORMED)?;
+                    let frame = body.frame().await.and_then(Result::ok).ok_or(MALFORMED)?;
                     start.extend(frame.into_data().map_err(|_| MALFORMED)?);
                 }
             }
         }
         // Git sends an empty push to try its login. A server could read on after it.
-        if push.updates.is_empty()
-            && (start.len() > parsed + 4 || upload.rest.frame().await.is_some_and(has_data))
-        {
+        if push.updates.is_empty() && (start.len() > parsed + 4 || body.frame().await.is_some_and(has_data)) {
             return Err(MALFORMED);
         }
-        upload.start = start.into();
-        Ok(push)
+        Ok((push, start.into()))
     }
 
     fn take(&mut self, line: &[u8]) -> Result<(), &'static str> {
@@ -91,7 +86,7 @@ impl Push {
     }
 }
 
-fn has_data(frame: hyper::Result<hyper::body::Frame<Bytes>>) -> bool {
+fn has_data<E>(frame: Result<Frame<Bytes>, E>) -> bool {
     frame.map_or(true, |frame| frame.data_ref().is_none_or(|data| !data.is_empty()))
 }
 

@@ -1,0 +1,100 @@
+//! What a sandbox sends to the gateway. Where a server's own parser is at hand, the two must agree.
+
+use std::convert::Infallible;
+use std::net::Ipv4Addr;
+use std::sync::Mutex;
+
+use futures_util::FutureExt;
+use gabion_net::Push;
+use gabion_net::dns::{Question, Reply};
+use gabion_net::inspect::Inspector;
+use gabion_policy::{Host, split_port};
+use http_body_util::{BodyExt, Empty, StreamBody};
+use hyper::body::{Bytes, Frame, Incoming};
+use hyper_util::rt::TokioIo;
+
+use crate::in_pieces;
+
+pub fn dns(input: &[u8]) {
+    let Some(question) = Question::parse(input) else { return };
+    if let Some(name) = question.name() {
+        assert!(question.written().eq_ignore_ascii_case(name.as_str()));
+    }
+    question.type_name();
+    for reply in [Reply::Address(Ipv4Addr::LOCALHOST), Reply::Nothing, Reply::NoSuchName] {
+        let reply = question.reply(&reply);
+        assert!(reply.len() <= input.len() + 16 && reply[..2] == input[..2]);
+        // Otherwise two resolvers could answer each other for ever.
+        assert!(Question::parse(&reply).is_none());
+    }
+}
+
+fn is_allowed(host: &Host) -> bool {
+    host.to_string() == "good.test"
+}
+
+/// What reaches the server.
+fn passed(input: &[u8], port: u16) -> Vec<u8> {
+    let ((bytes, size), mut inspector) = (in_pieces(input), Inspector::new(port, None, &is_allowed));
+    let pieces = bytes.chunks(size).map_while(|piece| inspector.pass(piece).ok());
+    let passed: Vec<u8> = pieces.flat_map(|piece| piece.into_owned()).collect();
+    assert!(bytes.starts_with(&passed));
+    passed
+}
+
+/// rustls finds no other name in what was passed on.
+pub fn tls(input: &[u8]) {
+    for port in [443, 8443] {
+        let (passed, mut acceptor) = (passed(input, port), rustls::server::Acceptor::default());
+        let mut rest = &passed[..];
+        while !rest.is_empty() && acceptor.read_tls(&mut rest).is_ok() {
+            match acceptor.accept() {
+                Ok(None) => continue,
+                Ok(Some(hello)) => {
+                    let name = hello.client_hello().server_name().map(str::to_owned);
+                    assert!(name.iter().all(|name| is_allowed(&Host::parse(name).unwrap())), "{name:?}");
+                }
+                Err(_) => {}
+            }
+            break;
+        }
+    }
+}
+
+/// Nor does hyper, in any of the requests.
+pub fn http(input: &[u8]) {
+    for port in [80, 8080] {
+        let (passed, named) = (passed(input, port), Mutex::new(Vec::new()));
+        let answer = async |request: hyper::Request<Incoming>| {
+            let headers = request.headers().get_all("host").iter().map(|host| host.as_bytes());
+            let all = headers.chain(request.uri().authority().map(|host| host.as_str().as_bytes()));
+            named.lock().unwrap().extend(all.map(|host| String::from_utf8_lossy(host).into_owned()));
+            request.into_body().collect().await.map(|_| hyper::Response::new(Empty::<Bytes>::new()))
+        };
+        let connection = TokioIo::new(tokio::io::join(&passed[..], tokio::io::sink()));
+        let server = hyper::server::conn::http1::Builder::new()
+            .half_close(true)
+            .serve_connection(connection, hyper::service::service_fn(&answer));
+        let _ = tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(server);
+        for host in named.lock().unwrap().iter() {
+            assert!(Host::parse(split_port(host).0).is_ok_and(|host| is_allowed(&host)), "{host:?}");
+        }
+    }
+}
+
+/// A push is judged the same however it is cut up, and is passed on whole.
+pub fn push(input: &[u8]) {
+    let (bytes, size) = in_pieces(input);
+    let read = |size: usize| {
+        let frames =
+            bytes.chunks(size).map(|piece| Ok::<_, Infallible>(Frame::data(Bytes::copy_from_slice(piece))));
+        let mut body = StreamBody::new(futures_util::stream::iter(frames));
+        let (push, start) = Push::read(&mut body).now_or_never().unwrap()?;
+        assert_eq!([start, body.collect().now_or_never().unwrap().unwrap().to_bytes()].concat(), bytes);
+        for update in &push.updates {
+            assert!(update.name.starts_with("refs/") && !update.name.contains([' ', '\n', '\0']));
+        }
+        Ok::<_, &str>((push.rejection("no"), push.updates))
+    };
+    assert_eq!(read(size), read(usize::MAX));
+}
