@@ -61,7 +61,7 @@ pub fn examine() -> Vec<Check> {
         Ok(store) => store,
         Err(error) => return vec![kernel, Check::failed("state", error)],
     };
-    let obstacles = obstacles::find(store.path());
+    let obstacles = obstacles::find(Some(store.path()));
     let is_state_fit = obstacles.iter().all(|obstacle| obstacle.name != "state");
     let mut checks: Vec<Check> =
         [kernel].into_iter().chain(is_state_fit.then(|| state(store.path()))).collect();

@@ -9,7 +9,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use gabion_base::{Context, Error, Result, Time, entry, tree};
-use rustix::fs::{self, AtFlags, CWD, FileType, Mode, OFlags, StatxFlags};
+use rustix::fs::{self, AtFlags, CWD, FileType, Mode, OFlags, StatVfsMountFlags, StatxFlags};
 use rustix::io::Errno;
 use rustix::mount::{self, MountAttrFlags, MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags};
 
@@ -327,14 +327,24 @@ fn mount_overlay(index: usize, overlay: &Overlay, lowers: &str) -> Result<()> {
         options += if upper.is_volatile { ",volatile" } else { "" };
     }
     let (name, options) = (format!("o{index}"), CString::new(options).cannot("name a layer")?);
-    fs::mkdir(&name, DIRECTORY_MODE)
-        .and_then(|()| mount::mount("overlay", &name, "overlay", MountFlags::empty(), options.as_c_str()))
-        .cannot_on("mount an overlay of", &overlay.label)
-        .map_err(|error: Error| {
-            error.fix(
-                "keep the state directory ($GABION_HOME) on a local disk, not on an overlay, NFS or FUSE",
-            )
-        })
+    let mounted = fs::mkdir(&name, DIRECTORY_MODE)
+        .and_then(|()| mount::mount("overlay", &name, "overlay", MountFlags::empty(), options.as_c_str()));
+    // With no room for its work directory, the kernel mounts it read-only, and tells only its own log.
+    let check = |()| match overlay.upper.is_some()
+        && fs::statvfs(&name)?.f_flag.contains(StatVfsMountFlags::RDONLY)
+    {
+        true => Err(Errno::NOSPC),
+        false => Ok(()),
+    };
+    mounted.and_then(check).cannot_on("mount an overlay of", &overlay.label).map_err(|error: Error| {
+        let fix = match error.is_out_of_space() {
+            true => "free some space where the state directory is; `gabion prune` may help",
+            false => {
+                "keep the state directory ($GABION_HOME) on a local disk, not on an overlay, NFS or FUSE"
+            }
+        };
+        error.fix(fix)
+    })
 }
 
 fn bind(from: &Path, to: &Path, attributes: MountAttrFlags) -> io::Result<()> {

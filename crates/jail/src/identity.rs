@@ -205,8 +205,11 @@ fn write_both(process: &str, extents: impl Fn(fn(Ids) -> u32) -> Vec<Extent>) ->
 }
 
 pub(crate) fn no_user_namespace(cause: io::Error) -> Error {
-    Error::cannot("make a user namespace", &cause)
-        .fix("check that this is not a chroot, and the limits in /proc/sys/user")
+    let error = Error::cannot("make a user namespace", &cause);
+    crate::obstacles::explain(
+        error.fix("check that this is not a chroot, and the limits in /proc/sys/user"),
+        None,
+    )
 }
 
 pub(crate) fn map_one(process: &str, inside: Ids, outside: Ids) -> io::Result<()> {

@@ -112,11 +112,14 @@ impl Search {
         let label = label.iter().find(|label| !label.is_empty()).map_or("unconfined", String::as_str);
         let restricts = setting("/proc/sys/kernel/apparmor_restrict_unprivileged_userns") == "1";
         let enforced = label.strip_suffix(" (enforce)").filter(|_| self.container.is_some());
+        // The second is what a process becomes once it has made a namespace.
+        let lacks_profile =
+            (label == "unconfined" && !is_administrator()) || label.starts_with("unprivileged_userns");
         let detail = match enforced {
-            Some(profile) => format!("the AppArmor profile {} forbids mounts", text::escape(profile)),
-            None if restricts && label == "unconfined" && !is_administrator() => {
+            _ if restricts && lacks_profile => {
                 "AppArmor keeps user namespaces for the programs that it has a profile for".to_owned()
             }
+            Some(profile) => format!("the AppArmor profile {} forbids mounts", text::escape(profile)),
             None => return,
         };
         if !restricts {
@@ -172,14 +175,14 @@ impl Search {
     }
 }
 
-pub fn find(state: &Path) -> Vec<Obstacle> {
+pub fn find(state: Option<&Path>) -> Vec<Obstacle> {
     let mut search = Search { container: Container::around_us(), found: Vec::new() };
     let mounts = MountTable::read().unwrap_or(MountTable(Vec::new()));
     search.namespaces();
     search.apparmor();
     search.processes(&mounts);
     search.user();
-    search.state(state, &mounts);
+    state.into_iter().for_each(|state| search.state(state, &mounts));
     search.found
 }
 
@@ -190,7 +193,7 @@ pub fn flags_for(obstacles: &[Obstacle]) -> Option<String> {
 }
 
 /// Gives a failure to build the walls the cause that the kernel does not tell.
-pub fn explain(error: Error, state: &Path) -> Error {
+pub fn explain(error: Error, state: Option<&Path>) -> Error {
     let obstacles = find(state);
     let fix = match (&obstacles[..], flags_for(&obstacles)) {
         ([], _) => return error,

@@ -21,4 +21,4 @@ pub use gateway::{Addresses, Blocked, DOOR_HOST, Gateway, Keys, Notice};
 pub use open::{ESCAPED, Push};
 pub use publish::{Published, connect_inside};
 pub use secret::{Login, Secret};
-pub use tls::{Authority, Roots, certificate_parameters, provider};
+pub use tls::{Authority, Roots, certificate_parameters, new_key, provider};

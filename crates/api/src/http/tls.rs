@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use gabion_base::{Context, Error, Result, digest};
-use gabion_net::{certificate_parameters, provider};
+use gabion_net::{certificate_parameters, new_key, provider};
 use gabion_store::Store;
 use rcgen::{
     BasicConstraints, CertificateParams, CidrSubnet, DnType, ExtendedKeyUsagePurpose, GeneralSubtree, IsCa,
@@ -47,7 +47,7 @@ fn authority_parameters(domain: &str) -> std::result::Result<CertificateParams, 
 }
 
 fn new_authority(domain: &str) -> std::result::Result<Authority, rcgen::Error> {
-    let key = KeyPair::generate()?;
+    let key = new_key()?;
     let certificate = gabion_tiers::view::pem(authority_parameters(domain)?.self_signed(&key)?.der());
     Ok(Authority {
         certificate: String::from_utf8_lossy(&certificate).into_owned(),
@@ -65,7 +65,7 @@ fn issue(authority: &Authority, domain: &str) -> std::result::Result<Credentials
     parameters.is_ca = IsCa::ExplicitNoCa;
     parameters.key_usages = vec![KeyUsagePurpose::DigitalSignature];
     parameters.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
-    let key = KeyPair::generate()?;
+    let key = new_key()?;
     Ok((vec![parameters.signed_by(&key, &issuer)?.into()], PrivateKeyDer::Pkcs8(key.serialize_der().into())))
 }
 

@@ -49,7 +49,7 @@ pub(super) fn launch<'a>(store: &'a Store, run: &'a Run, client: &Channel) -> Re
         .cannot("start a process group")?;
     sys::restore_default_action(nix::libc::SIGCHLD);
     let identity = run.config.identity()?;
-    run.config.reach_own_files(false)?;
+    run.config.reach_own_files(false).map_err(|error| explain(error, store, run.config.isolation()))?;
     let (config, service) = (&run.config, run.config.launch.service.as_ref());
     let has_secrets = config.has_carried
         || !(config.secrets.is_empty()
@@ -95,7 +95,7 @@ pub(super) fn launch<'a>(store: &'a Store, run: &'a Run, client: &Channel) -> Re
 
 /// For a failure to build the walls.
 pub(super) fn explain(error: Error, store: &Store, tier: Isolation) -> Error {
-    if tier.is_light() { error } else { obstacles::explain(error, store.path()) }
+    if tier.is_light() { error } else { obstacles::explain(error, Some(store.path())) }
 }
 
 struct Launcher<'a> {

@@ -117,6 +117,7 @@ fn doctor_tells_the_obstacles_apart_and_a_run_names_them() {
         .says("/proc/timer_list")
         .never_says("seccomp");
     world.host(&format!("umount /proc/timer_list; {user} $GABION run -- true")).ok();
+    world.host(&format!("{user} probe contained $GABION run -- true")).exits(125).says("seccomp filter");
 }
 
 #[test]

@@ -26,6 +26,11 @@ pub struct Authority {
     servers: Mutex<HashMap<Host, ServerConfig>>,
 }
 
+/// With rcgen's own choice, P-384, a handshake takes several times as long.
+pub fn new_key() -> std::result::Result<KeyPair, rcgen::Error> {
+    KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
+}
+
 pub fn parameters(
     names: Vec<String>,
     title: &str,
@@ -47,7 +52,7 @@ impl Authority {
             parameters.distinguished_name.push(DnType::CommonName, sandbox);
             parameters.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
             parameters.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
-            CertifiedIssuer::self_signed(parameters, KeyPair::generate()?)
+            CertifiedIssuer::self_signed(parameters, new_key()?)
         };
         Ok(Self { issuer: make().cannot("make the sandbox's CA")?, servers: Mutex::default() })
     }
@@ -77,7 +82,7 @@ impl Authority {
         parameters.is_ca = IsCa::ExplicitNoCa;
         parameters.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         parameters.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
-        let key = KeyPair::generate()?;
+        let key = new_key()?;
         let chain = vec![parameters.signed_by(&key, &self.issuer)?.into()];
         let mut server = ServerConfig::builder_with_provider(super::provider())
             .with_safe_default_protocol_versions()?

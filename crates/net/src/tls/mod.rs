@@ -5,7 +5,7 @@ mod roots;
 
 use std::sync::Arc;
 
-pub use authority::{Authority, parameters as certificate_parameters};
+pub use authority::{Authority, new_key, parameters as certificate_parameters};
 pub use roots::Roots;
 use rustls::crypto::CryptoProvider;
 use tokio::io::BufReader;

@@ -2,10 +2,10 @@
 
 use gabion_api::cluster::trust::Role;
 use gabion_base::{Context, Error, Result};
-use gabion_net::certificate_parameters;
+use gabion_net::{certificate_parameters, new_key};
 use k8s_openapi::api::core::v1::Secret;
 use kube::api::{ObjectMeta, PostParams};
-use rcgen::{BasicConstraints, CertifiedIssuer, ExtendedKeyUsagePurpose, IsCa, KeyPair, KeyUsagePurpose};
+use rcgen::{BasicConstraints, CertifiedIssuer, ExtendedKeyUsagePurpose, IsCa, KeyUsagePurpose};
 
 use crate::kubernetes::{self, Cluster};
 
@@ -16,10 +16,10 @@ fn issue() -> std::result::Result<Vec<Secret>, rcgen::Error> {
     let mut parameters = certificate_parameters(Vec::new(), "Gabion's cluster", DAYS)?;
     (parameters.is_ca, parameters.key_usages) =
         (IsCa::Ca(BasicConstraints::Constrained(0)), vec![KeyUsagePurpose::KeyCertSign]);
-    let authority = CertifiedIssuer::self_signed(parameters, KeyPair::generate()?)?;
+    let authority = CertifiedIssuer::self_signed(parameters, new_key()?)?;
     let secret = |(name, role): (&str, Role)| {
         let (mut parameters, key) =
-            (certificate_parameters(vec![role.name().to_owned()], role.name(), DAYS)?, KeyPair::generate()?);
+            (certificate_parameters(vec![role.name().to_owned()], role.name(), DAYS)?, new_key()?);
         parameters.extended_key_usages =
             vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
         let certificate = parameters.signed_by(&key, &authority)?;
