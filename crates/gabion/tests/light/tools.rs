@@ -50,7 +50,7 @@ fn patch_makes_exactly_the_change() {
 #[test]
 fn bytes_that_are_not_text_are_kept_or_refused() {
     are_like_bash(&[
-        "echo /wD+6Q== | base64 -d | tee a b | tee -a a | base64; echo x | tee none/a c; echo $?",
+        "echo /wD+6Q== | base64 -d | tee a b | base64; cat b | tee -a a | base64; echo x | tee none/a c; echo $?",
     ]);
     let world = SHELL.world();
     world.write("latin", b"caf\xe9 old\n");
