@@ -25,6 +25,7 @@ mod volumes;
 
 pub use address::{Address, Mode, dead_end};
 pub use interpreter::prepare as prepare_interpreter;
+pub use sandboxes::create::MOST_FORKS;
 pub use server::{Options, domain_of, serve};
 pub use shelf::{is_id, random};
 pub use templates::template_id;

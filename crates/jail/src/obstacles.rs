@@ -24,12 +24,15 @@ pub enum Container {
 
 impl Container {
     pub fn around_us() -> Option<Self> {
+        Self::with(&MountTable::read().ok()?)
+    }
+
+    fn with(mounts: &MountTable) -> Option<Self> {
         let signs = [("/.dockerenv", Self::Docker), ("/run/.containerenv", Self::Podman)];
         let is_pod = std::env::var_os("KUBERNETES_SERVICE_HOST").is_some();
         let signed = || signs.into_iter().find(|(sign, _)| Path::new(sign).exists()).map(|(_, kind)| kind);
         // A machine that was made from an image can have the sign too.
-        let is_managed = MountTable::read()
-            .is_ok_and(|mounts| mounts.0.iter().any(|mount| mount.point == Path::new("/etc/hostname")));
+        let is_managed = mounts.0.iter().any(|mount| mount.point == Path::new("/etc/hostname"));
         is_pod.then_some(Self::Kubernetes).or_else(signed).filter(|_| is_managed)
     }
 }
@@ -176,8 +179,8 @@ impl Search {
 }
 
 pub fn find(state: Option<&Path>) -> Vec<Obstacle> {
-    let mut search = Search { container: Container::around_us(), found: Vec::new() };
     let mounts = MountTable::read().unwrap_or(MountTable(Vec::new()));
+    let mut search = Search { container: Container::with(&mounts), found: Vec::new() };
     search.namespaces();
     search.apparmor();
     search.processes(&mounts);

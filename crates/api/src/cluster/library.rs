@@ -164,23 +164,22 @@ impl Library {
     }
 
     pub async fn send(&self, server: &Server, owner: Owner<'_>, tag: &str, cargo: Cargo) -> Outcome<()> {
-        let to = format!("{}:{tag}", self.repository_of(owner));
-        server
-            .keeper
-            .run(Errand::Send(cargo, to, server.ceiling.flags.clone()))
-            .await
-            .map(drop)
-            .map_err(trouble)
+        self.carry(server, owner, tag, |to, flags| Errand::Send(cargo, to, flags)).await
     }
 
     pub async fn receive(&self, server: &Server, owner: Owner<'_>, tag: &str, cargo: Cargo) -> Outcome<()> {
-        let from = format!("{}:{tag}", self.repository_of(owner));
-        server
-            .keeper
-            .run(Errand::Receive(cargo, from, server.ceiling.flags.clone()))
-            .await
-            .map(drop)
-            .map_err(trouble)
+        self.carry(server, owner, tag, |from, flags| Errand::Receive(cargo, from, flags)).await
+    }
+
+    async fn carry(
+        &self,
+        server: &Server,
+        owner: Owner<'_>,
+        tag: &str,
+        errand: impl FnOnce(String, Vec<(String, String)>) -> Errand,
+    ) -> Outcome<()> {
+        let parcel = format!("{}:{tag}", self.repository_of(owner));
+        server.keeper.run(errand(parcel, server.ceiling.flags.clone())).await.map(drop).map_err(trouble)
     }
 
     fn hold(&self, owner: Owner<'_>, template: &str, source: &Source) -> Outcome<()> {

@@ -28,7 +28,7 @@ use crate::{observe, shelf, volumes};
 /// Of the metadata, and of the variables.
 const LARGEST_MAP: usize = 64 * 1024;
 const MOST_VOLUMES: usize = 16;
-const MOST_FORKS: usize = 100;
+pub const MOST_FORKS: usize = 100;
 /// The sandbox needs its own of these.
 const RESERVED: [&str; 9] = ["/bin", "/dev", "/etc", "/lib", "/lib64", "/proc", "/sbin", "/sys", "/usr"];
 

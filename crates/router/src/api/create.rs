@@ -14,8 +14,6 @@ use crate::node::Miss;
 use crate::router::Router;
 
 const LARGEST_BODY: usize = 1 << 20;
-/// A node refuses more.
-const MOST_FORKS: u64 = 100;
 const MOST_TRIED: usize = 8;
 
 pub async fn create(router: &Arc<Router>, request: &mut Request, key: &SharedKey) -> Outcome<Response> {
@@ -103,8 +101,10 @@ pub async fn fork(router: &Arc<Router>, request: &mut Request, key: &str, id: &s
     let body = request.whole(LARGEST_BODY).await?;
     let count =
         serde_json::from_slice::<Value>(&body).ok().and_then(|asked| asked["count"].as_u64()).unwrap_or(1);
-    let _ticket =
-        router.fleet.locate(id).map(|tag| router.fleet.reserve(key, tag, count.min(MOST_FORKS) as usize));
+    let _ticket = router
+        .fleet
+        .locate(id)
+        .map(|tag| router.fleet.reserve(key, tag, (count as usize).min(gabion_api::MOST_FORKS)));
     let passage = Passage::of(router, request)?.of_key(key).with_body(body);
     let (head, bytes) = read_whole(super::about_sandbox(passage, id, false).await?).await?;
     let results: Vec<Value> = serde_json::from_slice(&bytes).unwrap_or_default();
