@@ -107,7 +107,8 @@ fn doctor_tells_the_obstacles_apart_and_a_run_names_them() {
         .says("is on ramfs")
         .says("GABION_HOME");
     assert_eq!(failures(&report.stdout)[0], "state");
-    world.host("umount ~/unfit; mount --bind /dev/null /proc/timer_list").ok();
+    // The last trial may still be tidying up in there.
+    world.host("umount --lazy ~/unfit; mount --bind /dev/null /proc/timer_list").ok();
     world.environment.clear();
     let report = world.host(&format!("{user} probe contained $GABION doctor --json")).exits(125);
     assert_eq!(failures(&report.stdout), ["seccomp", "proc", "sandbox"]);
