@@ -154,6 +154,21 @@ def test_quotas_and_revocation_hold_on_all_nodes(cluster, token, key):
     assert out(Sandbox.connect(second, api_key=cluster.keys("create", key)), "echo kept") == "kept"
 
 
+def test_a_token_works_at_a_router_that_is_still_to_hear_of_it(cluster, token, key):
+    router = cluster.pods("router")[0]
+    connection = http.client.HTTPConnection(router.address, 7420, timeout=60)
+    for _ in range(5):
+        connection.request("GET", "/sandboxes", headers={"X-API-Key": token})
+        assert json.load(connection.getresponse()) == []
+        # It then finds the request and the news of its token at the same moment.
+        subprocess.run([*router.runc, "pause", router.id], check=True)
+        try:
+            connection.request("GET", "/sandboxes", headers={"X-API-Key": cluster.keys("create", key)})
+        finally:
+            subprocess.run([*router.runc, "resume", router.id], check=True)
+        assert json.load(connection.getresponse()) == []
+
+
 def test_a_removed_key_takes_all_that_it_owns_with_it(cluster, token, key):
     made = [Sandbox.create() for _ in range(3)]
     made[0].create_snapshot(), Volume.create("data"), Secret.create("name", "made-up")

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use gabion_api::cluster::wire::{self, SharedKey};
 use gabion_api::{lock, observe};
@@ -16,6 +17,8 @@ pub const KEY: &str = "key";
 /// A digest a line.
 pub const TOKENS: &str = "tokens";
 pub const REMOVED: &str = "removed";
+/// How long after `keys create` a router may still not have heard of the token.
+const WATCH_LAG: Duration = Duration::from_secs(1);
 
 pub fn secret_name(key: &str) -> String {
     format!("gabion-key-{key}")
@@ -116,6 +119,21 @@ impl Keys {
     pub fn of_token(&self, token: &str) -> Option<Arc<SharedKey>> {
         let (digest, known) = (digest(token.as_bytes()), lock(&self.known));
         known.secrets.get(known.tokens.get(&digest)?)?.1.clone().filter(|key| !key.is_removed)
+    }
+
+    /// As `of_token`, but a token that was printed a moment ago works too. Waiting for the watch, unlike asking
+    /// the API, gives a stranger no way to load it.
+    pub async fn of_fresh_token(&self, token: &str) -> Option<Arc<SharedKey>> {
+        if let found @ Some(_) = self.of_token(token) {
+            return found;
+        }
+        if !token.is_empty() {
+            let mut changes = self.generation.subscribe();
+            let arrival =
+                async { while self.of_token(token).is_none() && changes.changed().await.is_ok() {} };
+            let _ = tokio::time::timeout(WATCH_LAG, arrival).await;
+        }
+        self.of_token(token)
     }
 
     pub fn digest(&self) -> String {

@@ -102,7 +102,7 @@ async fn inside(router: &Arc<Router>, request: &mut Request, id: &str) -> Outcom
 }
 
 async fn control(router: &Arc<Router>, request: &mut Request, segments: &[&str]) -> Outcome<Response> {
-    let key = router.keys.of_token(request.token()).ok_or_else(|| {
+    let key = router.keys.of_fresh_token(request.token()).await.ok_or_else(|| {
         Failure::unauthenticated(
             "the API key is missing, or is not one of this cluster's; the operator makes one with: gabion-router keys create NAME",
         )

@@ -155,7 +155,11 @@ pub async fn run(cluster: &Cluster, command: Command) -> Result<()> {
         .fix("add --force, or only end its tokens with `gabion-router keys revoke`")),
         Command::Rm { name, .. } => {
             let remove = |key: Key, secret: &mut Secret| {
-                secret.data = None;
+                if secret.data.take().is_none() {
+                    say(&format!(
+                        "there is no key called {name}, so this only concerns what a deleted one left"
+                    ));
+                }
                 set(secret, REMOVED, "true".to_owned());
                 key.salted_again()
             };
