@@ -167,8 +167,16 @@ fn a_pattern_cannot_be_led_in_circles() {
 fn hide_holds_inside_a_secret_directory_that_is_shown() {
     let world = World::new();
     world.write(".aws/credentials", SECRET);
+    world.write(".aws/deep/.ssh/credentials", SECRET);
+    world.write(".aws/config", "plain");
     for pattern in [".aws/credentials", ".aws/cred*"] {
         world.run(&format!("--show .aws --hide {pattern}"), "cat .aws/credentials").fails();
     }
+    for flags in
+        ["--show .aws --hide cred*", "--show . --hide **/credentials", "--show .aws/deep --hide cred*"]
+    {
+        world.run(flags, "ls -d .aws/deep/.ssh; grep -r . .aws || true").exits(0).never_says(SECRET);
+    }
+    assert_eq!(world.run("--show .aws --hide cred*", "cat .aws/config").ok(), "plain");
     assert_eq!(world.run("--show .aws", "cat .aws/credentials").ok(), SECRET);
 }

@@ -7,7 +7,7 @@ use gabion_base::{Result, tree};
 use gabion_policy::hide::HidePattern;
 use gabion_policy::paths::is_within;
 use gabion_policy::{Access, secrets};
-use gabion_survey::{Found, Kind, Scope};
+use gabion_survey::{Depth, Found, Kind, Scope};
 
 use super::expand::{expand, in_real_parent};
 use super::git::{self, IndexPatch};
@@ -66,6 +66,7 @@ pub(super) fn add(view: &mut View, request: &Request<'_>) -> Result<()> {
     let mut hidden: Vec<(PathBuf, Kind, Reason)> = Vec::new();
     let mut settings = Vec::new();
     let mut repositories = Vec::new();
+    let (shown, mut opened) = (Shown::new(request), Vec::new());
     for share in &view.shares {
         let Some(depth) = share.depth else { continue };
         let is_chosen = share.role >= Role::Workspace;
@@ -75,7 +76,12 @@ pub(super) fn add(view: &mut View, request: &Request<'_>) -> Result<()> {
         for (directory, finding) in survey.findings() {
             let path = || share.source.join(directory).join(&finding.name);
             match finding.found {
-                Found::Secret => hidden.push((path(), finding.kind, Reason::Secret)),
+                Found::Secret => {
+                    if finding.kind == Kind::Directory && !hide.is_empty() && shown.opens(&path()) {
+                        opened.push(path());
+                    }
+                    hidden.push((path(), finding.kind, Reason::Secret));
+                }
                 Found::Hidden => hidden.push((path(), finding.kind, Reason::Asked)),
                 Found::Unsearched => hidden.push((path(), finding.kind, Reason::Unsearched)),
                 Found::Settings => settings.push(path()),
@@ -102,11 +108,11 @@ pub(super) fn add(view: &mut View, request: &Request<'_>) -> Result<()> {
             view.surveys.insert(share.source.clone(), survey);
         }
     }
+    hidden.extend(asked_in_secret_directories(opened, request, &skip)?);
     hidden.extend(
         asked_outside_surveys(view, request)?.into_iter().map(|path| (path, Kind::Symlink, Reason::Asked)),
     );
 
-    let shown = Shown::new(request);
     for file in settings.into_iter().filter(|file| !shown.reveals(file, Reason::Secret)) {
         let Ok(real) = file.canonicalize() else { continue };
         match dotfiles::read_scrubbed(&file) {
@@ -150,6 +156,27 @@ pub(super) fn add(view: &mut View, request: &Request<'_>) -> Result<()> {
     Ok(())
 }
 
+/// A survey does not enter a secret directory, so those that `--show` opens are searched by themselves.
+fn asked_in_secret_directories(
+    mut waiting: Vec<PathBuf>,
+    request: &Request<'_>,
+    skip: &[PathBuf],
+) -> Result<Vec<(PathBuf, Kind, Reason)>> {
+    let mut asked = Vec::new();
+    while let Some(root) = waiting.pop() {
+        let scope = Scope { root: &root, depth: Depth::Everything, hide: &request.settings.hide, skip };
+        for (directory, finding) in scope.survey(request.store)?.findings() {
+            let path = root.join(directory).join(&finding.name);
+            match finding.found {
+                Found::Hidden | Found::Unsearched => asked.push((path, finding.kind, Reason::Asked)),
+                Found::Secret if finding.kind == Kind::Directory => waiting.push(path),
+                _ => {}
+            }
+        }
+    }
+    Ok(asked)
+}
+
 /// What the patterns with a path match beyond the workspace and the mounts, or through a link.
 fn asked_outside_surveys(view: &View, request: &Request<'_>) -> Result<Vec<PathBuf>> {
     let is_searched = |pattern: &str| {
@@ -162,7 +189,7 @@ fn asked_outside_surveys(view: &View, request: &Request<'_>) -> Result<Vec<PathB
     let patterns = request.settings.hide.iter().filter(|pattern| matches!(pattern, HidePattern::Path(_)));
     let matches = patterns
         .map(ToString::to_string)
-        // A survey does not enter a secret directory, so only what is costly to expand is left to it.
+        // Only what is costly to expand is left to the surveys.
         .filter(|pattern| !(pattern.contains("**") && is_searched(pattern)))
         .map(|pattern| expand(&pattern));
     matches.collect::<Result<Vec<_>>>().map(|lists| lists.concat())
@@ -184,6 +211,11 @@ impl Shown {
             }
         };
         Self(request.settings.show.iter().flat_map(meanings).flatten().collect())
+    }
+
+    /// Whether all or a part of a directory is shown.
+    fn opens(&self, directory: &Path) -> bool {
+        self.0.iter().any(|shown| is_within(directory, shown) || is_within(shown, directory))
     }
 
     /// Showing a directory reveals the secrets in it, but not what the user asked to hide.
