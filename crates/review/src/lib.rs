@@ -34,7 +34,7 @@ pub use ledger::Ledger;
 pub use live::live_changes;
 pub use patch::{FilePatch, Form, Line};
 pub use settle::{Settlement, settlement};
-pub use undo::{Undone, UndoneRef, undo};
+pub use undo::{Edited, Undone, UndoneRef, undo};
 
 /// The sandbox under review.
 #[derive(Clone, Copy)]

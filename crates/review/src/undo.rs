@@ -20,11 +20,18 @@ pub struct Undone {
     pub removed: Vec<PathBuf>,
     pub refs: Vec<UndoneRef>,
     /// What was edited since, and so left alone.
-    pub edited: Vec<String>,
+    pub edited: Vec<Edited>,
     /// The sandbox that the changes went back to.
     pub sandbox: Option<String>,
     /// Where the files that were taken out are, if no sandbox has them all.
     pub only_copy: Option<PathBuf>,
+}
+
+pub struct Edited {
+    /// A file, a repository or a ref.
+    pub name: PathBuf,
+    /// Where its old version has been put.
+    pub before: Option<PathBuf>,
 }
 
 pub struct UndoneRef {
@@ -55,7 +62,8 @@ pub fn undo(store: &Store, turn: &Turn, entry: &Entry, keep_edited: bool, dry_ru
     steps.iter().rev().for_each(|step| reverser.reverse(entry.project(), step));
     let Reverser { plan, mut undone, notes, in_use, .. } = reverser;
     if !undone.edited.is_empty() && !keep_edited {
-        let edited = undone.edited.join(", ");
+        let edited =
+            undone.edited.iter().map(|edited| text::path(&edited.name)).collect::<Vec<_>>().join(", ");
         return Err(Error::new(format!(
             "nothing was undone, because these have changed since the apply: {edited}"
         ))
@@ -104,7 +112,7 @@ impl<'a> Reverser<'a> {
             });
             if step.moved_ref().is_some() || is_switched {
                 self.in_use.push(step.common().to_owned());
-                self.undone.edited.push(text::escape(name));
+                self.undone.edited.push(Edited { name: name.into(), before: None });
             }
         }
         let written = steps.iter().filter_map(|step| match step {
@@ -132,9 +140,8 @@ impl<'a> Reverser<'a> {
             });
             if has_more || is_edited || git::heads(&made.common).len() > 1 {
                 self.in_use.push(made.common.clone());
-                self.undone
-                    .edited
-                    .push(text::path(made.common.strip_prefix(project).unwrap_or(&made.common)));
+                let name = made.common.strip_prefix(project).unwrap_or(&made.common).to_owned();
+                self.undone.edited.push(Edited { name, before: None });
             }
         }
     }
@@ -206,9 +213,8 @@ impl<'a> Reverser<'a> {
             let place = journal::beside(path, "before")
                 .find(|place| self.plan.is_free(place))
                 .filter(|_| old.is_some());
-            let place = place.filter(|place| self.keep_edited && self.put(place, None, backup));
-            let note = place.map(|place| format!(" (its old version is {})", text::path(&place)));
-            self.undone.edited.push(text::path(path) + &note.unwrap_or_default());
+            let before = place.filter(|place| self.keep_edited && self.put(place, None, backup));
+            self.undone.edited.push(Edited { name: path.to_owned(), before });
         }
     }
 }

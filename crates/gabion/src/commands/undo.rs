@@ -9,9 +9,9 @@ use gabion_engine::prune::EXPIRY;
 use gabion_engine::sandboxes;
 use gabion_policy::paths::is_within;
 use gabion_policy::units::show_duration;
-use gabion_review::{Undoable, UndoneRef};
+use gabion_review::{Edited, Undoable, UndoneRef};
 use gabion_store::Store;
-use serde_json::json;
+use serde_json::{Map, json};
 
 use super::{current_directory, listing, take_turn, uninterrupted};
 use crate::{arguments, say};
@@ -67,12 +67,16 @@ pub fn undo(store: &Store, arguments: &arguments::Undo) -> Result<()> {
         let list = |paths: &[PathBuf]| paths.iter().map(|path| listing::lossy(path)).collect::<Vec<_>>();
         let describe = |moved: &UndoneRef| json!({ "ref": moved.name, "from": moved.from, "to": moved.to, "kept_as": moved.kept_as });
         let refs: Vec<_> = undone.refs.iter().map(describe).collect();
+        let old_version = |edited: &Edited| {
+            Some((listing::lossy(&edited.name), listing::lossy(edited.before.as_ref()?).into()))
+        };
         say::json(&json!({
             "name": undone.sandbox,
             "restored": list(&undone.restored),
             "removed": list(&undone.removed),
             "history": refs,
-            "edited": undone.edited,
+            "edited": undone.edited.iter().map(|edited| listing::lossy(&edited.name)).collect::<Vec<_>>(),
+            "old_versions": undone.edited.iter().filter_map(old_version).collect::<Map<_, _>>(),
             "only_copy": undone.only_copy.as_deref().map(listing::lossy),
         }))?;
     } else {
@@ -102,7 +106,10 @@ pub fn undo(store: &Store, arguments: &arguments::Undo) -> Result<()> {
         undone.restored.len() + undone.removed.len(),
     );
     let mut lines = vec![format!("{verb} the apply of {}: {}", apply.sandbox(), count(files, "file"))];
-    lines.extend(undone.edited.iter().map(|edited| format!("left alone, as it has changed since: {edited}")));
+    lines.extend(undone.edited.iter().map(|Edited { name, before }| {
+        let note = before.as_ref().map(|before| format!(" (its old version is {})", text::path(before)));
+        format!("left alone, as it has changed since: {}{}", text::path(name), note.unwrap_or_default())
+    }));
     let kept =
         undone.refs.iter().filter_map(|moved| Some((listing::short(&moved.name), moved.kept_as.as_ref()?)));
     let mut elsewhere: Vec<String> = kept

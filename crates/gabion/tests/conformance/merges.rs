@@ -55,7 +55,10 @@ fn undo_gives_the_changes_back_and_refuses_to_overwrite_later_edits() {
     let applied = world.snapshot();
     world.gabion("undo").exits(125).says("edited").says("--keep-edited");
     assert_eq!(world.snapshot(), applied);
-    world.gabion("undo --keep-edited").ok();
+    world.gabion("undo --keep-edited --dry-run").says("edited (its old version is edited.gabion-before)");
+    let undone = world.gabion("undo --keep-edited --json").json();
+    assert_eq!(undone["edited"], serde_json::json!(["edited"]));
+    assert_eq!(undone["old_versions"]["edited"], "edited.gabion-before");
     assert_eq!(
         ["edited", "edited.gabion-before", "other", "dir/gone"].map(|file| world.read(file)),
         ["mine\n", "old\n", "old\n", "old\n"]
