@@ -43,7 +43,7 @@ pub async fn answer(call: Call, request: &mut Request) -> Outcome<Response> {
             gabion_mcp::too_large()
         }
         body => {
-            let offering = Offering { may_apply: false, has_browser, settings };
+            let offering = Offering { may_apply: false, has_browser, lent: Vec::new(), settings };
             gabion_mcp::answer_http(backend, offering, request.head.clone(), body?).await
         }
     };

@@ -29,6 +29,8 @@ const BROWSER_PATIENCE: Duration = Duration::from_secs(120);
 pub struct Offering {
     pub may_apply: bool,
     pub has_browser: bool,
+    /// The user's own sandboxes that the model may use.
+    pub lent: Vec<String>,
     /// The sandboxes' own.
     pub settings: Settings,
 }
@@ -57,7 +59,7 @@ impl Offering {
 
 impl Toolbox for Tools {
     fn instructions(&self) -> String {
-        let Offering { settings, may_apply, .. } = &self.offering;
+        let Offering { settings, may_apply, lent, .. } = &self.offering;
         let reached = settings.allow.iter().map(ToString::to_string);
         let reached: Vec<_> =
             reached.chain(settings.secrets.iter().map(|secret| secret.rule().to_string())).collect();
@@ -81,9 +83,13 @@ impl Toolbox for Tools {
                 "It starts in a copy of the user's project. Only the user can bring its changes over, with: gabion apply NAME"
             }
         };
-        format!(
-            "Call create_sandbox first, and give its name to the other tools. A sandbox has {network}. {files}"
-        )
+        let first = match lent.join(", ").as_str() {
+            "" => "Call create_sandbox first, and give its name to the other tools.".to_owned(),
+            names => format!(
+                "The user has set up these sandboxes, whose names the tools take: {names}. create_sandbox makes others."
+            ),
+        };
+        format!("{first} A new sandbox has {network}. {files}")
     }
 
     fn list(&self) -> Reply<'_, Value> {

@@ -27,7 +27,10 @@ impl Session {
         let mut session = Self { replies: BufReader::new(server.stdout.take().unwrap()), server };
         let client = json!({ "name": "test", "version": "1" });
         let hello = json!({ "protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": client });
-        assert_eq!(session.ask(&request("initialize", hello))["result"]["serverInfo"]["name"], "gabion");
+        let answer = &session.ask(&request("initialize", hello))["result"];
+        assert_eq!(answer["serverInfo"]["name"], "gabion");
+        let lent = flags.split_whitespace().skip_while(|word| *word != "--sandbox").nth(1);
+        assert!(answer["instructions"].as_str().unwrap().contains(lent.unwrap_or("create_sandbox first")));
         session.send(r#"{"jsonrpc":"2.0","method":"notifications/initialized"}"#);
         session
     }

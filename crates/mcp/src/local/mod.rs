@@ -54,6 +54,7 @@ pub fn serve_stdio(store: Store, options: Options, warn: impl FnOnce(&Config)) -
     let offering = Offering {
         may_apply: options.may_apply && (config.mode() == WorkspaceMode::Review || !options.lent.is_empty()),
         has_browser: images.any(|name| Offering::is_workstation(&name)),
+        lent: options.lent.clone(),
         settings: config.settings,
     };
     let local = Arc::new(Local { janitor: Janitor::start(&store)?, store, options, made: Mutex::default() });
