@@ -215,7 +215,7 @@ impl Stored {
         let name = &self.sandbox.name;
         self.parent().map_or(Ok(()), |parent| {
             Err(Error::new(format!("{name} is a child of {parent}, which alone can {command} it"))
-                .fix(format!("run: gabion exec {parent} -- gabion {command} {name}")))
+                .fix(format!("while {parent} runs: gabion exec {parent} -- gabion {command} {name}")))
         })
     }
 }

@@ -117,6 +117,7 @@ pub fn prune(store: &Store, arguments: &arguments::Prune) -> Result<()> {
             count(pruned.undos_removed, "undo record"),
             count(pruned.logs_removed, "expired log")
         ))
+        .chain(arguments.history.then(|| "agents have no history of this project any more".to_owned()))
         .chain(kept)
         .chain(pruned.damaged.iter().map(|name| {
             format!(

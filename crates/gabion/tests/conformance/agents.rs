@@ -200,6 +200,7 @@ fn history_lasts_in_its_project_and_only_as_plain_files() {
         .host("$GABION stop box; sleep 0.1; $GABION prune --history; $GABION start box; $GABION stop box")
         .ok();
     assert_eq!(agent(&world, "", "claude", list).ok(), "");
+    world.gabion("prune --history").exits(0).says("no history of this project");
 }
 
 #[test]

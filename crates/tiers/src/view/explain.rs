@@ -5,6 +5,7 @@ use std::path::Path;
 use gabion_base::text;
 use gabion_policy::Access;
 use gabion_policy::paths::{self, is_within};
+use gabion_policy::secrets::{self, Secrecy};
 use serde::Serialize;
 
 use super::{Cover, Reason, Role, View, links};
@@ -17,6 +18,12 @@ pub struct Explanation {
     pub writes_through: bool,
     pub reason: String,
     pub fix: Option<String>,
+}
+
+fn is_named_as_secret(path: &Path) -> bool {
+    let [parent, name] = [path.parent(), Some(path)]
+        .map(|path| path.and_then(Path::file_name).unwrap_or_default().as_encoded_bytes());
+    secrets::classify(parent, name, path.is_dir()) == Some(Secrecy::Secret)
 }
 
 impl View {
@@ -67,6 +74,9 @@ impl View {
             }
             (_, None) => {
                 let fix = Some(format!("--mount {}", word(path)));
+                if path.ancestors().chain(real.ancestors()).any(is_named_as_secret) {
+                    return say(false, "it is not in the project, and it looks like a secret", fix);
+                }
                 let shared =
                     if self.image.is_some() { " or a mount" } else { ", the system, a toolchain or a cache" };
                 return say(false, &format!("it is not in the project{shared}"), fix);
