@@ -1,15 +1,28 @@
-//! What a start and an idle sandbox cost, beside bubblewrap, runc and `git status` in one run.
+//! What a start and an idle sandbox cost, beside other sandboxes and `git status` in one run.
 #![allow(clippy::unwrap_used, clippy::expect_used)]
 
 mod support;
 
 use std::fs;
+use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use support::*;
 
 impl Bench {
+    /// Arguments with which bubblewrap shows what Gabion does, though as plain binds.
+    fn same_paths(&self, project: &Path) -> String {
+        let table = self.gabion(project, &["cat", "/proc/self/mounts"]).output().unwrap().stdout;
+        let (table, home) = (String::from_utf8(table).unwrap(), std::env::var("HOME").unwrap());
+        let is_own = |point: &&str| {
+            ["/", "/usr", "/tmp", &home, project.to_str().unwrap()].contains(point)
+                || ["/dev/", "/proc"].iter().any(|kernel| point.starts_with(kernel))
+        };
+        let points = table.lines().filter_map(|line| line.split(' ').nth(1)).filter(|point| !is_own(point));
+        points.fold(USABLE.to_owned(), |all, point| format!("{all} --ro-bind {point} {point}"))
+    }
+
     fn start(&self) {
         let project = self.project("small");
         let mut with_empty_home = self.gabion(&project, &["/bin/true"]);
@@ -17,25 +30,39 @@ impl Bench {
         for name in ["CARGO_HOME", "RUSTUP_HOME", "PYENV_ROOT", "NVM_DIR"] {
             with_empty_home.env_remove(name);
         }
-        let commands = [
-            bubblewrap(&project, USABLE),
-            bubblewrap(&project, "--ro-bind / / --dev /dev --proc /proc"),
-            bubblewrap(&project, "--ro-bind / /"),
-            self.gabion(&project, &["/bin/true"]),
-            with_empty_home,
-            self.runc(),
-            Command::new("/bin/true"),
-        ];
+        let quick = |command| (command, 40);
+        let times = medians_with([
+            quick(bubblewrap(&project, USABLE)),
+            quick(bubblewrap(&project, "--ro-bind / / --dev /dev --proc /proc")),
+            quick(bubblewrap(&project, "--ro-bind / /")),
+            quick(bubblewrap(&project, &self.same_paths(&project))),
+            quick(self.gabion(&project, &["/bin/true"])),
+            quick(with_empty_home),
+            (self.runc(), 10),
+            (self.runsc(), 2),
+            (self.podman(), 2),
+            (self.sandbox_runtime(&self.project("peer")), 2),
+            quick(Command::new("/bin/true")),
+        ]);
         let names = [
             "bubblewrap",
             "bubblewrap, all of /",
             "bubblewrap, one bind",
-            "gabion",
-            "gabion, no toolchains",
+            "bubblewrap, same paths",
+            "Gabion",
+            "Gabion, no toolchains",
             "runc",
+            "runsc",
+            "podman",
+            "sandbox-runtime",
             "no sandbox",
         ];
-        table("Start of /bin/true", names, medians(commands, 40));
+        table("Start of /bin/true", names, times);
+        if let Some(file) = std::env::var_os("GABION_BENCH_CHART") {
+            let is_charted = |(name, _): &(&str, Duration)| !name.contains(' ');
+            let bars = names.into_iter().zip(times).filter(is_charted).collect();
+            fs::write(file, chart::bars("Time to run /bin/true in a new sandbox", bars)).unwrap();
+        }
     }
 
     fn large_start(&self) {
@@ -47,24 +74,6 @@ impl Bench {
             "A project of 100,000 files",
             ["git status", "gabion"],
             medians([status, self.gabion(&project, &["/bin/true"])], 5),
-        );
-    }
-
-    /// What an overlay adds to work that looks at each file once.
-    fn first_walk(&self) {
-        let project = self.project("walk");
-        for index in 0..10_000 {
-            let directory = project.join(format!("d{}", index / 10));
-            fs::create_dir_all(&directory).unwrap();
-            fs::write(directory.join(format!("f{index}")), "").unwrap();
-        }
-        let walk = ["find", ".", "-size", "+1"];
-        let mut outside = Command::new(walk[0]);
-        outside.args(&walk[1..]).current_dir(&project);
-        table(
-            "A walk of 10,000 files",
-            ["no sandbox", "gabion"],
-            medians([outside, self.gabion(&project, &walk)], 3),
         );
     }
 
@@ -122,6 +131,5 @@ fn main() {
         ("memory", Bench::idle_memory),
         ("large", Bench::large_start),
         ("disk", Bench::disk_overshoot),
-        ("walk", Bench::first_walk),
     ]);
 }

@@ -16,19 +16,9 @@ fn in_tier(bench: &Bench, project: &std::path::Path, flags: &str, command: &[&st
     gabion
 }
 
-/// With runc's bundle, and so with no overlay, cgroup, network or audit.
-fn runsc(bench: &Bench) -> Command {
-    let (bundle, mut runsc) = (bench.runc().get_current_dir().unwrap().to_owned(), Command::new("runsc"));
-    runsc.arg("--root").arg(bench.scratch.path().join("runsc"));
-    runsc
-        .args(["--ignore-cgroups", "--network=none", "--overlay2=none", "run", "gabion-bench"])
-        .current_dir(bundle);
-    runsc
-}
-
 fn gvisor(bench: &Bench) {
     let project = bench.project("small");
-    let commands = [runsc(bench), in_tier(bench, &project, "--isolation gvisor", &["/bin/true"])];
+    let commands = [bench.runsc(), in_tier(bench, &project, "--isolation gvisor", &["/bin/true"])];
     table("Start of /bin/true", ["runsc run", "gabion on gVisor"], medians(commands, 4));
 
     let project = bench.project("work");

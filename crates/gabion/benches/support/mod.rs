@@ -2,8 +2,10 @@
 // Each benchmark uses a part of this.
 #![allow(dead_code, unused_imports, clippy::panic)]
 
+pub mod chart;
 #[path = "../../tests/support/client.rs"]
 pub mod client;
+mod peers;
 mod server;
 
 use std::fs;
@@ -11,12 +13,10 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
+pub use peers::{USABLE, bubblewrap};
 pub use server::Server;
 
 pub const ROUNDS: usize = 15;
-/// What a sandbox needs to be of any use.
-pub const USABLE: &str = "--ro-bind /usr /usr --symlink usr/bin /bin --symlink usr/lib /lib --symlink usr/lib64 /lib64 \
-    --dev /dev --proc /proc --tmpfs /tmp --bind . /project";
 
 pub struct Bench {
     pub scratch: tempfile::TempDir,
@@ -88,40 +88,11 @@ impl Bench {
         project
     }
 
-    pub fn runc(&self) -> Command {
-        let bundle = self.scratch.path().join("bundle");
-        fs::create_dir_all(bundle.join("rootfs")).unwrap();
-        let rootless = (!rustix::process::geteuid().is_root()).then_some("--rootless");
-        run(Command::new("runc").arg("spec").args(rootless).current_dir(&bundle));
-        let mut spec: serde_json::Value =
-            serde_json::from_slice(&fs::read(bundle.join("config.json")).unwrap()).unwrap();
-        spec["process"]["terminal"] = false.into();
-        spec["process"]["args"] = ["/bin/true"].into();
-        for system in ["/usr", "/bin", "/lib", "/lib64"].into_iter().filter(|path| Path::new(path).exists()) {
-            let mount =
-                serde_json::json!({ "destination": system, "source": system, "options": ["rbind", "ro"] });
-            spec["mounts"].as_array_mut().unwrap().push(mount);
-        }
-        fs::write(bundle.join("config.json"), spec.to_string()).unwrap();
-        let mut runc = Command::new("runc");
-        runc.arg("--root")
-            .arg(self.scratch.path().join("runc"))
-            .args(["run", "gabion-bench"])
-            .current_dir(bundle);
-        runc
-    }
-
     /// In KiB.
     pub fn disk_used(&self, inner: &str) -> i64 {
         let used = Command::new("du").arg("-sk").arg(self.state().join(inner)).output().unwrap().stdout;
         String::from_utf8_lossy(&used).split_whitespace().next().unwrap().parse().unwrap()
     }
-}
-
-pub fn bubblewrap(project: &Path, arguments: &str) -> Command {
-    let mut bubblewrap = Command::new("bwrap");
-    bubblewrap.arg("--unshare-all").args(arguments.split(' ')).arg("/bin/true").current_dir(project);
-    bubblewrap
 }
 
 pub fn git(project: &Path) -> Command {
@@ -135,7 +106,7 @@ pub fn run(command: &mut Command) -> Duration {
     let status = command.stdin(Stdio::null()).stdout(Stdio::null()).status();
     assert!(
         status.is_ok_and(|status| status.success()),
-        "{command:?} failed; are bubblewrap, runc and git installed?"
+        "{command:?} failed; tests/bench installs what it needs"
     );
     began.elapsed()
 }
@@ -143,22 +114,33 @@ pub fn run(command: &mut Command) -> Duration {
 /// The commands take turns, each with `repeats` runs back to back. So each pays for the clean-up that it
 /// leaves to the background, and all meet the same noise.
 pub fn medians<const N: usize>(commands: [Command; N], repeats: usize) -> [Duration; N] {
-    let mut calls = commands.map(|mut command| move || run(&mut command));
-    medians_of(calls.each_mut().map(|call| call as &mut dyn FnMut() -> Duration), repeats)
+    medians_with(commands.map(|command| (command, repeats)))
 }
 
-pub fn medians_of<const N: usize>(
-    mut calls: [&mut dyn FnMut() -> Duration; N],
-    repeats: usize,
-) -> [Duration; N] {
+/// Each with its own number of runs back to back.
+pub fn medians_with<const N: usize>(commands: [(Command, usize); N]) -> [Duration; N] {
+    let mut calls = commands.map(|(mut command, repeats)| (move || run(&mut command), repeats));
+    take_turns(calls.each_mut().map(|(call, repeats)| (call as &mut dyn FnMut() -> Duration, *repeats)))
+}
+
+pub fn medians_of<const N: usize>(calls: [&mut dyn FnMut() -> Duration; N], repeats: usize) -> [Duration; N] {
+    take_turns(calls.map(|call| (call, repeats)))
+}
+
+fn take_turns<const N: usize>(mut calls: [(&mut dyn FnMut() -> Duration, usize); N]) -> [Duration; N] {
     let mut samples: [Vec<Duration>; N] = std::array::from_fn(|_| Vec::new());
     for _ in 0..ROUNDS {
-        for (call, samples) in calls.iter_mut().zip(&mut samples) {
+        for ((call, repeats), samples) in calls.iter_mut().zip(&mut samples) {
             call();
-            samples.extend((0..repeats).map(|_| call()));
+            samples.extend((0..*repeats).map(|_| call()));
         }
     }
-    samples.map(|mut samples| *samples.select_nth_unstable(ROUNDS * repeats / 2).1)
+    samples.map(median)
+}
+
+pub fn median(mut samples: Vec<Duration>) -> Duration {
+    let middle = samples.len() / 2;
+    *samples.select_nth_unstable(middle).1
 }
 
 pub fn table<const N: usize>(title: &str, names: [&str; N], medians: [Duration; N]) {
