@@ -129,8 +129,10 @@ pub enum Event {
         mcp: Vec<String>,
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         delegate: bool,
-        /// Each limit's value, and what enforces it.
-        limits: std::collections::BTreeMap<String, String>,
+        limits: serde_json::Map<String, serde_json::Value>,
+        /// The limits in words, each with what enforces it.
+        #[serde(default)]
+        message: String,
     },
     Lifecycle {
         event: String,

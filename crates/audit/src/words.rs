@@ -70,9 +70,8 @@ pub fn describe(event: &Event) -> Vec<String> {
         }
         Event::Child { name, .. } => format!("started {name}"),
         Event::Limit { message, .. } => message.clone(),
-        Event::Policy { allow, deny, host_ports, publish, mounts, secrets, agents, mcp, limits, .. } => {
+        Event::Policy { allow, deny, host_ports, publish, mounts, secrets, agents, mcp, message, .. } => {
             let host_ports: Vec<String> = host_ports.iter().map(ToString::to_string).collect();
-            let limits: Vec<String> = limits.iter().map(|(name, value)| format!("{name} {value}")).collect();
             [
                 list("allow", allow),
                 list("deny", deny),
@@ -82,7 +81,7 @@ pub fn describe(event: &Event) -> Vec<String> {
                 list("host-port", &host_ports),
                 list("publish", publish),
                 list("mount", mounts),
-                limits.join(", "),
+                message.clone(),
             ]
             .concat()
         }

@@ -9,12 +9,6 @@ export function size(bytes) {
   return `${Number(number.toFixed(number < 100 ? 1 : 0))} ${UNITS[power]}`
 }
 
-/** A limit such as `1.5GiB` or `4096`. @param {string | undefined} text */
-export function parseLimit(text) {
-  const [, number, unit] = /^([\d.]+)(\w*)$/.exec(text ?? '') ?? []
-  return Number(number) * 1024 ** Math.max(UNITS.indexOf(unit), 0)
-}
-
 /** @param {number} number @param {string} noun */
 export function count(number, noun) {
   return `${number.toLocaleString('en')} ${noun}${number === 1 ? '' : 's'}`

@@ -25,7 +25,7 @@ import { List } from './list.js'
 
 /**
  * As `gabion stats --json` has it.
- * @typedef {{name: string, cpu_percent: number, memory_bytes: number, pids: number, disk_bytes: number, limits: Record<string, string>}} Usage
+ * @typedef {{name: string, cpu_percent: number, memory_bytes: number, pids: number, disk_bytes: number, limits: Record<string, number | null> | null}} Usage
  */
 
 const DEEPEST_INDENT = 6

@@ -2,7 +2,7 @@
 
 import { call } from './api.js'
 import { button, byId, el, escaped, fill, update } from './dom.js'
-import { ago, baseName, commandLine, parseLimit, size } from './format.js'
+import { ago, baseName, commandLine, size } from './format.js'
 import { complain, confirm } from './notices.js'
 import { isUp, stateDot } from './sidebar.js'
 
@@ -17,9 +17,9 @@ const ACTIONS = { running: ['Pause', 'Stop'], paused: ['Resume', 'Stop'], stoppe
  */
 const METERS = [
   { label: 'CPU', limit: 'cpus', scale: 100, least: 100, read: (usage) => usage.cpu_percent, show: (value) => `${Math.round(value)}%` },
-  { label: 'Memory', limit: 'memory', scale: 1, least: 1 << 30, read: (usage) => usage.memory_bytes, show: size },
+  { label: 'Memory', limit: 'memory_bytes', scale: 1, least: 1 << 30, read: (usage) => usage.memory_bytes, show: size },
   { label: 'Processes', limit: 'pids', scale: 1, least: 16, read: (usage) => usage.pids, show: (value) => value.toLocaleString('en') },
-  { label: 'Disk', limit: 'disk', scale: 1, least: 1 << 30, read: (usage) => usage.disk_bytes, show: size },
+  { label: 'Disk', limit: 'disk_bytes', scale: 1, least: 1 << 30, read: (usage) => usage.disk_bytes, show: size },
 ]
 
 export class Summary {
@@ -77,7 +77,7 @@ export class Summary {
 /** @param {typeof METERS[number]} meter @param {Usage[]} samples */
 function drawMeter({ label, limit, scale, least, read, show }, samples) {
   const latest = samples.at(-1)
-  const most = parseLimit(latest?.limits[limit]) * scale
+  const most = (latest?.limits?.[limit] ?? NaN) * scale
   const peak = Math.max(...samples.map(read), Math.min(least, most || least))
   const bars = samples.map((sample) => {
     const bar = el('i')

@@ -81,8 +81,25 @@ impl Enforcement {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Limit {
     pub resource: Resource,
+    /// For people, and so rounded.
     pub value: String,
+    /// In bytes, thousandths of a core, processes or milliseconds.
+    pub amount: Option<u64>,
     pub enforcement: Enforcement,
+}
+
+impl Limit {
+    /// Its name and value in JSON.
+    pub fn field(&self) -> (String, serde_json::Value) {
+        let name = ["memory_bytes", "cpus", "pids", "disk_bytes", "timeout_seconds"][self.resource as usize];
+        let value = match self.resource {
+            Resource::Cpus | Resource::Timeout => {
+                self.amount.map(|thousandths| thousandths as f64 / 1000.0).into()
+            }
+            _ => self.amount.into(),
+        };
+        (name.to_owned(), value)
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -151,7 +168,14 @@ impl Limits {
             (Enforcement::Priority, settings.cpus),
             (if isolation.is_light() { Enforcement::Guest } else { Enforcement::Rlimit }, None),
         ];
-        let limit = |resource, enforcement| Limit { resource, value: self.show(resource), enforcement };
+        let milliseconds = self.timeout.map(|timeout| timeout.as_millis().try_into().unwrap_or(u64::MAX));
+        let amounts = [Some(self.memory), Some(self.cpus), Some(self.pids), Some(self.disk), milliseconds];
+        let limit = |resource, enforcement| Limit {
+            resource,
+            value: self.show(resource),
+            amount: amounts[resource as usize],
+            enforcement,
+        };
         let mut limits = Vec::new();
         for ((resource, controller), (fallback, asked)) in Resource::CONTROLLED.into_iter().zip(fallbacks) {
             if asked.is_some() && !cgroup.enforces(controller) {

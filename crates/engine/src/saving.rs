@@ -213,7 +213,15 @@ impl Stored {
             .iter()
             .filter(is_fixed)
             .filter(is_asked)
-            .map(|limit| (limit.resource.name().to_owned(), limit.value.clone()))
+            .filter_map(|limit| {
+                // A size that is shown is rounded.
+                let exact = if limit.resource == Resource::Memory {
+                    limit.amount?.to_string()
+                } else {
+                    limit.value.clone()
+                };
+                Some((limit.resource.name().to_owned(), exact))
+            })
             .collect();
         let written = tree::open_dir(&self.sandbox, gabion_store::MEMORY).cannot("save its memory")?;
         let saved = self.ask(&Ask::SaveMemory).and_then(|answer| answer.ok_or_else(|| self.not_running()));

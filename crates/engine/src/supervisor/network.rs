@@ -125,7 +125,7 @@ pub(super) fn policy_event(
     limits: &[crate::Limit],
 ) -> Event {
     let describe = |limit: &crate::Limit| {
-        (limit.resource.name().to_owned(), format!("{} ({})", limit.value, limit.enforcement.describe()))
+        format!("{} {} ({})", limit.resource.name(), limit.value, limit.enforcement.describe())
     };
     let [allow_out, deny_out] = policy.narrowing.written();
     Event::Policy {
@@ -142,6 +142,7 @@ pub(super) fn policy_event(
         mcp: texts(&config.settings.mcp),
         delegate: config.delegates(),
         presets: rules.expansions.clone(),
-        limits: limits.iter().map(describe).collect(),
+        limits: limits.iter().map(crate::Limit::field).collect(),
+        message: limits.iter().map(describe).collect::<Vec<_>>().join(", "),
     }
 }

@@ -24,9 +24,8 @@ fn command_state(command: &CommandStatus) -> &'static str {
     }
 }
 
-fn limits(status: Option<&Status>) -> Map<String, Value> {
-    let limits = status.into_iter().flat_map(|status| &status.limits);
-    limits.map(|limit| (limit.resource.name().to_owned(), limit.value.clone().into())).collect()
+fn limits(status: Option<&Status>) -> Option<Map<String, Value>> {
+    status.map(|status| status.limits.iter().map(Limit::field).collect())
 }
 
 pub fn size(bytes: u64) -> String {
@@ -40,16 +39,14 @@ pub fn inspect(store: &Store, arguments: &arguments::Inspect) -> Result<()> {
     let (status, tally) = (status.as_ref(), stored.changes().ok().map(|changes| changes.tally()));
     // A variable's value may be a secret.
     let flag = |(name, value): &(String, String)| {
-        if name == "ask" {
-            return "--ask".to_owned();
-        }
-        format!("--{name} {}", text::word(value.split('=').next().filter(|_| name == "env").unwrap_or(value)))
+        let value = value.split('=').next().filter(|_| name == "env").unwrap_or(value);
+        std::iter::once(format!("--{name}")).chain((name != "ask").then(|| value.to_owned()))
     };
     let in_force = record
         .launch
         .iter()
         .flat_map(|launch| launch.flags.iter().filter(|(name, _)| name != "publish" || !launch.is_fork));
-    let flags: Vec<String> = in_force.map(flag).collect();
+    let flags: Vec<String> = in_force.flat_map(flag).collect();
     let origin = record.origin.as_ref();
     let commands = status.map_or(&[][..], |status| &status.commands);
     let rules = |pick: fn(&Status) -> &Vec<String>| status.map(pick);
@@ -73,7 +70,7 @@ pub fn inspect(store: &Store, arguments: &arguments::Inspect) -> Result<()> {
         described["snapshot"] = json!(origin.and_then(|origin| origin.name.as_ref()));
         described["forked_from"] =
             json!(origin.filter(|origin| origin.name.is_none()).map(|origin| &origin.source));
-        described["limits"] = json!(status.map(|_| limits(status)));
+        described["limits"] = json!(limits(status));
         described["commands"] = commands.iter().map(describe).collect();
         (described["disk_bytes"], described["shared_disk_bytes"]) = (own.into(), shared.into());
         rules.iter().for_each(|(name, values)| described[name] = json!(values));
@@ -108,7 +105,7 @@ pub fn inspect(store: &Store, arguments: &arguments::Inspect) -> Result<()> {
             ),
         ),
         ("image", record.image.as_ref().map(|base| base.name.clone()).unwrap_or_default()),
-        ("flags", flags.join(" ")),
+        ("flags", text::command_line(&flags)),
         ("limits", status.iter().flat_map(|status| &status.limits).map(limit).collect::<Vec<_>>().join(", ")),
         (
             "changes",

@@ -70,6 +70,7 @@ pub fn change_json(change: &Change) -> Value {
     let counterpart = |kind: Kind| change.counterpart.as_deref().filter(|_| change.kind == kind).map(lossy);
     json!({
         "path": lossy(&change.path),
+        "path_hex": change.path.to_str().is_none().then(|| gabion_base::hex(change.path.as_os_str().as_encoded_bytes())),
         "kind": change.kind.name(),
         "directory": change.is_directory,
         "held_back": change.hold.is_some(),

@@ -107,7 +107,7 @@ pub fn fork(store: &Store, arguments: &arguments::Fork) -> Result<()> {
             if !arguments.format.json {
                 let _ = say::report(|out| writeln!(out, "{name}"));
             }
-            made.push(json!({ "name": name }));
+            made.push(json!({ "name": name, "id": started.id }));
         },
     );
     if arguments.format.json && !made.is_empty() {

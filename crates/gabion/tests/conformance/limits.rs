@@ -65,16 +65,19 @@ fn processes_are_capped_and_the_message_names_the_limit() {
 fn every_limit_has_a_default() {
     let world = World::new();
     world.run("", "true").ok();
-    let limits = &world.log("policy")[0]["limits"];
+    let policy = &world.log("policy")[0];
     let unified = std::path::Path::new("/sys/fs/cgroup/cgroup.controllers").exists();
-    for name in ["memory", "cpus", "pids"] {
-        let limit = limits[name].as_str().unwrap();
-        assert_eq!(limit.contains(if unified { "cgroup v2" } else { "cgroup v1" }), has_cgroups(), "{limit}");
+    let by_cgroups =
+        policy["message"].as_str().unwrap().matches(if unified { "cgroup v2" } else { "cgroup v1" });
+    assert_eq!(by_cgroups.count(), if has_cgroups() { 3 } else { 0 }, "{policy}");
+    for name in ["memory_bytes", "cpus", "pids", "disk_bytes"] {
+        assert!(policy["limits"][name].as_f64().unwrap() > 0.0, "{policy}");
     }
-    assert!(
-        limits["disk"].as_str().unwrap().contains("iB")
-            && limits["timeout"].as_str().unwrap().starts_with("1h")
-    );
+    world.create("box", "--disk 1300m -e NAME=value");
+    let about = world.gabion("inspect box --json").json();
+    assert_eq!(about["limits"]["disk_bytes"], 1300 << 20);
+    let flags = about["flags"].to_string();
+    assert!(flags.contains(r#""--disk","1300m""#) && flags.contains(r#""--env","NAME""#), "{flags}");
 }
 
 #[test]

@@ -172,14 +172,12 @@ fn a_command_that_handles_ctrl_c_keeps_its_network() {
 #[test]
 fn the_default_timeout_is_for_runs_with_no_terminal() {
     let world = World::new();
-    let timeout = || {
-        world.log("policy")[0]["limits"]["timeout"].as_str().unwrap().split(' ').next().unwrap().to_owned()
-    };
+    let timeout = || world.log("policy")[0]["limits"]["timeout_seconds"].as_f64();
     let mut session = Session::open(&world);
     session.enter("gabion run -q -- true; echo done");
     session.expect("done");
-    assert_eq!(timeout(), "none");
-    for (flags, expected) in [("", "1h"), ("--timeout 0", "none"), ("--timeout 90s", "1m30s")] {
+    assert_eq!(timeout(), None);
+    for (flags, expected) in [("", Some(3600.0)), ("--timeout 0", None), ("--timeout 90s", Some(90.0))] {
         world.run(flags, "true").ok();
         assert_eq!(timeout(), expected);
     }

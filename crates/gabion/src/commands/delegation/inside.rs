@@ -250,10 +250,13 @@ impl Door<'_> {
             let applied: Value = done()
                 .map(|(path, kind)| json!({ "path": listing::lossy(path), "kind": kind.name() }))
                 .collect();
-            let conflicts: Value =
-                intake.conflicts.iter().map(|path| json!({ "path": listing::lossy(path) })).collect();
+            let conflicts: Value = intake
+                .conflicts
+                .iter()
+                .map(|path| json!({ "path": listing::lossy(path), "copy": null }))
+                .collect();
             say::json(
-                &json!({ "name": name, "applied": applied, "conflicts": conflicts, "removed": is_removed }),
+                &json!({ "name": name, "applied": applied, "history": [], "conflicts": conflicts, "removed": is_removed }),
             )?;
         } else if lists {
             say::report(|out| {
