@@ -32,6 +32,7 @@ def main() -> None:
             texts = [path.read_text(errors="replace").strip() for path in files]
             for text in texts or [f"Under {package['license']}. Its source is at {package['repository']}."]:
                 users[text][name] = None
+    users[Path("/usr/share/common-licenses/LGPL-2.1").read_text().strip()]["The GNU C Library"] = None
     print(C_LIBRARY)
     for text, names in users.items():
         print(f"\n{'=' * 79}\n{', '.join(names)}\n\n{text}")

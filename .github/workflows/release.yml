@@ -21,7 +21,11 @@ jobs:
           cargo install --locked cargo-deny@0.19.0
       - name: Check the licences
         run: cargo deny --locked check licenses sources
+      - name: Check that the release's promises are recorded
+        run: test -e "tests/releases/${GITHUB_REF_NAME#v}/steps.jsonl"
       - name: Build the packages
+        env:
+          DEBEMAIL: ${{ vars.DEBEMAIL }}
         run: packaging/build dist
       # This machine restricts user namespaces, so it also tries the AppArmor profile.
       - name: Try the package, away from the checkout

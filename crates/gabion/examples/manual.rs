@@ -7,9 +7,12 @@
 #[path = "../src/arguments/mod.rs"]
 mod arguments;
 
+use std::fs::File;
 use std::io::{self, Write};
+use std::path::Path;
 
 use clap::{Arg, Command, CommandFactory};
+use clap_mangen::Man;
 
 /// Keeps a `<` or a `*` from being markup, and a `|` from ending its cell.
 fn plain(text: &str) -> String {
@@ -77,7 +80,6 @@ fn describe(out: &mut impl Write, command: &mut Command, of_run: &[String]) -> i
 }
 
 fn markdown(out: &mut impl Write, mut gabion: Command) -> io::Result<()> {
-    gabion.build();
     writeln!(
         out,
         "# Reference\n\nEvery command and flag, as `--help` and the man pages have them. This page is generated:\n"
@@ -90,11 +92,38 @@ fn markdown(out: &mut impl Write, mut gabion: Command) -> io::Result<()> {
     gabion.get_subcommands_mut().try_for_each(|command| describe(out, command, &of_run))
 }
 
+/// clap_mangen's own page lacks the flags' values in its synopsis, and fills the examples as prose.
+fn man_pages(command: &mut Command, directory: &Path) -> io::Result<()> {
+    let usage = command.render_usage().to_string();
+    let page = Man::new(command.clone()).source("Gabion").date(env!("CARGO_PKG_VERSION")).manual("Gabion");
+    let out = &mut File::create(directory.join(page.get_filename()))?;
+    let verbatim = |out: &mut File, heading: &str, text: &str| {
+        let line = |line: &str| {
+            format!("\\&{}\n", line.trim().replace('\\', r"\e").replace('-', r"\-").replace('\'', r"\(aq"))
+        };
+        write!(out, ".SH {heading}\n.nf\n{}.fi\n", text.trim().lines().map(line).collect::<String>())
+    };
+    page.render_title(out)?;
+    page.render_name_section(out)?;
+    verbatim(out, "SYNOPSIS", usage.trim_start_matches("Usage:"))?;
+    page.render_description_section(out)?;
+    page.render_options_section(out)?;
+    if command.has_subcommands() {
+        page.render_subcommands_section(out)?;
+    }
+    if let Some(examples) = command.get_after_help() {
+        verbatim(out, "EXAMPLES", examples.to_string().trim_start_matches("Examples:"))?;
+    }
+    let mut shown = command.get_subcommands_mut().filter(|inner| !inner.is_hide_set());
+    shown.try_for_each(|inner| man_pages(inner, directory))
+}
+
 fn main() -> io::Result<()> {
-    let gabion = arguments::Arguments::command().disable_help_subcommand(true);
+    let mut gabion = arguments::Arguments::command().disable_help_subcommand(true);
+    gabion.build();
     match &std::env::args().skip(1).collect::<Vec<_>>()[..] {
         [form] if form == "markdown" => markdown(&mut io::stdout().lock(), gabion),
-        [form, directory] if form == "man" => clap_mangen::generate_to(gabion, directory),
+        [form, directory] if form == "man" => man_pages(&mut gabion, Path::new(directory)),
         _ => Err(io::Error::other("give `markdown`, or `man DIRECTORY`")),
     }
 }
