@@ -1,6 +1,6 @@
 """The two promises: what a release stored still opens, and what was written against it still works.
 
-    promises.py check            every release in this directory, against GABION_TEST_BINARY
+    promises.py check            every release in this directory, against GABION_TEST_BINARY and the router beside it
     promises.py record VERSION   adds one. A release's files are never changed afterwards.
 
 As root. Records hold paths, so all is below one fixed directory, in namespaces of the test's own.
@@ -20,10 +20,9 @@ from pathlib import Path
 HERE = Path(__file__).parent
 TOP = Path("/mnt")
 TAR = ["tar", "--xattrs", "--xattrs-include=*", "--numeric-owner", "--format=posix", "-C", TOP]
-ANY = "(varies)"
 # Words for people, and facts of the host.
 UNPROMISED = re.compile(
-    "description|summary|title|instructions|message|reason|version|envdVersion|installed|limits|supervisor|pids"
+    "description|summary|title|instructions|message|reason|version|envdVersion|installed|supervisor|pids|fix|checks|ok"
     "|processes|cpu.*|.*_bytes|.*MB|.*_BUNDLE|.*_CERTS|SSL_CERT_FILE"
 )
 
@@ -44,7 +43,8 @@ def scratch(archive=None):
         subprocess.run(["mount", "--bind", directory, TOP], check=True)
         for name in ["bin", "home/project"]:
             (TOP / name).mkdir(parents=True)
-        shutil.copy(os.environ["GABION_TEST_BINARY"], TOP / "bin/gabion")
+        for program in ["gabion", "gabion-router"]:
+            shutil.copy(Path(os.environ["GABION_TEST_BINARY"]).with_name(program), TOP / "bin")
         if archive:
             subprocess.run([*TAR, "-xpf", archive], check=True)
             # The machine has been restarted since, but not so long ago that anything has expired.
@@ -68,17 +68,21 @@ def outcome(line):
             pass
 
 
-def common(first, second):
-    """What two runs agree on."""
+def any_like(value):
+    """Stands for every value of its type."""
+    names = {bool: "boolean", int: "number", float: "number", str: "string", list: "array", dict: "object"}
+    return f"(any {names[type(value)]})" if value is not None else None
+
+
+def common(first, second, is_promised=True):
+    """What two runs agree on. Of the rest, the type."""
     if isinstance(first, dict) and isinstance(second, dict):
         return {
-            name: ANY if UNPROMISED.fullmatch(name) else common(first[name], second[name])
-            for name in first
-            if name in second
+            name: common(first[name], second[name], not UNPROMISED.fullmatch(name)) for name in first if name in second
         }
-    if isinstance(first, list) and isinstance(second, list) and len(first) == len(second):
+    if is_promised and isinstance(first, list) and isinstance(second, list) and len(first) == len(second):
         return list(map(common, first, second))
-    return first if first == second else ANY
+    return first if is_promised and first == second else any_like(first)
 
 
 def keeps(now, promised):
@@ -87,15 +91,17 @@ def keeps(now, promised):
         return isinstance(now, dict) and all(name in now and keeps(now[name], promised[name]) for name in promised)
     if isinstance(promised, list) and isinstance(now, list):
         rest = iter(now)
-        return all(any(keeps(item, wanted) for item in rest) for wanted in promised)
-    return promised in (ANY, now)
+        return all(any(keeps(item, wanted) for item in rest) for wanted in promised) if promised else not now
+    return promised in (any_like(now), now)
 
 
-def surface(command="gabion"):
-    """Each command, with its flags and aliases."""
+def surface(command):
+    """Each command, with its flags, their values and its aliases."""
     text = shell(f"{command} --help").stdout
     pairs = re.findall(r"^ +(?:(-\w), )?(--[\w-]+)", text, re.MULTILINE)
-    found = {command: [flag for pair in pairs for flag in pair if flag]}
+    choices = re.findall(r"^ +(?:-\w, )?(--[\w-]+) .*\[possible values: (.*?)\]", text, re.MULTILINE)
+    values = [f"{flag}={value}" for flag, listed in choices for value in listed.split(", ")]
+    found = {command: [flag for pair in pairs for flag in pair if flag] + values}
     listed = text.partition("Commands:\n")[2].partition("\n\n")[0]
     for name, aliases in re.findall(r"^  (\w+) .*?(?:\[alias(?:es)?: (.*)\])?$", listed, re.MULTILINE):
         for word in {name, *aliases.replace(",", "").split()} - {"help"}:
@@ -113,7 +119,7 @@ def record(version):
             [*TAR, "--exclude=state/cache/*", "--exclude=.cache", "-cJf", release / "state.tar.xz", "home", "state"],
             check=True,
         )
-        flags = surface()
+        flags = surface("gabion") | surface("gabion-router")
     lines = [line for line in (HERE / "use.txt").read_text().splitlines() if line and not line.startswith("#")]
     runs = []
     for _ in range(2):
@@ -134,7 +140,7 @@ def check():
     assert releases
     for archive in releases:
         with scratch(archive):
-            now = surface()
+            now = surface("gabion") | surface("gabion-router")
             for command, flags in json.loads(archive.with_name("flags.json").read_text()).items():
                 broken += [f"{command} {flag} has gone" for flag in flags.split() if flag not in now.get(command, {})]
             for promised in map(json.loads, archive.with_name("steps.jsonl").read_text().splitlines()):
