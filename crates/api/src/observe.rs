@@ -1,6 +1,6 @@
 //! The server's log, and its metrics.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write as _;
 use std::io::Write;
 use std::sync::Mutex;
@@ -52,6 +52,14 @@ pub fn info(event: &str, fields: Value) {
 
 pub fn warn(event: &str, fields: Value) {
     log("warn", event, fields);
+}
+
+/// Names a record that is passed over, once.
+pub(crate) fn damaged(error: &gabion_base::Error) {
+    static NAMED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    if lock(&NAMED).insert(error.message.clone()) {
+        warn("damaged-record", json!({ "message": error.message }));
+    }
 }
 
 #[derive(Default)]

@@ -66,7 +66,10 @@ impl<T: Serialize + DeserializeOwned> Shelf<T> {
             None => Ok(None),
             Some(Err(error)) if error.kind() == io::ErrorKind::NotFound => Ok(None),
             Some(read) => {
-                read.and_then(|bytes| Ok(serde_json::from_slice(&bytes)?)).cannot_on("read", self.path(id))
+                let parsed = read.and_then(|bytes| Ok(serde_json::from_slice(&bytes)?));
+                parsed
+                    .cannot_on("read", self.path(id))
+                    .map_err(|error| error.fix("restore that file, or delete it"))
             }
         }
     }
@@ -74,7 +77,12 @@ impl<T: Serialize + DeserializeOwned> Shelf<T> {
     /// A damaged one is left out, so that the others still work.
     pub fn all(&self) -> Vec<T> {
         let files = gabion_store::names_in(&self.0);
-        files.iter().filter_map(|file| self.get(file.strip_suffix(".json")?).ok()?).collect()
+        files
+            .iter()
+            .filter_map(|file| {
+                self.get(file.strip_suffix(".json")?).inspect_err(crate::observe::damaged).ok()?
+            })
+            .collect()
     }
 
     pub fn put(&self, id: &str, record: &T) -> Result<()> {

@@ -8,7 +8,7 @@ use gabion_base::ids::IdMap;
 use gabion_base::{Context, Error, Result, Time, entry};
 use gabion_image::Sweep;
 use gabion_review::Turn;
-use gabion_store::{Record, Saved, Store};
+use gabion_store::{LogFile, Record, Saved, Store};
 
 use crate::agents::history;
 use crate::sandboxes::{self, State, Stored, delete, release_cgroups};
@@ -31,6 +31,8 @@ pub struct Pruned {
     /// Not running, but lasting or with unapplied work.
     pub kept: Vec<String>,
     pub damaged: Vec<String>,
+    /// What is wrong with records other than sandboxes'.
+    pub errors: Vec<String>,
     pub logs_removed: usize,
     pub layers_removed: usize,
     pub undos_removed: usize,
@@ -51,7 +53,17 @@ pub fn prune(store: &Store, force: bool, _: &Turn) -> Pruned {
     });
     let undos_removed = old.map(|entry| entry.forget(store)).count();
     let pruned = sweep(store, force, Duration::ZERO, Duration::ZERO);
-    Pruned { undos_removed, ..pruned }
+    Pruned { undos_removed, errors: damage(store).map(|error| error.message).collect(), ..pruned }
+}
+
+/// Each of these records may name any layer.
+fn damage(store: &Store) -> impl Iterator<Item = Error> {
+    let snapshots = store.snapshot_names().into_iter().filter_map(|name| store.snapshot(&name).err());
+    let undos = gabion_review::damaged_undos(store).into_iter().map(|(_, error)| error);
+    let spent = gabion_review::undoable(store)
+        .into_iter()
+        .filter_map(|entry| store.sandbox_at(&entry.spent_sandbox(), entry.sandbox())?.record().err());
+    snapshots.chain(undos).chain(spent).chain(gabion_image::damaged_names(store))
 }
 
 /// Removes what agents remember of a project, and of the sandboxes that have none.
@@ -140,10 +152,7 @@ fn sweep(store: &Store, force: bool, sandbox_age: Duration, cache_age: Duration)
             }
             Ok(None) => sandbox.age() > UNFINISHED_EXPIRY,
             // Nobody can say what it holds, so it goes only by name.
-            Err(_) => {
-                pruned.damaged.push(sandbox.name);
-                continue;
-            }
+            Err(_) => continue,
         };
         if !is_due || !sandbox.try_lock() {
             continue;
@@ -164,9 +173,13 @@ fn sweep(store: &Store, force: bool, sandbox_age: Duration, cache_age: Duration)
             && delete(store, &sandbox).is_ok();
         if is_removed { &mut pruned.removed } else { &mut pruned.kept }.push(sandbox.name);
     }
-    let existing: Vec<String> = sandboxes::all(store).0.into_iter().map(|stored| stored.record.id).collect();
-    let expired =
-        store.logs().into_iter().filter(|log| log.age() > LOG_EXPIRY && !existing.contains(&log.id));
+    pruned.removed.sort_unstable();
+    pruned.kept.sort_unstable();
+    let (readable, damaged) = sandboxes::all(store);
+    let existing: Vec<String> = readable.into_iter().map(|stored| stored.record.id).collect();
+    pruned.damaged = damaged;
+    let is_needed = |log: &LogFile| existing.contains(&log.id) || pruned.damaged.contains(&log.name);
+    let expired = store.logs().into_iter().filter(|log| log.age() > LOG_EXPIRY && !is_needed(log));
     pruned.logs_removed = expired.filter(|log| std::fs::remove_file(&log.path).is_ok()).count();
     pruned.layers_removed = collect_own_layers(store)
         + collect_images(store, Sweep { loose: cache_age.min(DAY), cached: cache_age });

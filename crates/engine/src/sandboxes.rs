@@ -5,10 +5,11 @@ use std::time::{Duration, Instant};
 
 use gabion_audit::{Event, Writer};
 use gabion_base::channel::Channel;
-use gabion_base::{Context, Error, Result};
+use gabion_base::{Context, Error, Result, text};
 use gabion_policy::paths::is_within;
 use gabion_review::{Changes, Subject, Tally, Undoable};
 use gabion_store::{Busy, Record, Sandbox, Store};
+use rustix::net::sockopt::socket_peercred;
 use rustix::process::{Pid, PidfdFlags, Signal};
 
 use crate::family;
@@ -49,7 +50,8 @@ impl Stored {
         Self::of(store, store.sandbox_if_there(name)?).ok()?
     }
 
-    pub(crate) fn of(store: &Store, sandbox: Sandbox) -> Result<Option<Self>> {
+    /// `None` if it has not started.
+    pub fn of(store: &Store, sandbox: Sandbox) -> Result<Option<Self>> {
         let Some(mut record) = sandbox.record()? else { return Ok(None) };
         store.finish_freezing(&sandbox, &mut record)?;
         Ok(Some(Self {
@@ -79,7 +81,9 @@ impl Stored {
     }
 
     pub fn changes(&self) -> Result<Changes> {
+        let fix = || format!("what it wrote is in {}", text::path(self.sandbox.path()));
         gabion_review::changes(self.subject())
+            .map_err(|error| if error.fix.is_some() { error } else { error.fix(fix()) })
     }
 
     /// Whether a crash of the machine may have cut its last writes short.
@@ -133,7 +137,7 @@ impl Stored {
         self.occupy()?;
         let was_running = self.state() != State::Stopped;
         if was_running && self.ask(&Ask::Stop { grace }).is_err() {
-            signal_supervisor(&self.record, &self.sandbox.name);
+            signal_supervisor(self.record.supervisor, &self.sandbox.name);
         }
         // A supervisor removes a sandbox that ran one command and changed nothing.
         if !self.lock(Duration::from_secs(60))? && self.sandbox.is_in_place() {
@@ -187,9 +191,8 @@ pub fn all(store: &Store) -> (Vec<Stored>, Vec<String>) {
     (found, damaged)
 }
 
-/// The sandboxes of the innermost project that holds `directory`, oldest first.
-pub fn of_project(store: &Store, directory: &Path) -> Vec<Stored> {
-    let mut found = all(store).0;
+/// Keeps those of the innermost project that holds `directory`.
+pub fn of_project(mut found: Vec<Stored>, directory: &Path) -> Vec<Stored> {
     found.retain(|stored| stored.record.is_reviewed() && stored.parent().is_none());
     if !found.iter().any(|stored| stored.belongs_to(directory)) {
         // Those of the repository's subdirectories will do.
@@ -228,7 +231,11 @@ pub fn remove(store: &Store, name: &str, force: bool, may_lose: impl Fn(&Tally) 
         Err(error) if !force => return Err(error),
         _ => {
             let sandbox = store.sandbox(name)?;
-            let is_locked = lock_within(&sandbox, Duration::from_millis(200));
+            let is_locked =
+                (force && end_without_record(&sandbox)) || lock_within(&sandbox, Duration::from_millis(200));
+            if !sandbox.is_in_place() {
+                return Ok(());
+            }
             return if is_locked { delete(store, &sandbox) } else { Err(running()) };
         }
     };
@@ -257,15 +264,31 @@ pub fn remove(store: &Store, name: &str, force: bool, may_lose: impl Fn(&Tally) 
     if stored.sandbox.is_in_place() { delete(store, &stored.sandbox) } else { Ok(()) }
 }
 
-/// For a supervisor of another version.
-fn signal_supervisor(record: &Record, name: &str) {
-    let Some(supervisor) = Pid::from_raw(record.supervisor)
-        .and_then(|pid| rustix::process::pidfd_open(pid, PidfdFlags::empty()).ok())
+/// Gives its processes `grace` to end. A supervisor also writes a damaged record anew as it ends.
+pub fn stop(store: &Store, name: &str, grace: Duration) -> Result<()> {
+    match Stored::open(store, name) {
+        Ok(mut stored) => stored.stop(grace).map(drop),
+        Err(error) => store.sandbox_if_there(name).filter(end_without_record).map(drop).ok_or(error),
+    }
+}
+
+/// Finds the supervisor by its socket. True if it has ended, and the sandbox is then locked or gone.
+fn end_without_record(sandbox: &Sandbox) -> bool {
+    let stream = std::os::unix::net::UnixStream::connect(sandbox.socket_path());
+    let Some(peer) = stream.ok().and_then(|stream| socket_peercred(stream).ok()) else { return false };
+    signal_supervisor(peer.pid.as_raw_nonzero().get(), &sandbox.name);
+    lock_within(sandbox, Duration::from_secs(60)) || !sandbox.is_in_place()
+}
+
+/// For a supervisor that cannot be asked, such as one of another version.
+fn signal_supervisor(pid: i32, name: &str) {
+    let Some(supervisor) =
+        Pid::from_raw(pid).and_then(|pid| rustix::process::pidfd_open(pid, PidfdFlags::empty()).ok())
     else {
         return;
     };
     // In another PID namespace, the same number is some other process.
-    let title = std::fs::read_to_string(format!("/proc/{}/cmdline", record.supervisor)).unwrap_or_default();
+    let title = std::fs::read_to_string(format!("/proc/{pid}/cmdline")).unwrap_or_default();
     let title = title.trim_end_matches('\0');
     if title.len() > "gabion ".len() && crate::supervisor::title(name).starts_with(title) {
         let _ = rustix::process::pidfd_send_signal(supervisor, Signal::TERM);

@@ -30,7 +30,8 @@ pub(crate) struct Step {
 pub(crate) fn read<T: serde::de::DeserializeOwned>(path: &Path) -> Result<Option<T>> {
     match std::fs::read(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-        read => read.and_then(|bytes| Ok(serde_json::from_slice(&bytes)?)).cannot_on("read", path),
+        read => (read.and_then(|bytes| Ok(serde_json::from_slice(&bytes)?)).cannot_on("read", path))
+            .map_err(|error| error.fix("delete that file, and pull or build the image again")),
     }
 }
 
@@ -52,6 +53,12 @@ impl Named {
     pub fn short_name(&self) -> String {
         Reference::parse(&self.name).map_or(self.name.clone(), |name| name.to_string())
     }
+}
+
+/// What is wrong with each name that cannot be read.
+pub fn damaged_names(store: &gabion_store::Store) -> Vec<gabion_base::Error> {
+    let paths = records_in(&store.shelf(Shelf::Names)).unwrap_or_default();
+    paths.iter().filter_map(|path| read::<Named>(path).err()).collect()
 }
 
 impl Images<'_> {

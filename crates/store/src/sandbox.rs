@@ -207,7 +207,9 @@ impl Sandbox {
     /// `None` while the sandbox is being made, or if that was cut short.
     pub fn record(&self) -> Result<Option<Record>> {
         let parsed = match tree::read(&self.directory, RECORD, u64::MAX) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            Err(error) if error.kind() == io::ErrorKind::NotFound && !self.has_lost_record() => {
+                return Ok(None);
+            }
             read => read.and_then(|bytes| Ok(serde_json::from_slice(&bytes)?)),
         };
         parsed.map(Record::upgraded).map(Some).cannot_on("read", self.path.join(RECORD)).map_err(|error| {
@@ -217,6 +219,16 @@ impl Sandbox {
                 self.name
             ))
         })
+    }
+
+    /// No command starts before its record is written, so changes without one mean that it has gone.
+    fn has_lost_record(&self) -> bool {
+        let has_changes = |name: &String| {
+            name.starts_with("changes-") && !crate::names_in(&self.path.join(name)).is_empty()
+        };
+        crate::names_in(&self.path).iter().any(has_changes)
+            && !self.path.join(RECORD).exists()
+            && self.is_in_place()
     }
 
     pub fn save(&self, record: &Record) -> Result<()> {

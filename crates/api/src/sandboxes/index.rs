@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
 use std::sync::{Arc, Mutex};
 
 use gabion_base::{Context, Time};
-use gabion_engine::sandboxes::{State, Stored};
+use gabion_engine::sandboxes::State;
 use gabion_store::{Service, Store};
 use tokio::sync::Semaphore;
 
@@ -120,7 +120,7 @@ pub fn marker(store: &Store, key: &str, id: &str) -> PathBuf {
 impl Index {
     pub fn of(store: &Store) -> Self {
         let entry = |name: String| {
-            let stored = Stored::find(store, &name)?;
+            let stored = super::find(store, &name)?;
             let service = stored.service()?;
             let notes: Notes = serde_json::from_str(&service.notes).ok()?;
             let created = notes.created.unwrap_or(stored.record.created);

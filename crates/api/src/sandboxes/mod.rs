@@ -78,10 +78,14 @@ pub struct Served {
 /// While it is held, no other call changes the sandbox.
 pub type Turn = OwnedMutexGuard<()>;
 
+fn find(store: &Store, name: &str) -> Option<Stored> {
+    Stored::of(store, store.sandbox_if_there(name)?).inspect_err(crate::observe::damaged).ok()?
+}
+
 impl Served {
     /// As it is this instant, also if its time is over.
     fn read(store: &Store, entry: &Arc<Entry>) -> Option<Self> {
-        let stored = Stored::find(store, &entry.id)?;
+        let stored = find(store, &entry.id)?;
         let service =
             stored.service().filter(|service| service.owner.as_ref() == Some(&entry.owner))?.clone();
         let notes = serde_json::from_str(&service.notes).ok()?;

@@ -5,14 +5,29 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use clap::ColorChoice;
-use gabion_base::{Error, Result};
+use gabion_base::{Error, Result, text};
 use gabion_engine::sandboxes::{self, Stored};
 use gabion_review::{Change, Changes, Fingerprint, Form, HistoryPlan, Hold, Prefer};
 use gabion_store::{Record, Store};
 
 use super::diff::Colours;
-use super::{current_directory, listing, summary};
+use super::{current_directory, listing, log, summary};
 use crate::{arguments, ask, say};
+
+/// The sandboxes that a command with no name may mean. One that is damaged may be the one, so that is an error.
+pub fn candidates(store: &Store) -> Result<Vec<Stored>> {
+    let (current, (all, damaged)) = (current_directory()?, sandboxes::all(store));
+    for name in damaged {
+        if log::find(store, Some(&name)).ok().is_none_or(|log| log::is_of_project(&log, &current)) {
+            return Err(Error::new(format!(
+                "{} has a damaged record, and may be the sandbox that you mean",
+                text::escape(&name)
+            ))
+            .fix("name one of those that `gabion ls` lists"));
+        }
+    }
+    Ok(sandboxes::of_project(all, &current))
+}
 
 /// The project's one sandbox with something to apply, or the one that the user picks.
 pub fn sandbox(store: &Store, arguments: &arguments::Apply) -> Result<Option<Stored>> {
@@ -23,8 +38,7 @@ pub fn sandbox(store: &Store, arguments: &arguments::Apply) -> Result<Option<Sto
             .is_none_or(|tally| tally.has_work() || (wants_ignored && tally.ignored > 0))
             .then_some((stored, tally))
     };
-    let mut found: Vec<_> =
-        sandboxes::of_project(store, &current_directory()?).into_iter().filter_map(with_tally).collect();
+    let mut found: Vec<_> = candidates(store)?.into_iter().filter_map(with_tally).collect();
     let names: Vec<String> = found.iter().map(|(stored, _)| stored.sandbox.name.clone()).collect();
     let [.., _, latest] = names.as_slice() else { return Ok(found.pop().map(|(stored, _)| stored)) };
     let mut picked = None;

@@ -7,14 +7,14 @@ use std::path::{Path, PathBuf};
 use clap::ColorChoice;
 use gabion_base::text::{self, count};
 use gabion_base::{Error, Result};
-use gabion_engine::sandboxes::{self, Stored};
+use gabion_engine::sandboxes::Stored;
 use gabion_policy::paths::is_within;
 use gabion_review::{Change, Changes, FilePatch, Form, HistoryPlan, Hold, Kind, Line};
 use gabion_store::{Record, Store};
 use serde_json::{Value, json};
 
 use super::listing::{self, change_line, notes};
-use super::{current_directory, summary};
+use super::summary;
 use crate::{arguments, pager, say};
 
 const RED: &str = "31";
@@ -64,7 +64,7 @@ impl Colours {
 pub fn diff(store: &Store, arguments: &arguments::Diff) -> Result<()> {
     let stored = match &arguments.name {
         Some(name) => listing::named(store, name)?,
-        None => sandboxes::of_project(store, &current_directory()?).pop(),
+        None => super::choose::candidates(store)?.pop(),
     };
     match stored {
         Some(stored) if arguments.for_console => super::reviewed::show(&stored),

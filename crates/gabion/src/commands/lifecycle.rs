@@ -47,7 +47,7 @@ pub fn start(store: &Store, arguments: &arguments::Names) -> u8 {
 
 pub fn stop(store: &Store, arguments: &arguments::Stop) -> Result<u8> {
     let grace = parse_duration(&arguments.timeout).map_err(|error| error.at("--timeout"))?;
-    Ok(for_each(&arguments.sandboxes.names, |name| Stored::open(store, name)?.stop(grace).map(drop)))
+    Ok(for_each(&arguments.sandboxes.names, |name| gabion_engine::sandboxes::stop(store, name, grace)))
 }
 
 pub fn set_paused(store: &Store, arguments: &arguments::Names, paused: bool) -> u8 {

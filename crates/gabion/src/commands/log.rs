@@ -74,16 +74,17 @@ fn parse_moment(value: &str) -> Result<Time> {
     })
 }
 
+pub fn is_of_project(log: &LogFile, directory: &Path) -> bool {
+    let first = Reader::open(&log.path).and_then(|mut reader| reader.next_record());
+    let here = text::lossy(directory.as_os_str().as_encoded_bytes());
+    matches!(first, Ok(Some(Record { event: Event::Lifecycle { workspace: Some(workspace), .. }, .. })) if Path::new(&here).starts_with(&workspace))
+}
+
 pub fn find(store: &Store, name: Option<&str>) -> Result<LogFile> {
     let (mut logs, current) = (store.logs(), current_directory()?);
-    let is_of_project = |log: &LogFile| {
-        let first = Reader::open(&log.path).and_then(|mut reader| reader.next_record());
-        let here = text::lossy(current.as_os_str().as_encoded_bytes());
-        matches!(first, Ok(Some(Record { event: Event::Lifecycle { workspace: Some(workspace), .. }, .. })) if Path::new(&here).starts_with(&workspace))
-    };
     match (
         logs.iter().position(|log| {
-            name.map_or_else(|| is_of_project(log), |name| log.name == name || log.id == name)
+            name.map_or_else(|| is_of_project(log, &current), |name| log.name == name || log.id == name)
         }),
         name,
     ) {

@@ -108,8 +108,9 @@ pub fn prune(store: &Store, arguments: &arguments::Prune) -> Result<()> {
     }
     let sandboxes =
         format!("{} sandbox{}", pruned.removed.len(), if pruned.removed.len() == 1 { "" } else { "es" });
-    let kept = (!pruned.kept.is_empty())
-        .then(|| format!("kept, as they are lasting or have unapplied changes: {}", pruned.kept.join(", ")));
+    let kept = (!pruned.kept.is_empty()).then(|| {
+        format!("kept, as they are lasting or may have unapplied changes: {}", pruned.kept.join(", "))
+    });
     say::lines(
         std::iter::once(format!(
             "removed {sandboxes}, {}, {} and {}",
@@ -124,7 +125,12 @@ pub fn prune(store: &Store, arguments: &arguments::Prune) -> Result<()> {
                 "{0} has a damaged record, and is left alone; to delete it: gabion rm --force {0}",
                 text::escape(name)
             )
-        })),
+        }))
+        .chain(pruned.errors.iter().map(|error| format!("left alone: {error}")))
+        .chain(
+            (pruned.damaged.len() + pruned.errors.len() > 0)
+                .then(|| "layers may stay until each damaged record is restored or deleted".to_owned()),
+        ),
     );
     Ok(())
 }

@@ -29,7 +29,19 @@ fn latest(store: &Store, name: Option<&str>) -> Result<Undoable> {
             projects().filter(|project| is_within(&current, project)).max().or_else(in_repository)
         }
     };
-    let Some(index) = applies.iter().position(|apply| Some(apply.project()) == project) else {
+    let found = applies.iter().position(|apply| Some(apply.project()) == project);
+    let is_later = |(id, _): &(String, Error)| found.is_none_or(|index| *id > applies[index].id);
+    if let Some((_, error)) = gabion_review::damaged_undos(store).into_iter().find(is_later) {
+        let fix = found.map_or("the files that it replaced are in `old`, beside that".to_owned(), |index| {
+            format!("to undo the latest that can be read: gabion undo {}", applies[index].sandbox())
+        });
+        let doubt = error.at("the record of a later apply, perhaps in this project, is damaged");
+        if name.is_none() || found.is_none() {
+            return Err(doubt.fix(fix));
+        }
+        say::line(doubt.message);
+    }
+    let Some(index) = found else {
         let meant = name.and_then(|name| gabion_policy::nearest(name, applies.iter().map(Undoable::sandbox)));
         return Err(Error::new(format!(
             "there is no apply {} to undo",
@@ -65,7 +77,11 @@ pub fn undo(store: &Store, arguments: &arguments::Undo) -> Result<()> {
     own().filter(|_| !arguments.dry_run).inspect(|stored| stored.log("undone", None));
     if arguments.format.json {
         let list = |paths: &[PathBuf]| paths.iter().map(|path| listing::lossy(path)).collect::<Vec<_>>();
-        let describe = |moved: &UndoneRef| json!({ "ref": moved.name, "from": moved.from, "to": moved.to, "kept_as": moved.kept_as });
+        let describe = |moved: &UndoneRef| {
+            let UndoneRef { directory, name, from, to, kept_as } = moved;
+            let directory = listing::lossy(directory.strip_prefix(apply.project()).unwrap_or(directory));
+            json!({ "git_directory": directory, "ref": name, "from": from, "to": to, "kept_as": kept_as })
+        };
         let refs: Vec<_> = undone.refs.iter().map(describe).collect();
         let old_version = |edited: &Edited| {
             Some((listing::lossy(&edited.name), listing::lossy(edited.before.as_ref()?).into()))

@@ -6,6 +6,7 @@
 mod agents;
 mod audit;
 mod crashes;
+mod damage;
 mod delegation;
 mod diff;
 mod dockerfiles;

@@ -63,19 +63,6 @@ fn many_sandboxes_start_at_once_on_a_new_state_directory() {
 }
 
 #[test]
-fn a_damaged_record_or_a_newer_format_is_named_and_left_alone() {
-    let world = World::new();
-    world.run("--name broken", "touch a").ok();
-    world.host("echo '{' > $GABION_HOME/sandboxes/broken/record.json").ok();
-    world.gabion("diff broken").exits(125).says("record.json");
-    world.gabion("prune --force").exits(0).says("broken has a damaged record");
-    world.run("--name fine", "touch a").ok();
-    assert_eq!(names(&world), ["fine stopped", "broken damaged"]);
-    world.host("echo 99 > $GABION_HOME/format").ok();
-    world.run("", "true").exits(125).says("upgrade Gabion");
-}
-
-#[test]
 fn doctor_reports_on_a_real_sandbox_and_leaves_nothing() {
     let world = World::new();
     let report = world.gabion("doctor --json").json();

@@ -76,7 +76,7 @@ impl Turn {
     pub fn take(store: &Store) -> Result<(Self, Vec<Recovery>)> {
         let path = store.path().join("journals");
         let turn = Self(gabion_store::lock(&path, FlockOperation::LockExclusive).cannot_on("lock", &path)?);
-        Ok((turn, recover_all(store)))
+        Ok((turn, recover_all(store, false)))
     }
 }
 
@@ -301,6 +301,19 @@ pub fn undoable(store: &Store) -> Vec<Entry> {
     ids.into_iter().filter_map(|id| Entry::open(store, "undo", id).ok()).collect()
 }
 
+/// The ids of those that [`undoable`] cannot read, each with the reason.
+pub fn damaged_undos(store: &Store) -> Vec<(String, Error)> {
+    let path = store.path().join("undo");
+    // One that another process has just removed is not damaged.
+    let failure = |id: String| {
+        Entry::open(store, "undo", id.clone())
+            .err()
+            .filter(|_| path.join(&id).exists())
+            .map(|error| (id, error))
+    };
+    gabion_store::names_in(&path).into_iter().filter_map(failure).collect()
+}
+
 /// What became of an apply or an undo that was cut short: lines for the user.
 pub type Recovery = Result<Vec<String>>;
 
@@ -312,19 +325,32 @@ pub fn recover(store: &Store, prepare: impl FnOnce()) -> Vec<Recovery> {
     match is_pending.then(|| gabion_store::lock(&path, FlockOperation::NonBlockingLockExclusive)) {
         Some(Ok(_turn)) => {
             prepare();
-            recover_all(store)
+            recover_all(store, true)
         }
         _ => Vec::new(),
     }
 }
 
-fn recover_all(store: &Store) -> Vec<Recovery> {
+fn recover_all(store: &Store, names_damaged: bool) -> Vec<Recovery> {
     let recover = |id: String| {
         let path = store.path().join("journals").join(&id);
         if !path.join("plan").exists() {
             return remove(&path).map(|()| Vec::new());
         }
-        let entry = Entry::open(store, "journals", id)?;
+        // Nothing says which project it is of, so it cannot hold up any.
+        let entry = match Entry::open(store, "journals", id) {
+            Ok(entry) => entry,
+            Err(_) if !names_damaged => return Ok(Vec::new()),
+            Err(error) => {
+                return Ok(vec![
+                    format!("an apply or undo was cut short, and its journal is damaged: {}", error.message),
+                    format!(
+                        "check its project against the old files in {}, and then delete that",
+                        text::path(&path)
+                    ),
+                ]);
+            }
+        };
         let what = if entry.is_apply() { "an apply" } else { "an undo" };
         let subject =
             format!("{what} of {} in {} was cut short", entry.sandbox(), text::path(entry.project()));
