@@ -133,7 +133,9 @@ fn recognize(
     if line.trim_ascii_start().starts_with(b"PRI * HTTP/2") {
         return lenient("the host of unencrypted HTTP/2 cannot be checked");
     }
-    let is_binary = !line.iter().take(8).all(|byte| byte.is_ascii_graphic() || byte.is_ascii_whitespace());
+    // Only the method tells, since servers take any bytes in a path.
+    let mut method = line.trim_ascii_start().iter().take(8).take_while(|byte| !byte.is_ascii_whitespace());
+    let is_binary = !method.all(u8::is_ascii_graphic);
     if (is_binary && !strict) || !line.windows(5).any(|word| word.eq_ignore_ascii_case(b"HTTP/")) {
         return Ok(Some(State::Opaque));
     }
