@@ -26,7 +26,7 @@ fn split_path(text: &str) -> (&str, &str) {
 
 impl RequestRule {
     pub(crate) fn is_meant(text: &str) -> bool {
-        text.trim().contains(char::is_whitespace) || !split_path(text).1.is_empty()
+        text.trim().contains(char::is_whitespace) || !split_path(text.trim()).1.is_empty()
     }
 
     /// The error says what is wrong with the rule.
