@@ -118,7 +118,13 @@ impl Decider<'_> {
         let log = ["log", "--stdin", "-z", &most, "--format=%H%x00%an <%ae>%x00%aI%x00%s"];
         let output = self.git.feed(&log, self.git.revisions(&[tip], known).as_bytes())?;
         let fields: Vec<String> = output.split(|byte| *byte == 0).map(gabion_base::text::lossy).collect();
-        let commit = |[id, author, time, subject]: [String; 4]| Commit { id, author, time, subject };
+        // Git has written UTC in both ways.
+        let commit = |[id, author, time, subject]: [String; 4]| Commit {
+            id,
+            author,
+            time: time.replace("+00:00", "Z"),
+            subject,
+        };
         Ok(fields.as_chunks().0.iter().cloned().map(commit).collect())
     }
 
