@@ -59,6 +59,7 @@ install_packages() {
     PATH=$PATH:/usr/sbin command -v "${need%:*}" > /dev/null || missing+=("${need#*:}")
   done
   /usr/bin/python3 -c 'import ensurepip' 2> /dev/null || missing+=(python3-venv)
+  [[ -e /usr/bin/pip ]] || missing+=(python3-pip)
   dpkg -s wasi-libc &> /dev/null || missing+=(wasi-libc)
   dpkg -s busybox-static &> /dev/null || missing+=(busybox-static)
   [[ -e /usr/share/keyrings/debian-archive-keyring.gpg ]] || missing+=(debian-archive-keyring)
