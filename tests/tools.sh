@@ -55,7 +55,7 @@ install_packages() {
     javac:default-jdk-headless go:golang-go shellcheck:shellcheck \
     strace:strace mmdebstrap:mmdebstrap mke2fs:e2fsprogs docker-registry:docker-registry umoci:umoci skopeo:skopeo \
     runc:runc setfattr:attr setcap:libcap2-bin clang:clang wasm-ld:lld \
-    bwrap:bubblewrap readelf:binutils xz:xz-utils tini:tini nft:nftables htpasswd:apache2-utils; do
+    jq:jq bwrap:bubblewrap readelf:binutils xz:xz-utils tini:tini nft:nftables htpasswd:apache2-utils; do
     PATH=$PATH:/usr/sbin command -v "${need%:*}" > /dev/null || missing+=("${need#*:}")
   done
   /usr/bin/python3 -c 'import ensurepip' 2> /dev/null || missing+=(python3-venv)
