@@ -113,8 +113,9 @@ fn recognize(
 ) -> Result<Option<State>, Violation> {
     let lenient = |what| if strict { Err(Violation::Malformed(what)) } else { Ok(Some(State::Opaque)) };
     match (seen.is_empty(), held.as_slice()) {
-        (true, [0x16]) => return Ok(None),
-        (true, [0x16, 3, ..]) => return Ok(Some(State::Tls)),
+        // Some servers take a hello whatever its record's version.
+        (true, [0x16, 3, ..] | [0x16, _, _, _, _, 1, ..]) => return Ok(Some(State::Tls)),
+        (true, [0x16, rest @ ..]) if rest.len() < 5 => return Ok(None),
         (true, [0x14..=0x18, ..]) => return lenient("it starts with a TLS record that is not a hello"),
         _ => {}
     }
