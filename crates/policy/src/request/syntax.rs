@@ -51,6 +51,9 @@ impl RequestRule {
             path if path.split('/').any(|segment| segment.contains("**") && segment != "**") => {
                 return Err("`**` stands only for whole segments of a path".to_owned());
             }
+            path if is_git && RequestPath::repository(path).to_string() == "/" => {
+                return Err("its path names no repository".to_owned());
+            }
             path if is_git => RequestPath::parse(path).map(|_| Some(RequestPath::repository(path)))?,
             path => Some(RequestPath::parse(path)?),
         };
@@ -93,7 +96,9 @@ impl fmt::Display for RequestRule {
             }
             _ => write!(out, "{destination}"),
         }?;
-        write!(out, "{path}")?;
+        // Reading a repository's path takes one `.git` off.
+        let needs_another = !matches!(self.action, Action::Methods(_)) && path.ends_with(".git");
+        write!(out, "{path}{}", if needs_another { ".git" } else { "" })?;
         if let Action::Push(Some(refs)) = &self.action { write!(out, " {refs}") } else { Ok(()) }
     }
 }
