@@ -66,8 +66,8 @@ impl Bench {
         for flag in ["root", "runroot", "tmpdir"] {
             podman.arg(format!("--{flag}")).arg(top.join(flag));
         }
-        let flags = "--runtime=crun --cgroup-manager=cgroupfs --events-backend=none run --rm --cgroups=disabled \
-            --network=none --ulimit=host --rootfs";
+        let flags = "--runtime=crun --storage-driver=vfs --cgroup-manager=cgroupfs --events-backend=none \
+            run --rm --cgroups=disabled --network=none --ulimit=nofile=1024 --ulimit=nproc=1024 --rootfs";
         podman.args(flags.split_whitespace());
         podman.args(system_directories().map(|path| format!("--volume={path}:{path}:ro")));
         podman.arg(self.bundle().join("rootfs")).arg("/bin/true").stderr(Stdio::null());
