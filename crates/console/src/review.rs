@@ -68,7 +68,7 @@ pub fn undo(store: &Store, log: &LogFile, request: &Undo) -> Result<Value> {
 
 /// Its id, if `gabion undo NAME` would mean this sandbox, and not another that has had its name.
 fn last_apply(store: &Store, log: &LogFile) -> Option<String> {
-    let applies = gabion_review::undoable(store);
+    let applies = gabion_review::undos(store).readable;
     let latest = applies.iter().find(|apply| apply.is_apply() && apply.sandbox() == log.name);
     latest.filter(|apply| apply.sandbox_id() == log.id).map(|apply| apply.id.clone())
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use gabion_base::ids::IdMap;
 use gabion_base::{Context, Error, Result, Time, entry};
 use gabion_image::Sweep;
-use gabion_review::Turn;
+use gabion_review::{Turn, Undos};
 use gabion_store::{LogFile, Record, Saved, Store};
 
 use crate::agents::history;
@@ -41,9 +41,8 @@ pub struct Pruned {
 /// Removes the stopped sandboxes of `run` that have no unapplied work, and all but each project's last undo.
 /// With `force` it removes every stopped sandbox and every undo.
 pub fn prune(store: &Store, force: bool, _: &Turn) -> Pruned {
-    let mut seen = HashSet::new();
-    let undos = gabion_review::undoable(store).into_iter();
-    let old = undos.filter(|entry| {
+    let (mut seen, Undos { readable, damaged }) = (HashSet::new(), gabion_review::undos(store));
+    let (old, readable): (Vec<_>, _) = readable.into_iter().partition(|entry| {
         force
             || if entry.is_apply() {
                 !seen.insert(entry.project().to_owned())
@@ -51,19 +50,20 @@ pub fn prune(store: &Store, force: bool, _: &Turn) -> Pruned {
                 !entry.has_only_copy()
             }
     });
-    let undos_removed = old.map(|entry| entry.forget(store)).count();
+    let undos_removed = old.into_iter().map(|entry| entry.forget(store)).count();
     let pruned = sweep(store, force, Duration::ZERO, Duration::ZERO);
-    Pruned { undos_removed, errors: damage(store).map(|error| error.message).collect(), ..pruned }
+    let errors = damage(store, Undos { readable, damaged }).map(|error| error.message).collect();
+    Pruned { undos_removed, errors, ..pruned }
 }
 
 /// Each of these records may name any layer.
-fn damage(store: &Store) -> impl Iterator<Item = Error> {
+fn damage(store: &Store, Undos { readable, damaged }: Undos) -> impl Iterator<Item = Error> {
     let snapshots = store.snapshot_names().into_iter().filter_map(|name| store.snapshot(&name).err());
-    let undos = gabion_review::damaged_undos(store).into_iter().map(|(_, error)| error);
-    let spent = gabion_review::undoable(store)
+    let undos = damaged.into_iter().map(|(_, error)| error);
+    let spent = readable
         .into_iter()
         .filter_map(|entry| store.sandbox_at(&entry.spent_sandbox(), entry.sandbox())?.record().err());
-    snapshots.chain(undos).chain(spent).chain(gabion_image::damaged_names(store))
+    snapshots.chain(undos).chain(spent).chain(gabion_image::names(store).into_iter().filter_map(Result::err))
 }
 
 /// Removes what agents remember of a project, and of the sandboxes that have none.
@@ -84,7 +84,7 @@ pub fn forget_histories(store: &Store, project: &Path) -> Result<()> {
 }
 
 pub(crate) fn keep_house(store: &Store) {
-    let undos = gabion_review::undoable(store).into_iter();
+    let undos = gabion_review::undos(store).readable.into_iter();
     undos.filter(|entry| Time::now().since(entry.time()) > EXPIRY).for_each(|entry| entry.forget(store));
     sweep(store, false, EXPIRY, LOG_EXPIRY);
 }

@@ -18,7 +18,7 @@ use gabion_store::{Lease, Shelf, Store};
 pub use blobs::Hashing;
 pub use collect::{Sweep, collect};
 pub use format::{ARCHITECTURE, Configuration, Descriptor, Image, Layer, Runtime};
-pub use names::{Named, damaged_names};
+pub use names::{Named, names};
 pub use registry::{Artifact, Depot, Remote, Routes, challenge_parameters};
 
 /// Is told of each further count of bytes. The work is over when it is dropped.

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use gabion_base::{Context, Error, Result, Time, digest};
 use gabion_policy::image::{Reference, Version};
-use gabion_store::Shelf;
+use gabion_store::{Shelf, Store};
 use serde::{Deserialize, Serialize};
 
 use crate::{Image, Images, Layer};
@@ -55,10 +55,12 @@ impl Named {
     }
 }
 
-/// What is wrong with each name that cannot be read.
-pub fn damaged_names(store: &gabion_store::Store) -> Vec<gabion_base::Error> {
+/// The latest first. A name that cannot be read is an error of its own.
+pub fn names(store: &Store) -> Vec<Result<Named>> {
     let paths = records_in(&store.shelf(Shelf::Names)).unwrap_or_default();
-    paths.iter().filter_map(|path| read::<Named>(path).err()).collect()
+    let mut all: Vec<Result<Named>> = paths.iter().filter_map(|path| read(path).transpose()).collect();
+    all.sort_by_key(|named| std::cmp::Reverse(named.as_ref().ok().map(|named| named.stored)));
+    all
 }
 
 impl Images<'_> {
@@ -66,12 +68,8 @@ impl Images<'_> {
         self.store.shelf(Shelf::Names).join(digest(name.full().as_bytes()) + ".json")
     }
 
-    /// The latest first. A name that cannot be read is an error of its own.
     pub fn names(&self) -> Vec<Result<Named>> {
-        let paths = records_in(&self.store.shelf(Shelf::Names)).unwrap_or_default();
-        let mut all: Vec<Result<Named>> = paths.iter().filter_map(|path| read(path).transpose()).collect();
-        all.sort_by_key(|named| std::cmp::Reverse(named.as_ref().ok().map(|named| named.stored)));
-        all
+        names(self.store)
     }
 
     pub fn find(&self, name: &Reference) -> Result<Option<Image>> {

@@ -29,7 +29,7 @@ pub use change::{Change, Changes, Hold, Kind, Tally};
 pub use child::{Intake, Offer, Version};
 pub use content::Fingerprint;
 pub use git::{Action, Commit, History, HistoryPlan, RefChange};
-pub use journal::{Entry as Undoable, Recovery, Turn, damaged_undos, recover, undoable};
+pub use journal::{Entry as Undoable, Recovery, Turn, Undos, recover, undos};
 pub use ledger::Ledger;
 pub use live::live_changes;
 pub use patch::{FilePatch, Form, Line};

@@ -9,7 +9,7 @@ use gabion_engine::prune::EXPIRY;
 use gabion_engine::sandboxes;
 use gabion_policy::paths::is_within;
 use gabion_policy::units::show_duration;
-use gabion_review::{Edited, Undoable, UndoneRef};
+use gabion_review::{Edited, Undoable, UndoneRef, Undos};
 use gabion_store::Store;
 use serde_json::{Map, json};
 
@@ -18,7 +18,8 @@ use crate::{arguments, say};
 
 /// The latest apply to the innermost project that holds the current directory, or to the named sandbox's.
 fn latest(store: &Store, name: Option<&str>) -> Result<Undoable> {
-    let (mut applies, current) = (gabion_review::undoable(store), current_directory()?);
+    let (Undos { readable: mut applies, damaged }, current) =
+        (gabion_review::undos(store), current_directory()?);
     applies.retain(Undoable::is_apply);
     let project = match name {
         Some(name) => applies.iter().find(|apply| apply.sandbox() == name).map(Undoable::project),
@@ -31,7 +32,7 @@ fn latest(store: &Store, name: Option<&str>) -> Result<Undoable> {
     };
     let found = applies.iter().position(|apply| Some(apply.project()) == project);
     let is_later = |(id, _): &(String, Error)| found.is_none_or(|index| *id > applies[index].id);
-    if let Some((_, error)) = gabion_review::damaged_undos(store).into_iter().find(is_later) {
+    if let Some((_, error)) = damaged.into_iter().find(is_later) {
         let fix = found.map_or("the files that it replaced are in `old`, beside that".to_owned(), |index| {
             format!("to undo the latest that can be read: gabion undo {}", applies[index].sandbox())
         });

@@ -225,7 +225,8 @@ impl Entry {
         self.note_restored(store, outcome.restored);
         let path = store.path().join("undo").join(&self.id);
         std::fs::rename(&self.path, &path).cannot_on("move", &self.path)?;
-        let older = undoable(store)
+        let older = undos(store)
+            .readable
             .into_iter()
             .filter(|other| other.project() == self.project() && other.is_apply())
             .skip(MOST_UNDOABLE);
@@ -295,23 +296,26 @@ fn remove(path: &Path) -> Result<()> {
 }
 
 /// The finished applies and undos of all projects, latest first.
-pub fn undoable(store: &Store) -> Vec<Entry> {
-    let mut ids = gabion_store::names_in(&store.path().join("undo"));
-    ids.sort_unstable_by(|left, right| right.cmp(left));
-    ids.into_iter().filter_map(|id| Entry::open(store, "undo", id).ok()).collect()
+#[derive(Default)]
+pub struct Undos {
+    pub readable: Vec<Entry>,
+    /// The ids of the others, each with the reason.
+    pub damaged: Vec<(String, Error)>,
 }
 
-/// The ids of those that [`undoable`] cannot read, each with the reason.
-pub fn damaged_undos(store: &Store) -> Vec<(String, Error)> {
-    let path = store.path().join("undo");
-    // One that another process has just removed is not damaged.
-    let failure = |id: String| {
-        Entry::open(store, "undo", id.clone())
-            .err()
-            .filter(|_| path.join(&id).exists())
-            .map(|error| (id, error))
-    };
-    gabion_store::names_in(&path).into_iter().filter_map(failure).collect()
+pub fn undos(store: &Store) -> Undos {
+    let (path, mut undos) = (store.path().join("undo"), Undos::default());
+    let mut ids = gabion_store::names_in(&path);
+    ids.sort_unstable_by(|left, right| right.cmp(left));
+    for id in ids {
+        match Entry::open(store, "undo", id.clone()) {
+            Ok(entry) => undos.readable.push(entry),
+            Err(error) if path.join(&id).exists() => undos.damaged.push((id, error)),
+            // Another process has just removed it.
+            Err(_) => {}
+        }
+    }
+    undos
 }
 
 /// What became of an apply or an undo that was cut short: lines for the user.
