@@ -47,7 +47,12 @@ impl Stored {
 
     /// `None` if it is missing, has not started or is damaged.
     pub fn find(store: &Store, name: &str) -> Option<Self> {
-        Self::of(store, store.sandbox_if_there(name)?).ok()?
+        Self::try_to_find(store, name).ok()?
+    }
+
+    /// As [`Self::find`], but damage is an error.
+    pub fn try_to_find(store: &Store, name: &str) -> Result<Option<Self>> {
+        store.sandbox_if_there(name).map_or(Ok(None), |sandbox| Self::of(store, sandbox))
     }
 
     /// `None` if it has not started.

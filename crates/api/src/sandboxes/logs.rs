@@ -19,9 +19,7 @@ const LONGEST_TEXT: usize = 4096;
 pub fn open(call: &Call, id: &str) -> Outcome<Reader> {
     let store = &call.server.store;
     let is_own = is_id(id) && marker(store, &call.key.name, id).exists();
-    let of_record = || {
-        gabion_engine::sandboxes::Stored::find(store, id).map(|stored| store.log_path(&stored.record.id, id))
-    };
+    let of_record = || super::find(store, id).map(|stored| store.log_path(&stored.record.id, id));
     let path = is_own.then(|| {
         of_record().or_else(|| store.logs().into_iter().find(|log| log.name == id).map(|log| log.path))
     });

@@ -79,7 +79,7 @@ pub struct Served {
 pub type Turn = OwnedMutexGuard<()>;
 
 fn find(store: &Store, name: &str) -> Option<Stored> {
-    Stored::of(store, store.sandbox_if_there(name)?).inspect_err(crate::observe::damaged).ok()?
+    Stored::try_to_find(store, name).inspect_err(observe::damaged).ok()?
 }
 
 impl Served {
