@@ -12,7 +12,7 @@ use gabion_jail::mount_table::MountTable;
 use gabion_jail::{Identity, sys};
 use gabion_net::Secret;
 use gabion_policy::paths::{Anchors, is_within, normalize};
-use gabion_policy::{Isolation, Key, Settings, Source, VmAccel, WorkspaceMode, agent, file, mcp};
+use gabion_policy::{Isolation, Key, Settings, Source, VmAccel, WorkspaceMode, agent, file};
 use gabion_store::{Base, Launch, Place, Record, Saved, Service, Store};
 use gabion_tiers::view::{Additions, Past, Request, kept_names, kept_variables};
 
@@ -376,8 +376,7 @@ pub(crate) fn assignment(name: &str, value: &OsStr) -> OsString {
 /// The variables that `-e NAME` passes on, and the proxies. They may hold credentials, so they are handed
 /// from one supervisor to the next, and never stored.
 pub(crate) fn carried_variables(settings: &Settings) -> Vec<OsString> {
-    let is_granted = |server: &&mcp::Server| settings.mcp.iter().any(|grant| grant.server == server.name);
-    let servers = || settings.mcp_servers.iter().filter(is_granted).map(|server| &server.settings);
+    let servers = || settings.granted_servers().map(|server| &server.settings);
     let passes = |own: &Settings, name: &str| {
         own.env.iter().any(|variable| variable.name == name && variable.value.is_none())
     };

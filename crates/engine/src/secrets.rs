@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use gabion_base::channel::wait;
 use gabion_base::{Context, Error, Result, text};
 use gabion_net::Secret;
-use gabion_policy::{Binding, Source, placeholder};
+use gabion_policy::{Binding, Settings, Source, placeholder};
 use gabion_store::Store;
 use gabion_tiers::view::Links;
 use rustix::event::PollFlags;
@@ -54,6 +54,7 @@ impl Config {
             format!("{name} is so short that overwriting it in replies may garble them")
         }));
         self.secrets = secrets;
+        self.notes.extend(self.unset_secrets_of_servers(carried));
         let values = self.settings.env.iter().filter_map(|variable| match &variable.value {
             Some(value) => Some(value.into()),
             None => std::env::var_os(&variable.name).filter(|_| self.secret(&variable.name).is_none()),
@@ -139,14 +140,27 @@ impl Config {
         })
     }
 
+    /// A granted MCP server starts later, when nobody may be there to see it fail.
+    fn unset_secrets_of_servers(&self, carried: Option<&Carried>) -> Vec<String> {
+        let mut notes = Vec::new();
+        for server in self.settings.granted_servers().filter(|_| carried.is_none()) {
+            for secret in &server.settings.secrets {
+                if let Source::Variable(variable) = source_of(&server.settings, &secret.name)
+                    && std::env::var_os(&variable).is_none()
+                {
+                    notes.push(format!(
+                        "{variable} is not set, so the MCP server {} will not start",
+                        server.name
+                    ));
+                }
+            }
+        }
+        notes.dedup();
+        notes
+    }
+
     fn fetch(&self, name: &str) -> Result<String> {
-        let given = self
-            .settings
-            .secret_sources
-            .iter()
-            .rfind(|known| known.name == name)
-            .map(|known| known.source.clone());
-        let bytes = match given.unwrap_or_else(|| Source::Variable(name.to_owned())) {
+        let bytes = match source_of(&self.settings, name) {
             Source::Variable(variable) => {
                 std::env::var_os(&variable).map(|value| value.into_encoded_bytes()).ok_or_else(|| {
                     Error::new(format!("{variable} is not set")).fix(format!(
@@ -175,6 +189,11 @@ impl Config {
             .map_err(|error| error.fix("name a file that holds only the secret"))
             .map(|_| bytes)
     }
+}
+
+fn source_of(settings: &Settings, name: &str) -> Source {
+    let given = settings.secret_sources.iter().rfind(|known| known.name == name);
+    given.map_or_else(|| Source::Variable(name.to_owned()), |known| known.source.clone())
 }
 
 pub(crate) fn holds(bytes: &[u8], secret: &Secret) -> bool {

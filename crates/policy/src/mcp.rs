@@ -18,6 +18,13 @@ pub struct Server {
     pub settings: Settings,
 }
 
+impl Settings {
+    /// Those of which `--mcp` grants any tool.
+    pub fn granted_servers(&self) -> impl Iterator<Item = &Server> {
+        self.mcp_servers.iter().filter(|server| self.mcp.iter().any(|grant| grant.server == server.name))
+    }
+}
+
 /// `SERVER[:TOOL]`, where the tool's name may end in `*`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Grant {

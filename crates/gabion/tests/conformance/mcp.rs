@@ -292,7 +292,9 @@ fn the_gateway_passes_on_granted_tools_of_servers_with_walls_of_their_own() {
         mcp-servers.broken = {{ command = ['sh', '-c', 'echo no good >&2'] }}"
     );
     world.write("~/.config/gabion/config.toml", settings);
+    world.gabion("run --rm --mcp shop -- true").exits(0).says("KEY is not set, so the MCP server shop");
     world.set("KEY", SECRET);
+    world.gabion("run --rm --mcp shop -- true").exits(0).never_says("is not set");
     world.create("agent", "--mcp shop:fetch* --mcp broken --allow other.test --delegate");
     // This restarts it, from a command that lacks the secret.
     world.environment.clear();
