@@ -225,6 +225,7 @@ pub struct Status {
     pub allow: Vec<String>,
     pub deny: Vec<String>,
     pub publish: Vec<String>,
+    pub host_ports: Vec<u16>,
     pub mounts: Vec<String>,
     pub secrets: Vec<String>,
     pub agents: Vec<String>,

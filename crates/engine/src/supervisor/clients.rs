@@ -239,6 +239,7 @@ impl Running<'_> {
             allow: self.rules.allow.clone(),
             deny: self.rules.deny.clone(),
             publish: texts(&settings.publish),
+            host_ports: settings.host_ports.clone(),
             mounts: texts(&settings.mounts),
             secrets: texts(&self.gateway.policy().secrets),
             agents: self.started.agents.clone(),

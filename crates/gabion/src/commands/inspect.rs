@@ -70,6 +70,7 @@ pub fn inspect(store: &Store, arguments: &arguments::Inspect) -> Result<()> {
         described["snapshot"] = json!(origin.and_then(|origin| origin.name.as_ref()));
         described["forked_from"] =
             json!(origin.filter(|origin| origin.name.is_none()).map(|origin| &origin.source));
+        described["host_ports"] = json!(status.map(|status| &status.host_ports));
         described["limits"] = json!(limits(status));
         described["commands"] = commands.iter().map(describe).collect();
         (described["disk_bytes"], described["shared_disk_bytes"]) = (own.into(), shared.into());
@@ -129,6 +130,8 @@ pub fn inspect(store: &Store, arguments: &arguments::Inspect) -> Result<()> {
                 .unwrap_or_default(),
         )
     }));
+    let host_ports = status.iter().flat_map(|status| &status.host_ports).map(u16::to_string);
+    rows.push(("host ports", host_ports.collect::<Vec<_>>().join(" ")));
     rows.extend(commands.iter().map(|command| {
         let code = command.code.map(|code| format!(" {code}")).unwrap_or_default();
         (

@@ -230,6 +230,8 @@ fn the_hosts_loopback_is_reached_only_by_port() {
     let probe = format!("probe greeting localhost:{port}");
     world.run(&format!("--allow localhost:{port}"), &probe).fails().says("--host-port");
     world.run(&format!("--allow 127.0.0.1:{port}"), &probe).exits(0).never_says("blocked");
+    world.create("box", &format!("--host-port {port}"));
+    assert_eq!(world.gabion("inspect box --json").json()["host_ports"][0], port);
 }
 
 #[test]
