@@ -133,6 +133,7 @@ fn why_explains_hosts_and_paths() {
         (".env", "hidden", "--show"),
         ("--show .env .env", "visible", "held for review"),
         ("~/notes", "hidden", "--mount"),
+        ("~/12:30", "hidden", "with a colon"),
         ("~/.ssh/config", "hidden", "looks like a secret"),
         if is_in_image() {
             ("/usr/bin/env", "hidden", "--mount")

@@ -73,6 +73,13 @@ impl View {
                 );
             }
             (_, None) => {
+                if path.as_os_str().as_encoded_bytes().contains(&b':') {
+                    return say(
+                        false,
+                        "it is not in the project, and --mount cannot name a path with a colon",
+                        None,
+                    );
+                }
                 let fix = Some(format!("--mount {}", word(path)));
                 if path.ancestors().chain(real.ancestors()).any(is_named_as_secret) {
                     return say(false, "it is not in the project, and it looks like a secret", fix);
