@@ -44,8 +44,8 @@ pub fn ls(store: &Store, arguments: &arguments::Ls) -> Result<()> {
     Ok(())
 }
 
-/// Each child after its parent, with how many of its ancestors are listed.
-fn as_tree<'a>(listed: &[&'a Stored]) -> Vec<(usize, &'a Stored)> {
+/// Each child after its parent, with the branches that lead to it.
+fn as_tree<'a>(listed: &[&'a Stored]) -> Vec<(String, &'a Stored)> {
     let place = |id: &str| listed.iter().position(|stored| stored.record.id == id);
     let way = |(own, stored): (usize, &&'a Stored)| {
         let above = stored.record.ancestors().iter().rev().filter_map(|ancestor| place(&ancestor.id));
@@ -53,7 +53,20 @@ fn as_tree<'a>(listed: &[&'a Stored]) -> Vec<(usize, &'a Stored)> {
     };
     let mut ways: Vec<_> = listed.iter().enumerate().map(way).collect();
     ways.sort_by(|(one, _), (other, _)| one.cmp(other));
-    ways.into_iter().map(|(way, stored)| (way.len() - 1, stored)).collect()
+    let branches = |row: usize, way: &[usize]| -> String {
+        let has_sibling = |depth: usize| {
+            let mut below = ways[row..].iter().take_while(|(later, _)| later.starts_with(&way[..depth]));
+            below.any(|(later, _)| later.get(depth) != way.get(depth))
+        };
+        let branch = |depth: usize| match (depth + 1 == way.len(), has_sibling(depth)) {
+            (true, true) => "├─ ",
+            (true, false) => "└─ ",
+            (false, true) => "│  ",
+            (false, false) => "   ",
+        };
+        (1..way.len()).map(branch).collect()
+    };
+    ways.iter().enumerate().map(|(row, (way, stored))| (branches(row, way), *stored)).collect()
 }
 
 pub(super) fn list(listed: &[&Stored], damaged: &[String], is_json: bool) -> Result<()> {
@@ -63,12 +76,11 @@ pub(super) fn list(listed: &[&Stored], damaged: &[String], is_json: bool) -> Res
         let damaged = damaged.iter().map(|name| json!({ "name": name, "state": "damaged" }));
         return say::json(&listed.iter().map(describe).chain(damaged).collect::<Vec<_>>());
     }
-    let row = |(depth, stored): (usize, &Stored)| {
+    let row = |(branches, stored): (String, &Stored)| {
         let record = &stored.record;
         let command = text::command_line(record.command.iter().map(|word| word.as_encoded_bytes()));
         [
-            depth.checked_sub(1).map(|indent| "   ".repeat(indent) + "└─ ").unwrap_or_default()
-                + &stored.sandbox.name,
+            branches + &stored.sandbox.name,
             (record.ending.filter(|ending| !record.lasting || ending.code != 0))
                 .map_or(stored.state().name().to_owned(), |ending| format!("stopped ({})", ending.code)),
             show_duration(Time::now().since(record.created)),

@@ -53,7 +53,8 @@ fn three_children_run_at_once_and_one_is_applied_to_the_parent_alone() {
     world.exec("top", "gabion apply c").exits(125).says("nothing was applied").says("answer, notes");
 
     let listed = world.gabion("ls --all").ok();
-    assert!(listed.find("top ").unwrap() < listed.find("top.a").unwrap(), "{listed}");
+    let starts: Vec<String> = listed.lines().skip(1).map(|line| line.chars().take(7).collect()).collect();
+    assert_eq!(starts, ["top    ", "├─ top.", "└─ top."], "{listed}");
     assert_eq!(world.sandboxes().iter().filter(|sandbox| sandbox["parent"] == "top").count(), 2);
     world.gabion("log top --tree").says("top.b").says("echo b > answer");
     world.exec("top", "gabion log b --type exec").says("echo b > answer");
