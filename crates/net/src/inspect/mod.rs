@@ -137,11 +137,23 @@ fn recognize(
     // Only the method tells, since servers take any bytes in a path.
     let mut method = line.trim_ascii_start().iter().take(8).take_while(|byte| !byte.is_ascii_whitespace());
     let is_binary = !method.all(u8::is_ascii_graphic);
-    if (is_binary && !strict) || !line.windows(5).any(|word| word.eq_ignore_ascii_case(b"HTTP/")) {
+    let has_version = line.windows(5).any(|word| word.eq_ignore_ascii_case(b"HTTP/"));
+    if (is_binary && !strict) || !(has_version || is_simple_request(&line)) {
         return Ok(Some(State::Opaque));
     }
     held.splice(..0, seen.iter().copied());
     Ok(Some(State::Http(http::Requests::new(seen.len(), None))))
+}
+
+/// HTTP/0.9 has no version, and nginx takes the host from its target.
+fn is_simple_request(line: &[u8]) -> bool {
+    let target = line
+        .trim_ascii_start()
+        .strip_prefix(b"GET")
+        .filter(|rest| rest.first().is_some_and(u8::is_ascii_whitespace));
+    target
+        .map(<[u8]>::trim_ascii_start)
+        .is_some_and(|target| target.starts_with(b"/") || target.windows(3).any(|word| word == b"://"))
 }
 
 #[cfg(test)]

@@ -42,7 +42,9 @@ const GOOD: [&str; 5] = [
     "POST / HTTP/1.1\r\nHost: good.test\r\nTransfer-Encoding: chunked\r\n\r\n2;a\r\n\r\n\r\n0\r\nA: b\r\n\r\n",
     "\r\nGET / HTTP/1.0\r\n\r\n",
 ];
-const BAD: [&str; 12] = [
+const BAD: [&str; 14] = [
+    "GET http://evil.test/\r\n",
+    "\nGET /\nHost: evil.test\n\n",
     "METHODMETHODMETHODMETHODMETHODMETHOD / HTTP/1.1\r\nHost: evil.test\r\n\r\n",
     "\0GET / HTTP/1.1\r\nHost: evil.test\r\n\r\n",
     "GET / HTTP/1.1\r\nHost: evil.test\r\n\r\n",
@@ -59,7 +61,9 @@ const BAD: [&str; 12] = [
 
 #[test]
 fn other_protocols_are_not_held_up() {
-    for opening in [&b"hello"[..], b"SSH-2.0-OpenSSH\r\n", b"PING\r\n", b"\0\0\0\x08\x04\xd2\x16\x2f"] {
+    for opening in
+        [&b"hello"[..], b"SSH-2.0-OpenSSH\r\n", b"PING\r\n", b"GET key\r\n", b"\0\0\0\x08\x04\xd2\x16\x2f"]
+    {
         assert_eq!(through(opening, 1), (opening.to_vec(), true));
     }
 }
