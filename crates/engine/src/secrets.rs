@@ -205,7 +205,7 @@ fn parse(bytes: &[u8]) -> Result<String> {
     let value = std::str::from_utf8(bytes).map(|text| text.trim_start_matches('\u{feff}').trim());
     let problem = match value {
         _ if bytes.len() > LARGEST_VALUE => "is over 16 KiB",
-        Ok("") => "is empty",
+        Ok("") => return Err(Error::new("its value is empty").fix("check its variable, file or command")),
         Ok(value) if value.contains(['\n', '\r']) => "has several lines",
         Ok(value) if !value.contains(char::is_control) => return Ok(value.to_owned()),
         _ => "is not text",

@@ -73,6 +73,9 @@ impl Proxy {
         let mut response = httparse::Response::new(&mut headers);
         match (response.parse(&head), response.code) {
             (Ok(httparse::Status::Complete(_)), Some(200..=299)) => Ok(()),
+            (_, Some(407)) => {
+                Err(io::Error::other("it answered 407, so check the USER:PASSWORD@ in its URL"))
+            }
             (_, Some(code)) => Err(io::Error::other(format!("it answered {code}"))),
             _ => Err(io::Error::other("its answer is not HTTP")),
         }

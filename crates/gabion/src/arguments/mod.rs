@@ -49,7 +49,7 @@ pub enum Command {
   gabion run -- make test
   gabion run --allow @pip --allow api.example.com -- pytest
   gabion run -- claude --dangerously-skip-permissions
-  gabion run --secret GH_TOKEN@api.github.com --allow 'GET api.github.com' -- gh issue list
+  gabion run --secret GH_TOKEN@api.github.com --allow 'GET api.github.com' -- gh api user
   gabion run --image python:3.13 --allow @apt -- pytest
   gabion run -p 3000 --host-port 5432 -- npm run dev
   gabion run --mount ~/datasets:/data --memory 4g --timeout 10m -- python train.py
@@ -247,9 +247,9 @@ Each sandbox gets these flags. The model can only take away from them.")]
     Doctor(Format),
     /// Print a shell's completion script
     #[command(after_help = "Examples:
-  gabion completions bash > ~/.local/share/bash-completion/completions/gabion
-  gabion completions zsh > ~/.zfunc/_gabion
-  gabion completions fish > ~/.config/fish/completions/gabion.fish")]
+  source <(gabion completions bash)    # in ~/.bashrc
+  source <(gabion completions zsh)     # in ~/.zshrc, after compinit
+  gabion completions fish | source     # in ~/.config/fish/config.fish")]
     Completions { shell: clap_complete::Shell },
 }
 
