@@ -169,6 +169,8 @@ fn why_explains_a_request_and_the_banner_names_a_rule_that_limits_nothing() {
         "git-push git.test/a b c",
         "GET localhost",
         "GET api.test/a?b",
+        "GET api.test/a\u{96}",
+        "git-push git.test/a main\u{202e}",
     ] {
         run(&world, &[("--allow", rule)], "true").exits(125).says("is not a network rule");
     }

@@ -31,6 +31,9 @@ impl RequestRule {
 
     /// The error says what is wrong with the rule.
     pub(crate) fn parse(text: &str) -> Result<Self, String> {
+        if text.split_whitespace().any(|word| word.contains(gabion_base::text::is_unsafe)) {
+            return Err("it has a control character, or an invisible one".to_owned());
+        }
         let text = text.replace(", ", ",");
         let (action, place) = match text.split_whitespace().collect::<Vec<_>>()[..] {
             [place] => (Action::Methods(Vec::new()), place),
@@ -73,7 +76,7 @@ fn parse_method(word: &str) -> Result<String, String> {
 }
 
 fn parse_refs(pattern: &str) -> Result<String, String> {
-    if pattern.contains(|character: char| character.is_control() || "~^:?[\\".contains(character)) {
+    if pattern.contains(['~', '^', ':', '?', '[', '\\']) {
         return Err("its branch has a character that git does not allow".to_owned());
     }
     Ok(pattern.to_owned())
