@@ -211,7 +211,8 @@ def test_without_the_registry_only_what_needs_it_fails(cluster, token, load):
     cluster.stop("docker-registry")
     try:
         status, refusal, _ = cluster.call(token, "POST", f"/sandboxes/{sandbox.sandbox_id}/snapshots", {})
-        assert status == 503 and "registry" in refusal["message"]
+        assert status == 503 and "the Secret gabion-registry" in refusal["message"]
+        assert '"event":"registry-failed"' in cluster.node(1).log.read_text()
         assert out(Sandbox.create(), "echo new") == "new" and out(Sandbox.create("own"), "cat note") == "built"
         cluster.kubectl("annotate", "pod", "gabion-node-1", "gabion/drain=true")
         eventually(lambda: '"event":"not-moved"' in cluster.node(1).log.read_text())

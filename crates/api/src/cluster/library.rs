@@ -11,6 +11,7 @@ use gabion_policy::Settings;
 use gabion_policy::image::Reference;
 use gabion_store::Store;
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 
 use super::gates::Gates;
 use super::keyring::creation_of;
@@ -19,7 +20,7 @@ use crate::keeper::Errand;
 use crate::server::Server;
 use crate::shelf::Shelf;
 use crate::templates::{self, Source, Template};
-use crate::{interpreter, lock};
+use crate::{interpreter, lock, observe};
 
 const RECORD: &str = "template-";
 /// A copy that no sandbox has been started from for this long goes. The registry has it.
@@ -63,8 +64,16 @@ fn cargo_of(source: &Source) -> Cargo {
     }
 }
 
+/// Only the operator can mend it, and not in the way that the error's own fix says.
 fn trouble(error: Error) -> Failure {
-    Failure::unavailable(Failure::from(error.at("on the way to or from the cluster's registry")).message)
+    // An outage repeats it at every call.
+    static LOGGED: Mutex<String> = Mutex::new(String::new());
+    let fix = "try again; the operator can check REPOSITORY, and the login in the Secret gabion-registry";
+    let message = Failure::from(error.at("on the way to or from the cluster's registry").fix(fix)).message;
+    if std::mem::replace(&mut *lock(&LOGGED), message.clone()) != message {
+        observe::warn("registry-failed", json!({ "message": message }));
+    }
+    Failure::unavailable(message)
 }
 
 impl Library {
