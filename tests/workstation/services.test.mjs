@@ -102,6 +102,7 @@ test('each service needs the token, which is not in the log', async () => {
       assert.equal((await fetch(address.replace(`/${token}`, other))).status, 403)
     }
   }
+  assert.ok((await fetch(station.editor.slice(0, -1))).url.startsWith(station.editor))
   await assert.rejects(chromium.connectOverCDP(station.devtools.replace(token, wrong)), /403/)
   assert.equal((await fetch(new URL('/json/version', station.editor))).status, 403)
   assert.ok(!JSON.stringify(await records(name)).includes(token))

@@ -43,6 +43,8 @@ async function route(request, isUpgrade) {
 
 async function passRequest(request, response) {
   const { service, path, headers } = await route(request, false)
+  // Its page names its files relative to itself.
+  if (request.url === `/${expected}/editor`) return void response.writeHead(308, { location: 'editor/' }).end()
   const reply = await new Promise((resolve, reject) => {
     const options = { method: request.method, path, headers, createConnection: () => net.connect(service.address) }
     const upstream = http.request(options, resolve).on('error', reject)
