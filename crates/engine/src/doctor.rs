@@ -163,7 +163,7 @@ fn state(path: &Path) -> Check {
     Check {
         status: Status::Limited,
         detail,
-        fix: Some("set GABION_HOME to a directory on a disk".into()),
+        fix: Some("set GABION_HOME to a new directory on a disk".into()),
         ..check
     }
 }

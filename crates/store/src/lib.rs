@@ -16,7 +16,7 @@ mod snapshots;
 mod stack;
 mod trust;
 
-use std::fs::{DirBuilder, File};
+use std::fs::{DirBuilder, DirEntry, File};
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
@@ -44,6 +44,7 @@ pub use stack::Stack;
 const FORMAT: &str = "2\n";
 /// It lacks some directories, and its records are upgraded as they are read.
 const FIRST_FORMAT: &[u8] = b"1\n";
+const DRAFT: &str = ".draft-";
 const DIRECTORIES: [&str; 9] =
     ["cache", "journals", "layers", "logs", "sandboxes", "snapshots", "trash", "trust", "undo"];
 
@@ -56,9 +57,11 @@ impl Store {
     /// Opens the user's state directory, and makes it on first use.
     pub fn open() -> Result<Self> {
         let path = Self::location()?;
-        let advise = |error: Error| error.fix("set GABION_HOME to a directory of your own on a local disk");
+        let advise =
+            |error: Error| error.fix("set GABION_HOME to a new directory of your own on a local disk");
         let format = match std::fs::read(path.join("format")) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                check_unused(&path)?;
                 initialize(&path).map(|()| FORMAT.into())
             }
             read => read,
@@ -145,6 +148,30 @@ impl Discarded {
     }
 }
 
+/// Housekeeping deletes what it does not know in `cache`, `trash` and the rest, so a directory with a user's files is refused.
+fn check_unused(root: &Path) -> Result<()> {
+    let is_in_use = |entry: &DirEntry| {
+        let (name, path) = (entry.file_name().to_string_lossy().into_owned(), entry.path());
+        let is_link_aside = path.is_symlink() && !DIRECTORIES.contains(&name.as_str());
+        let is_empty = || path.read_dir().is_ok_and(|mut inner| inner.next().is_none());
+        !(name.starts_with(DRAFT) || name == "lost+found" || is_link_aside || is_empty())
+    };
+    let entries = match root.read_dir() {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
+        entries => entries.cannot_on("use the state directory", root)?,
+    };
+    // Another first run may have got further meanwhile.
+    let Some(found) = entries.flatten().find(is_in_use).filter(|_| !root.join("format").exists()) else {
+        return Ok(());
+    };
+    Err(Error::new(format!(
+        "{} is no state directory of Gabion's, and has other files, such as {}",
+        text::path(root),
+        text::path(Path::new(&found.file_name()))
+    ))
+    .fix(format!("set GABION_HOME to a new directory, such as {}", text::path(&root.join("gabion")))))
+}
+
 fn initialize(root: &Path) -> io::Result<()> {
     for name in DIRECTORIES {
         DirBuilder::new().recursive(true).mode(0o700).create(root.join(name))?;
@@ -203,7 +230,7 @@ fn through_draft(
     fill: impl FnOnce(&mut File) -> io::Result<()>,
     place: impl FnOnce(&Path) -> io::Result<()>,
 ) -> io::Result<File> {
-    let draft = path.with_file_name(format!(".draft-{}", unique()));
+    let draft = path.with_file_name(format!("{DRAFT}{}", unique()));
     let mut file = create_private(&draft)?;
     let written = fill(&mut file).and_then(|()| place(&draft));
     written.map(|()| file).inspect_err(|_| drop(std::fs::remove_file(&draft)))

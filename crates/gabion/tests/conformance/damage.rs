@@ -98,3 +98,21 @@ fn a_server_names_a_damaged_sandbox_once_and_serves_the_others() {
     assert!(named.len() == 1 && named[0].to_string().contains(&damaged.id), "{named:?}");
     assert_eq!(world.host(&format!("cat {record}")).ok(), "{\n");
 }
+
+#[test]
+fn a_directory_with_other_files_is_not_taken_for_the_state() {
+    let mut world = World::new();
+    for file in ["cache/mine", "journals/2024/mine", "trash/mine", "notes"] {
+        world.set("GABION_HOME", world.path("~/data"));
+        world.write(&format!("~/data/{file}"), "mine");
+        let listing = || world.host("find ~/data -printf '%p %m\\n'").ok();
+        let before = listing();
+        for command in ["ls", "doctor", "prune --force", "run -- true"] {
+            world.gabion(command).exits(125).says("has other files").says("data/gabion");
+        }
+        assert_eq!(listing(), before);
+        world.host("rm -r ~/data").ok();
+    }
+    // A new disk, on which a first run was cut short.
+    world.host("mkdir -p ~/data/lost+found/1 ~/data/cache; touch ~/data/.draft-1; $GABION ls").ok();
+}
