@@ -78,6 +78,17 @@ fn loading_of_profile(name: &str, program: Option<&Path>) -> String {
     format!("echo {} | sudo tee {file} && sudo apparmor_parser -r {file}", text::word(profile))
 }
 
+fn has_attributes(path: &Path) -> bool {
+    rustix::fs::getxattr(path, "user.gabion", &mut [0; 1]) != Err(Errno::OPNOTSUPP)
+}
+
+/// Without attributes the kernel still mounts an overlay, which then cannot delete or replace a directory.
+pub fn check_attributes(state: &Path) -> Result<(), Error> {
+    has_attributes(state)
+        .then_some(())
+        .ok_or_else(|| Error::new("the state directory has no extended attributes"))
+}
+
 struct Search {
     container: Option<Container>,
     found: Vec<Obstacle>,
@@ -167,13 +178,17 @@ impl Search {
 
     fn state(&mut self, state: &Path, mounts: &MountTable) {
         let Some(kind) = mounts.holding(state).map(|mount| mount.filesystem.as_str()) else { return };
-        let has_attributes = rustix::fs::getxattr(state, "user.gabion", &mut [0; 1]) != Err(Errno::OPNOTSUPP);
-        if !has_attributes || UNFIT.iter().any(|unfit| kind.starts_with(unfit)) {
+        if !has_attributes(state) || UNFIT.iter().any(|unfit| kind.starts_with(unfit)) {
             let detail =
                 format!("{} is on {}, which cannot hold an overlay", text::path(state), text::escape(kind));
             // A new volume gets the mode of the directory that it covers, so any user can write to this one.
             let flags = "--volume /var/tmp --env GABION_HOME=/var/tmp/gabion";
-            self.add("state", detail, Some(flags), "set GABION_HOME to a directory on ext4, XFS or Btrfs");
+            self.add(
+                "state",
+                detail,
+                Some(flags),
+                "set GABION_HOME to a new directory on ext4, XFS or Btrfs",
+            );
         }
     }
 }

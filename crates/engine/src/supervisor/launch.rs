@@ -59,7 +59,8 @@ pub(super) fn launch<'a>(store: &'a Store, run: &'a Run, client: &Channel) -> Re
     let jail = if tier.is_light() {
         light::spawn(identity, tier, store)
     } else {
-        process::spawn(identity, has_secrets).map_err(|error| explain(error, store, tier))
+        (obstacles::check_attributes(store.path()).and_then(|()| process::spawn(identity, has_secrets)))
+            .map_err(|error| explain(error, store, tier))
     }?;
     if has_secrets || service.is_some() {
         // A core file would hold them. One byte makes the kernel skip a handler too.

@@ -94,6 +94,7 @@ fn doctor_tells_the_obstacles_apart_and_a_run_names_them() {
         .says("is on ramfs")
         .says("GABION_HOME");
     assert_eq!(failures(&report.stdout)[0], "state");
+    world.host(&format!("{user} $GABION run -- true")).exits(125).says("is on ramfs");
     // The last trial may still be tidying up in there.
     world.host("umount --lazy ~/unfit; mount --bind /dev/null /proc/timer_list").ok();
     world.environment.clear();
@@ -106,6 +107,33 @@ fn doctor_tells_the_obstacles_apart_and_a_run_names_them() {
         .never_says("seccomp");
     world.host(&format!("umount /proc/timer_list; {user} $GABION run -- true")).ok();
     world.host(&format!("{user} probe contained $GABION run -- true")).exits(125).says("seccomp filter");
+}
+
+/// Only Ubuntu's kernel has the setting, so a file stands in for it.
+#[test]
+fn where_apparmor_restricts_namespaces_doctor_gives_a_profile_for_this_binary() {
+    if !in_own_namespaces() {
+        return;
+    }
+    let world = World::new();
+    world.write_script("~/bin/sudo", r#"echo "$*" >> ~/asked; test "$1" != tee || cat > ~/profile"#);
+    let setting = "/proc/sys/kernel/apparmor_restrict_unprivileged_userns";
+    world.host(&format!("mount -t tmpfs none /proc/sys/kernel; echo 1 > {setting}")).ok();
+    let report = world.host("setpriv --ambient-caps -all --bounding-set -sys_admin $GABION doctor --json");
+    let checks =
+        serde_json::from_str::<serde_json::Value>(&report.exits(125).stdout).unwrap()["checks"].take();
+    let check = checks.as_array().unwrap().iter().find(|check| check["name"] == "apparmor").unwrap();
+    world.host(check["fix"].as_str().unwrap().strip_prefix("run: ").unwrap()).ok();
+
+    assert_eq!(
+        world.read("~/asked"),
+        "tee /etc/apparmor.d/gabion\napparmor_parser -r /etc/apparmor.d/gabion\n"
+    );
+    let (profile, program) = (world.read("~/profile"), GABION.canonicalize().unwrap());
+    assert!(
+        profile.contains(&format!("profile gabion {program:?} ")) && profile.contains("userns,"),
+        "{profile}"
+    );
 }
 
 #[test]
