@@ -161,6 +161,14 @@ impl Config {
 
     fn fetch(&self, name: &str) -> Result<String> {
         let bytes = match source_of(&self.settings, name) {
+            Source::Variable(variable)
+                if std::env::var_os(&variable).is_none() && looks_like_a_value(&variable) =>
+            {
+                return Err(Error::new(
+                    "a secret's variable is not set, and its name looks like the secret itself",
+                )
+                .fix("give the variable's name with no `$`, and never the value"));
+            }
             Source::Variable(variable) => {
                 std::env::var_os(&variable).map(|value| value.into_encoded_bytes()).ok_or_else(|| {
                     Error::new(format!("{variable} is not set")).fix(format!(
@@ -189,6 +197,14 @@ impl Config {
             .map_err(|error| error.fix("name a file that holds only the secret"))
             .map(|_| bytes)
     }
+}
+
+/// The shell makes that of `--secret $NAME@HOST`, and an error must not repeat it.
+fn looks_like_a_value(name: &str) -> bool {
+    let is_mixed =
+        name.contains(|c: char| c.is_ascii_lowercase()) && name.contains(|c: char| c.is_ascii_digit());
+    name.len() >= SHORTEST_DISTINCT && std::env::vars_os().any(|(_, value)| value == name)
+        || name.len() >= 20 && is_mixed
 }
 
 fn source_of(settings: &Settings, name: &str) -> Source {

@@ -165,7 +165,11 @@ impl NetworkRule {
         if let Some((start, rest)) = rule.split_once("://") {
             let authority = rest.split(['/', '?', '#', ' ']).next().unwrap_or(rest);
             let host = text::escape(authority.rsplit('@').next().unwrap_or(authority));
-            return Err(invalid("it is a URL").fix(match start.rsplit_once(' ') {
+            // Its login may be a token.
+            let shown = format!("{}://{host}{}", text::escape(start), text::escape(&rest[authority.len()..]));
+            return Err(Error::new(format!("`{shown}` is not a network rule: it is a URL")).fix(match start
+                .rsplit_once(' ')
+            {
                 Some((action, _)) => format!(
                     "leave out the scheme: {}",
                     text::word(format!("{action} {host}{}", &rest[authority.len()..]))

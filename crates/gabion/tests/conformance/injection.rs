@@ -318,9 +318,14 @@ fn a_secret_comes_from_a_variable_a_file_or_a_command() {
         ("--secret OTHER", "NAME@HOST"),
         (&format!("--secret KEY={SECRET}@api.test"), "never the value"),
         (&format!("--secret-from KEY={SECRET}"), "never the value"),
+        (&format!("--allow https://user:{SECRET}@api.test"), "`https://api.test` is not a network rule"),
         (&format!("--secret OTHER@api.test -e COPY={SECRET}"), "has the value of the secret OTHER"),
     ] {
         world.run(flags, "echo started").exits(125).says(words).never_says("started").never_says(SECRET);
+    }
+    for assignment in ["export TOKEN=MADEUPVALUE", "TOKEN=MADEUP_and_not_exported_1"] {
+        let mistake = format!("{assignment}; $GABION run --secret $TOKEN@api.test -- true");
+        world.host(&mistake).exits(125).says("with no `$`").never_says("MADEUP");
     }
     world
         .run("--secret OTHER@api.test", &format!("echo {SECRET}"))
