@@ -31,6 +31,8 @@ pub struct Faults {
     /// It is shuffled anew when it runs out, so that even a short run has every kind.
     deck: Vec<Kind>,
     struck: BTreeMap<Kind, usize>,
+    /// On a busy machine, what was killed takes a while to end, and a guest's supervisor to follow it.
+    dying: Vec<u32>,
 }
 
 fn kind_of(pid: u32) -> Option<Kind> {
@@ -44,7 +46,12 @@ fn kind_of(pid: u32) -> Option<Kind> {
 
 impl Faults {
     pub fn new(seed: u64) -> Self {
-        Self { random: fastrand::Rng::with_seed(seed), deck: Vec::new(), struck: BTreeMap::new() }
+        Self {
+            random: fastrand::Rng::with_seed(seed),
+            deck: Vec::new(),
+            struck: BTreeMap::new(),
+            dying: Vec::new(),
+        }
     }
 
     pub fn strike_until(&mut self, is_over: &AtomicBool, world: &World, server: &mut Server<'_>) {
@@ -62,7 +69,9 @@ impl Faults {
             };
             *self.struck.entry(kind).or_default() += usize::from(has_struck);
             self.revive(server);
+            self.dying.retain(|pid| !status_of(*pid, "State").is_empty());
         }
+        wait_until_gone(&self.dying);
     }
 
     pub fn revive(&self, server: &mut Server<'_>) {
@@ -74,8 +83,12 @@ impl Faults {
     /// One of the newest, which are the ones at work. This test has started every process in the namespace.
     fn kill(&mut self, kind: Kind) -> bool {
         let newest = processes().into_iter().rev().filter(|pid| kind_of(*pid) == Some(kind)).take(30);
-        let victim = self.random.choice(newest.collect::<Vec<_>>()).and_then(|pid| Pid::from_raw(pid as i32));
-        victim.is_some_and(|pid| rustix::process::kill_process(pid, Signal::KILL).is_ok())
+        let Some(victim) = self.random.choice(newest.collect::<Vec<_>>()) else { return false };
+        let parent = status_of(victim, "PPid").parse().ok();
+        let follower =
+            parent.filter(|parent| kind == Kind::Guest && kind_of(*parent) == Some(Kind::Supervisor));
+        self.dying.extend(follower.into_iter().chain([victim]));
+        rustix::process::kill_process(Pid::from_raw(victim as i32).unwrap(), Signal::KILL).is_ok()
     }
 
     /// It takes whatever is freed meanwhile too.
