@@ -27,9 +27,16 @@ fn containers_are_built_and_run_and_obey_the_policy() {
             "--isolation microvm --vm-accel emulated --image docker --allow {address} --allow site.test"
         ),
     );
-    let start = format!("dockerd --insecure-registry {address} > /var/log/docker 2>&1 &
-        until docker info -f '{{{{.Driver}}}}' 2> /dev/null | grep .; do kill -0 $! || exec cat /var/log/docker; sleep 2; done");
-    assert_eq!(world.exec("box", &start).ok(), "overlay2\n");
+    let start = |name: &str| {
+        let script = format!(
+            "$GABION exec -d {name} -u root -- dockerd --insecure-registry {address}
+            $GABION exec {name} -u root --timeout 5m -- sh -c 'until docker info > /dev/null 2>&1; do sleep 1; done'
+            $GABION exec {name} -u root -- docker run --rm {address}/base true"
+        );
+        world.host(&script).ok();
+    };
+    start("box");
+    assert_eq!(world.exec("box", "docker info -f '{{.Driver}}'").ok(), "overlay2\n");
     assert_eq!(world.exec("box", "docker build -t mine . >&2; docker run --rm mine").ok(), "built\n");
 
     let get = |host: &str| format!("probe talk {host}:80 'GET / HTTP/1.1|Host: {host}||'");
@@ -57,7 +64,8 @@ fn containers_are_built_and_run_and_obey_the_policy() {
     // The daemon gets no time to write its disk out.
     world.exec("copy", "docker tag mine kept").ok();
     world.host("$GABION stop --timeout 0 copy; $GABION start copy").ok();
-    world.exec("copy", &format!("rm -f /run/docker.pid /run/docker/containerd/containerd.pid; {start}")).ok();
+    world.exec("copy", "rm -f /run/docker.pid /run/docker/containerd/containerd.pid").ok();
+    start("copy");
     assert_eq!(world.exec("copy", "docker run --rm kept").ok(), "built\n");
     let mebibytes = world.host("du -sm $GABION_HOME | cut -f1").ok();
     assert!(mebibytes.trim().parse::<u64>().unwrap() < 4096, "{mebibytes}");
