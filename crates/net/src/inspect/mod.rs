@@ -138,7 +138,7 @@ fn recognize(
     let mut method = line.trim_ascii_start().iter().take(8).take_while(|byte| !byte.is_ascii_whitespace());
     let is_binary = !method.all(u8::is_ascii_graphic);
     let has_version = line.windows(5).any(|word| word.eq_ignore_ascii_case(b"HTTP/"));
-    if (is_binary && !strict) || !(has_version || is_simple_request(&line)) {
+    if (is_binary && !strict) || !(has_version || is_simple_request(&line, strict)) {
         return Ok(Some(State::Opaque));
     }
     held.splice(..0, seen.iter().copied());
@@ -146,14 +146,14 @@ fn recognize(
 }
 
 /// HTTP/0.9 has no version, and nginx takes the host from its target.
-fn is_simple_request(line: &[u8]) -> bool {
+fn is_simple_request(line: &[u8], strict: bool) -> bool {
     let target = line
         .trim_ascii_start()
         .strip_prefix(b"GET")
         .filter(|rest| rest.first().is_some_and(u8::is_ascii_whitespace));
-    target
-        .map(<[u8]>::trim_ascii_start)
-        .is_some_and(|target| target.starts_with(b"/") || target.windows(3).any(|word| word == b"://"))
+    target.map(<[u8]>::trim_ascii_start).is_some_and(|target| {
+        (strict && target.starts_with(b"/")) || target.windows(3).any(|word| word == b"://")
+    })
 }
 
 #[cfg(test)]
