@@ -73,16 +73,17 @@ impl View {
                 );
             }
             (_, None) => {
-                if path.as_os_str().as_encoded_bytes().contains(&b':') {
+                let has_colon = path.as_os_str().as_encoded_bytes().contains(&b':');
+                let fix = (!has_colon).then(|| format!("--mount {}", word(path)));
+                if path.ancestors().chain(real.ancestors()).any(is_named_as_secret) {
+                    return say(false, "it is not in the project, and it looks like a secret", fix);
+                }
+                if has_colon {
                     return say(
                         false,
                         "it is not in the project, and --mount cannot name a path with a colon",
-                        None,
+                        fix,
                     );
-                }
-                let fix = Some(format!("--mount {}", word(path)));
-                if path.ancestors().chain(real.ancestors()).any(is_named_as_secret) {
-                    return say(false, "it is not in the project, and it looks like a secret", fix);
                 }
                 let shared =
                     if self.image.is_some() { " or a mount" } else { ", the system, a toolchain or a cache" };
