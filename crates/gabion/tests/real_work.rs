@@ -50,8 +50,9 @@ fn cargo_builds_this_repository() {
 fn npm_installs_a_package() {
     let world = world_with_tools();
     world.write("package.json", r#"{"name": "demo", "dependencies": {"is-odd": "3.0.1"}}"#);
-    let script = "npm install --no-audit --no-update-notifier; node -p \"'odd: ' + require('is-odd')(3)\"";
+    let script = "npm install --no-audit; node -p \"'odd: ' + require('is-odd')(3)\"";
     installs_only_with(&world, "@npm", script).says("odd: true");
+    assert_eq!(world.run("", "npm config get update-notifier").ok(), "false\n");
     assert!(!world.has("node_modules") && world.changes().contains(&"added package-lock.json".to_owned()));
 }
 

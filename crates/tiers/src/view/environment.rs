@@ -27,6 +27,8 @@ const NO_RETRIES: [(Preset, &str); 4] = [
     (Preset::Pip, "PIP_RETRIES"),
     (Preset::Pip, "UV_HTTP_RETRIES"),
 ];
+/// npm looks for a newer npm once a week, and so would in every new sandbox, where that shows as a blocked host.
+const NPM_UPDATE_CHECK: &str = "npm_config_update_notifier";
 /// Of the host's own, an image gets only these and the mirrors.
 const PASSED_TO_IMAGE: [&str; 5] = ["CI", "COLORTERM", "NO_COLOR", "TERM", "TZ"];
 pub const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -124,6 +126,9 @@ fn add_for_tools(
         if allow.iter().all(|rule| matches!(rule, NetworkRule::Preset(other) if *other != preset)) {
             set(name, "0".into());
         }
+    }
+    if of_image(NPM_UPDATE_CHECK).is_none() {
+        set(NPM_UPDATE_CHECK, "false".into());
     }
 
     // The signing key is hidden. Started by root or in an image, files also have another owner than git remembers.
