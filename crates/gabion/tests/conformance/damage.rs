@@ -1,8 +1,5 @@
 //! Records that cannot be read are named and left alone, and nothing takes their place.
 
-use rustix::process::Signal;
-use serde_json::json;
-
 use crate::support::*;
 
 #[test]
@@ -74,29 +71,6 @@ fn a_damaged_journal_snapshot_or_key_holds_up_nothing_else() {
     world.gabion("keys create ci").exits(125).says("restore that file");
     assert!(world.has("made"));
     assert_eq!(world.host(&format!("cd $GABION_HOME; cat {files}")).ok(), "{\n".repeat(3));
-}
-
-#[test]
-fn a_server_names_a_damaged_sandbox_once_and_serves_the_others() {
-    let world = World::new();
-    let mut server = world.serve("");
-    let [damaged, whole] = [(); 2].map(|()| server.api.create(json!({ "timeout": 3600 })));
-    damaged.call("POST", "/pause", "").is(204);
-    server.end(Signal::TERM);
-    let record = format!("$GABION_HOME/sandboxes/{}/record.json", damaged.id);
-    world.host(&format!("test -e {record}; echo '{{' > {record}")).ok();
-    server.start_again("");
-    for _ in 0..2 {
-        assert_eq!(
-            server.api.get("/v2/sandboxes").is(200).says(&whole.id).json().as_array().unwrap().len(),
-            1
-        );
-        damaged.call("GET", "", "").is(404);
-    }
-    assert_eq!(whole.run("echo fine"), "fine\n");
-    let named = server.log("damaged-record");
-    assert!(named.len() == 1 && named[0].to_string().contains(&damaged.id), "{named:?}");
-    assert_eq!(world.host(&format!("cat {record}")).ok(), "{\n");
 }
 
 #[test]

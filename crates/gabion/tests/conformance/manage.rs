@@ -94,7 +94,10 @@ fn doctor_tells_the_obstacles_apart_and_a_run_names_them() {
         .says("is on ramfs")
         .says("GABION_HOME");
     assert_eq!(failures(&report.stdout)[0], "state");
-    world.host(&format!("{user} $GABION run -- true")).exits(125).says("is on ramfs");
+    // The suite's image is not in that directory.
+    if !is_in_image() {
+        world.host(&format!("{user} $GABION run -- true")).exits(125).says("is on ramfs");
+    }
     // The last trial may still be tidying up in there.
     world.host("umount --lazy ~/unfit; mount --bind /dev/null /proc/timer_list").ok();
     world.environment.clear();

@@ -165,3 +165,26 @@ fn env_points_at_a_dead_port_when_it_fails() {
     let server = world.serve("");
     assert_eq!(shown("").ok(), format!("http://{0} http://{0}\n", server.api.address));
 }
+
+#[test]
+fn a_server_names_a_damaged_sandbox_once_and_serves_the_others() {
+    let world = World::new();
+    let mut server = world.serve("");
+    let [damaged, whole] = [(); 2].map(|()| server.api.create(json!({ "timeout": 3600 })));
+    damaged.call("POST", "/pause", "").is(204);
+    server.end(Signal::TERM);
+    let record = format!("$GABION_HOME/sandboxes/{}/record.json", damaged.id);
+    world.host(&format!("test -e {record}; echo '{{' > {record}")).ok();
+    server.start_again("");
+    for _ in 0..2 {
+        assert_eq!(
+            server.api.get("/v2/sandboxes").is(200).says(&whole.id).json().as_array().unwrap().len(),
+            1
+        );
+        damaged.call("GET", "", "").is(404);
+    }
+    assert_eq!(whole.run("echo fine"), "fine\n");
+    let named = server.log("damaged-record");
+    assert!(named.len() == 1 && named[0].to_string().contains(&damaged.id), "{named:?}");
+    assert_eq!(world.host(&format!("cat {record}")).ok(), "{\n");
+}
