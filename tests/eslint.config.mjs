@@ -3,7 +3,7 @@ import globals from 'globals'
 
 export default [
   js.configs.recommended,
-  { ignores: ['crates/console/page/*'], languageOptions: { globals: globals.node } },
-  { files: ['crates/console/page/*.js', 'tests/console/*.js'], languageOptions: { globals: globals.browser } },
+  { ignores: ['crates/frontends/console/page/*'], languageOptions: { globals: globals.node } },
+  { files: ['crates/frontends/console/page/*.js', 'tests/console/*.js'], languageOptions: { globals: globals.browser } },
   { files: ['crates/engine/workstation/page.js'], languageOptions: { sourceType: 'script', globals: globals.browser } },
 ]

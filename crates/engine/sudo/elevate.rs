@@ -1,4 +1,4 @@
-//! gVisor ignores the set-id bit, so there the guest runs this program again as root. `crates/guest/src/set_id.rs` is
+//! gVisor ignores the set-id bit, so there the guest runs this program again as root. `crates/core/guest/src/set_id.rs` is
 //! the other end.
 
 use std::ffi::{OsString, c_int};

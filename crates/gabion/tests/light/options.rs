@@ -6,7 +6,7 @@ use crate::SHELL;
 use crate::shell::is_like_bash_in;
 use crate::support::*;
 
-const TABLE: &str = include_str!("../../../shell/data/options.txt");
+const TABLE: &str = include_str!("../../../tiers/shell/data/options.txt");
 /// Each line is `TOOL OPTION: SCRIPT`, or `TOOL: SCRIPT`. The script is run with each spelling of the option in the place of
 /// `§`. They are model-written.
 const CASES: &str = include_str!("options.txt");

@@ -59,7 +59,7 @@ mod tests {
     #[test]
     fn the_manual_lists_each_with_its_tiers() {
         let manual =
-            std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/concepts/tiers.md"))
+            std::fs::read_to_string(concat!(env!("CARGO_MANIFEST_DIR"), "/../../../docs/concepts/tiers.md"))
                 .unwrap();
         for (_, name, tiers) in ALL {
             let tiers: Vec<_> = tiers.iter().map(|tier| tier.name()).collect();
