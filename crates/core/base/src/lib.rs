@@ -18,6 +18,8 @@ pub mod whiteout;
 pub use error::{Context, Error, ErrorKind, Result};
 pub use time::Time;
 
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
 use sha2::Digest;
 
 /// Returns the SHA-256 of `bytes`, in hexadecimal.
@@ -27,6 +29,11 @@ pub fn digest(bytes: &[u8]) -> String {
 
 pub fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// Locks a mutex, even if it is poisoned.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Reads a path from an environment variable. Empty and relative values count as unset, as in the XDG Base

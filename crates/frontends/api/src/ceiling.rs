@@ -5,13 +5,12 @@ use std::time::Duration;
 
 use gabion_base::{Error, Result};
 use gabion_engine::served;
+use gabion_http::{Failure, Outcome};
 use gabion_policy::image::Registry;
 use gabion_policy::units::{MIB, show_duration};
 use gabion_policy::{Host, Key, NetworkPolicy, Settings};
 use gabion_store::Store;
 use serde::{Deserialize, Serialize};
-
-use crate::http::{Failure, Outcome};
 
 const DEFAULT_MAX_LIFETIME: Duration = Duration::from_secs(86_400);
 /// The least memory that a client may ask for, in MiB.

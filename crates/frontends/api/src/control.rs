@@ -5,7 +5,11 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use gabion_base::{Context, Time, digest};
+use gabion_base::{Context, Time, digest, lock};
+use gabion_http::observe::{self, Metrics};
+use gabion_http::{Failure, Outcome, Query, Reply, Request, Response, parse_json, respond, whole};
+use gabion_protocol::key::Key;
+use gabion_protocol::wire;
 use hyper::header::{HeaderName, HeaderValue};
 use hyper::{Method, StatusCode};
 use serde::Serialize;
@@ -14,13 +18,10 @@ use serde_json::json;
 use tokio::sync::OnceCell;
 
 use crate::cluster::keyring::Changes;
-use crate::cluster::wire;
-use crate::http::{Failure, Outcome, Query, Reply, Request, Response, parse_json, respond, whole};
-use crate::keys::{self, Key};
-use crate::sandboxes::{create, fork, lifecycle, listing, logs, metrics, network};
+use crate::sandboxes::{StateCounts, create, fork, lifecycle, listing, logs, metrics, network};
 use crate::server::Server;
 use crate::templates::{builds, catalogue, snapshots, tags, uploads};
-use crate::{extensions, json_table, lock, mcp, observe, secrets, volumes};
+use crate::{extensions, json_table, keys, mcp, secrets, volumes};
 
 const MAX_BODY_SIZE: usize = 1 << 20;
 /// How many replies to calls with an `Idempotency-Key` are kept for retries.
@@ -128,7 +129,7 @@ impl Call {
             for (file, content) in &changes {
                 if let Some((directory, name)) = wire::location_of(file) {
                     json_table::set_file(
-                        &self.key.path(&self.server.store, directory),
+                        &keys::directory(&self.server.store, &self.key, directory),
                         name,
                         content.as_deref(),
                     )?;
@@ -163,7 +164,7 @@ pub async fn answer(server: &Arc<Server>, request: &mut Request) -> Outcome<Resp
 }
 
 async fn answer_as_key(server: &Arc<Server>, key: Key, request: &mut Request) -> Outcome<Response> {
-    request.admit(server, &key.name)?;
+    request.admit(&server.bodies, &key.name)?;
     let share = server.calls.take(&key.name, 1)?;
     let others = match server.node {
         Some(_) => request.header(wire::OTHERS),
@@ -187,7 +188,7 @@ async fn answer_as_key(server: &Arc<Server>, key: Key, request: &mut Request) ->
     let segments: Vec<&str> = call.segments.iter().map(String::as_str).collect();
     match (&call.method, &segments[..]) {
         (&Method::GET, ["metrics"]) => {
-            let text = tokio::task::block_in_place(|| observe::metrics(server));
+            let text = tokio::task::block_in_place(|| metrics_page(server));
             return Ok(respond(StatusCode::OK, "text/plain; version=0.0.4", whole(text)));
         }
         (&Method::GET, ["gabion", "v1", "sandboxes", id, "audit"]) => {
@@ -289,4 +290,14 @@ async fn route(call: &Call) -> Outcome<Reply> {
         }
         _ => Err(Failure::no_route(&call.method, &format!("/{}", segments.join("/")))),
     }
+}
+
+/// Returns the server's page of metrics.
+fn metrics_page(server: &Server) -> String {
+    let mut all = Metrics::default();
+    let StateCounts { running, paused } = server.index.count_states(&server.store);
+    all.by_state("sandboxes", "Sandboxes of all keys.", &[("running", running), ("paused", paused)]);
+    all.gauge("sandboxes_max", "The most that the server holds.", server.options.max_sandboxes);
+    all.gauge("builds", "Builds under way.", server.builds.under_way());
+    observe::with_gauges(all, &server.gauges)
 }

@@ -7,22 +7,22 @@ use gabion_base::{Result, Time};
 use gabion_engine::images::build::Watcher;
 use gabion_engine::images::template::{self, BaseImage, Recipe};
 use gabion_engine::{SupervisorReply, SupervisorRequest};
+use gabion_http::{Failure, Outcome, Request, Response, stream, to_json};
 use gabion_policy::Key;
+use gabion_protocol::ids;
+use gabion_protocol::key::tokens_match;
+use gabion_protocol::route::INTERPRETER_PORT;
+use gabion_protocol::template_names::INTERPRETER_TEMPLATE;
 use gabion_store::Store;
 use http_body_util::BodyExt;
 use serde::Serialize;
 
 use crate::ceiling::flag;
-use crate::http::{Failure, Outcome, Request, Response, stream, to_json};
-use crate::keys::tokens_match;
 use crate::ports::{self, TRAFFIC_TOKEN};
 use crate::sandboxes::{ServedSandbox, run_to_end};
 use crate::server::Server;
 use crate::templates::{self, Build, Status, Template, TemplateSource};
 
-pub const PORT: u16 = 49999;
-/// The name of the template, as the SDKs ask for it.
-pub const TEMPLATE: &str = "code-interpreter-v1";
 pub const HOW_TO_PREPARE: &str = "the operator can prepare it: gabion prepare code-interpreter";
 /// Where the interpreter is installed in the template.
 const DIRECTORY: &str = "/opt/gabion/interpreter";
@@ -55,7 +55,7 @@ fn install_steps() -> String {
 /// the user's Python package index.
 pub fn prepare(store: &Store, flags: &[(Key, String)], watcher: &impl Watcher) -> Result<()> {
     crate::json_table::make_directory(&store.serve_path())?;
-    let id = crate::json_table::uuid()?;
+    let id = ids::uuid()?;
     let now = Time::now();
     let image = flags.iter().find(|(key, _)| *key == Key::Image).map(|(_, name)| name.clone());
     let flags = flags.iter().filter(|(key, _)| *key != Key::Image).map(|(key, value)| flag(*key, value));
@@ -78,8 +78,9 @@ pub fn prepare(store: &Store, flags: &[(Key, String)], watcher: &impl Watcher) -
         ..Build::new(id, now)
     };
     let table = templates::table(store, None);
-    let earlier = table.get(TEMPLATE).ok().flatten().map(|template| template.sources()).unwrap_or_default();
-    table.put(TEMPLATE, &Template::of_all_keys(TEMPLATE, build))?;
+    let earlier =
+        table.get(INTERPRETER_TEMPLATE).ok().flatten().map(|template| template.sources()).unwrap_or_default();
+    table.put(INTERPRETER_TEMPLATE, &Template::of_all_keys(INTERPRETER_TEMPLATE, build))?;
     template::release(store, &earlier);
     Ok(())
 }
@@ -97,12 +98,12 @@ pub async fn answer(server: &Arc<Server>, id: &str, request: &mut Request) -> Ou
     request.head.headers.remove("x-api-key");
     request.key = Some(key.name);
     let served = served.ensure_running(server).await?;
-    let mut socket = ports::dial(&served, PORT, true).await?;
+    let mut socket = ports::dial(&served, INTERPRETER_PORT, true).await?;
     if socket.is_none() {
         start(&served).await?;
-        socket = ports::dial(&served, PORT, true).await?;
+        socket = ports::dial(&served, INTERPRETER_PORT, true).await?;
     }
-    let socket = socket.ok_or_else(|| ports::closed(PORT))?;
+    let socket = socket.ok_or_else(|| ports::closed(INTERPRETER_PORT))?;
     let runs_code = request.head.uri.path() == "/execute";
     let response = ports::forward(server, &served, Box::new(socket), None, request).await?;
     if runs_code && response.status().is_success() && !served.entry.has_advised() {
@@ -117,7 +118,7 @@ async fn start(served: &ServedSandbox) -> Outcome<()> {
     match run_to_end(served, &[&python, &script], START_TIMEOUT).await? {
         (0, _) => Ok(()),
         (127, _) => Err(Failure::invalid(format!(
-            "this sandbox has no code interpreter; create it from {TEMPLATE}, or from a template that is built on that"
+            "this sandbox has no code interpreter; create it from {INTERPRETER_TEMPLATE}, or from a template that is built on that"
         ))),
         (code, output) => Err(gabion_base::Error::new(format!(
             "the code interpreter did not start (exit {code}): {output}"

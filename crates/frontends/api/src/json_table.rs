@@ -1,11 +1,13 @@
-//! Stores the server's own records, as a directory of JSON files for each kind, and makes their ids.
+//! Stores the server's own records, as a directory of JSON files for each kind.
 
 use std::io;
 use std::marker::PhantomData;
 use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
-use gabion_base::{Context, Result, hex};
+use gabion_base::{Context, Result};
+use gabion_http::observe;
+use gabion_protocol::ids::is_id;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -30,33 +32,6 @@ pub fn set_file(directory: &Path, name: &str, content: Option<&str>) -> Result<(
             directory.sync_all().cannot_on("remove", &path)
         }
     }
-}
-
-/// Returns `length` random bytes, in hexadecimal.
-pub fn random(length: usize) -> Result<String> {
-    let mut bytes = vec![0; length];
-    ring::rand::SecureRandom::fill(&ring::rand::SystemRandom::new(), &mut bytes)
-        .cannot("get random bytes")?;
-    Ok(hex(&bytes))
-}
-
-/// Returns a random UUID, of version 4.
-pub fn uuid() -> Result<String> {
-    let digits = random(16)?;
-    Ok(format!(
-        "{}-{}-4{}-a{}-{}",
-        &digits[..8],
-        &digits[8..12],
-        &digits[13..16],
-        &digits[17..20],
-        &digits[20..]
-    ))
-}
-
-/// Whether `text` is a valid id, which is safe to use as a file's name.
-pub fn is_id(text: &str) -> bool {
-    (1..=128).contains(&text.len())
-        && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
 }
 
 impl<T: Serialize + DeserializeOwned> JsonTable<T> {
@@ -89,7 +64,7 @@ impl<T: Serialize + DeserializeOwned> JsonTable<T> {
             match self.get(id) {
                 Ok(Some(record)) => records.push(record),
                 Ok(None) => {}
-                Err(error) => crate::observe::damaged(&error),
+                Err(error) => observe::damaged(&error),
             }
         }
         records

@@ -5,19 +5,19 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use gabion_audit::Reader;
-use gabion_base::{Context, Error, Result};
+use gabion_base::{Context, Result};
+use gabion_http::allowance::Share;
+use gabion_http::{Failure, Outcome, Request, Response};
 use gabion_mcp::{Backend, MAX_MESSAGE_SIZE, ReachedSandbox, Reply, SandboxAction, ToolOptions};
+use gabion_protocol::wire::RouterRequest;
 use http_body_util::BodyExt;
 use hyper::StatusCode;
 use serde::Deserialize;
 use serde_json::json;
 
-use crate::allowance::Share;
-use crate::cluster::wire::RouterRequest;
 use crate::control::Call;
 use crate::extensions::diff::{self, Diff};
 use crate::extensions::policy;
-use crate::http::{Failure, Outcome, Request, Response};
 use crate::sandboxes::fork::{self, ForkResult};
 use crate::sandboxes::{ServedSandbox, create, lifecycle, listing, logs};
 use crate::templates::snapshots;
@@ -26,16 +26,13 @@ use crate::templates::snapshots;
 const IDLE_SECONDS: u64 = 900;
 const HOME: &str = "/home/user";
 
+// A router must refuse the messages that a node would refuse, and no others.
+const _: () = assert!(gabion_protocol::limits::MAX_MCP_MESSAGE_SIZE == MAX_MESSAGE_SIZE);
+
 /// Carries out the tools for one request, on behalf of its key.
 struct KeyBackend {
     call: Call,
     _share: Share,
-}
-
-impl From<Failure> for Error {
-    fn from(failure: Failure) -> Self {
-        Self::new(failure.message)
-    }
 }
 
 pub async fn answer(call: Call, request: &mut Request) -> Outcome<Response> {

@@ -4,11 +4,10 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, Weak};
 
+use gabion_base::lock;
 use gabion_engine::disk_charge_of;
+use gabion_http::{Failure, Outcome};
 use gabion_policy::units::show_size;
-
-use crate::http::{Failure, Outcome};
-use crate::lock;
 
 /// A directory is measured again after this many bytes at most.
 const MAX_CREDIT: u64 = 256 << 20;

@@ -8,7 +8,10 @@ use std::time::Duration;
 use gabion_base::Context;
 use gabion_engine::{SupervisorReply, SupervisorRequest};
 use gabion_guest::protocol::Inbound;
+use gabion_http::{ByteStream, Failure, Outcome, Request, Response, remove_hop_headers};
 use gabion_jail::network::OWN_ADDRESS;
+use gabion_protocol::key::tokens_match;
+use gabion_protocol::wire;
 use http_body_util::BodyExt;
 use hyper::header::{CONNECTION, COOKIE, HOST, HeaderValue, UPGRADE};
 use hyper::upgrade::OnUpgrade;
@@ -19,9 +22,6 @@ use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::{DigitallySignedStruct, SignatureScheme};
 use tokio::net::TcpStream;
 
-use crate::cluster::wire;
-use crate::http::{ByteStream, Failure, Outcome, Request, Response, remove_hop_headers};
-use crate::keys::tokens_match;
 use crate::sandboxes::ServedSandbox;
 use crate::server::Server;
 

@@ -4,6 +4,9 @@
 use std::collections::BTreeMap;
 
 use gabion_base::Time;
+use gabion_http::{Failure, Outcome, PageItem, Reply};
+use gabion_protocol::ids;
+use gabion_protocol::key::Key;
 use gabion_store::{HeaderPart, Store};
 use hyper::header::HeaderValue;
 use serde::{Deserialize, Serialize};
@@ -11,9 +14,8 @@ use serde_json::{Value, json};
 
 use crate::cluster::keyring::Changes;
 use crate::control::Call;
-use crate::http::{Failure, Outcome, PageItem, Reply};
-use crate::json_table::{self, JsonTable};
-use crate::keys::Key;
+use crate::json_table::JsonTable;
+use crate::keys;
 use crate::sandboxes::{ServedSandbox, create};
 use crate::server::Server;
 
@@ -60,7 +62,7 @@ struct SecretInfo {
 }
 
 pub fn table(store: &Store, key: &Key) -> JsonTable<Secret> {
-    JsonTable::at(key.path(store, "secrets"))
+    JsonTable::at(keys::directory(store, key, "secrets"))
 }
 
 impl Secret {
@@ -162,9 +164,9 @@ pub async fn create(call: &Call) -> Outcome<Reply> {
     let name = name
         .filter(is_valid)
         .ok_or_else(|| Failure::invalid("a secret needs a name of up to 128 bytes, with no brace in it"))?;
-    let random_name = if randomized_placeholder == Some(true) { Some(json_table::random(16)?) } else { None };
+    let random_name = if randomized_placeholder == Some(true) { Some(ids::random(16)?) } else { None };
     let now = Time::now();
-    let id = format!("sec_{}", json_table::random(12)?);
+    let id = format!("sec_{}", ids::random(12)?);
     let secret = Secret {
         id,
         name,

@@ -6,14 +6,19 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use gabion_base::{Context, Error, Result, text};
+use gabion_base::{Context, Error, Result};
 use gabion_engine::images::Library;
 use gabion_engine::link::watch_descriptor;
 use gabion_engine::served::NoProgress;
 use gabion_engine::worker::{Role, Workers};
+use gabion_http::allowance::Allowance;
+use gabion_http::observe::{self, Gauges};
+use gabion_http::{self, Failure};
 use gabion_image::Progress;
 use gabion_policy::image::Reference;
-use gabion_policy::{HostName, Key, split_port};
+use gabion_policy::{Key, split_port};
+use gabion_protocol::route::domain_of;
+use gabion_protocol::wire;
 use gabion_store::Store;
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
@@ -22,18 +27,14 @@ use serde_json::json;
 use tokio_rustls::TlsAcceptor;
 
 use crate::address::{self, Address};
-use crate::allowance::Allowance;
 use crate::ceiling::Ceiling;
 use crate::cluster::{self, Membership, Node};
 use crate::control::Replies;
-use crate::http::Failure;
 use crate::meter::Meters;
-use crate::observe::{self, Gauges};
-use crate::sandboxes::Index;
+use crate::sandboxes::{self, Index};
 use crate::templates::{self, BASE_IMAGE, Builds};
-use crate::{http, json_table, sandboxes};
+use crate::{certificate, json_table};
 
-const DEFAULT_DOMAIN: &str = "gabion.localhost";
 /// How long the calls that are under way get to finish at a shutdown.
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(10);
 
@@ -79,23 +80,6 @@ pub struct Server {
     pub meters: Meters,
     /// This lock is held while a record of a template, volume or secret is changed.
     pub records: Mutex<()>,
-}
-
-/// Checks the value of `--domain`, and returns the domain with its port. That is `port` unless the value has its
-/// own, and 443 is left out.
-pub fn domain_of(asked: Option<&str>, port: u16) -> Result<String> {
-    let asked = asked.unwrap_or(DEFAULT_DOMAIN);
-    let (name, given) = split_port(asked);
-    let invalid = |reason: &str| {
-        Error::new(format!("--domain: `{}` is no domain: {reason}", text::escape(asked)))
-            .fix("write NAME[:PORT], such as sandboxes.example.com")
-    };
-    if asked.contains('/') || name.parse::<std::net::IpAddr>().is_ok() {
-        return Err(invalid("it is a URL or an address"));
-    }
-    let name = HostName::parse(name).map_err(invalid)?;
-    let port = given.map_or(Ok(port), str::parse).map_err(|_| invalid("its port is not a number"))?;
-    Ok(if port == 443 { name.to_string() } else { format!("{name}:{port}") })
 }
 
 /// Makes the image of the template `base`, and warns of what sandboxes will lack.
@@ -149,7 +133,7 @@ pub fn serve(store: Store, options: Options, progress: &dyn Progress) -> Result<
     };
     let (tls, authority) = match &node {
         Some(node) => (node.trust.acceptor.clone(), None),
-        None => http::tls::acceptor(&store, split_port(&domain).0, options.tls.as_ref())?,
+        None => certificate::acceptor(&store, split_port(&domain).0, options.tls.as_ref())?,
     };
     if !ceiling.is_light() {
         entered_namespace?;
@@ -220,7 +204,7 @@ async fn run(
             cluster::shut_down(server, node).await;
         }
     };
-    let mut listening = tokio::spawn(http::listen(server.clone(), listener));
+    let mut listening = tokio::spawn(gabion_http::listen(server.clone(), listener));
     let ended = tokio::select! {
         failed = &mut listening => failed.cannot("listen").flatten(),
         () = shutdown => Ok(()),
@@ -243,7 +227,7 @@ async fn wait_for_calls(server: &Server) {
 
 fn announce(server: &Server, address: &Address) {
     if let Some(membership) = &server.options.membership {
-        let fields = json!({ "node": membership.name, "tag": cluster::wire::tag_of(&membership.name), "sandboxes": server.index.len() });
+        let fields = json!({ "node": membership.name, "tag": wire::tag_of(&membership.name), "sandboxes": server.index.len() });
         return observe::info("listening", fields);
     }
     let message = "to point E2B's SDKs here: eval \"$(gabion env)\"";

@@ -5,12 +5,12 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
-use gabion_api::cluster::trust::{Role, Trust};
-use gabion_api::cluster::wire::{self, Count, Offer, Status};
-use gabion_api::http::{self, Front, Outcome, Reply, Request, Response, parse_json};
-use gabion_api::lock;
-use gabion_api::observe::Gauges;
-use gabion_base::{Context, Error, Result, Time};
+use gabion_base::{Context, Error, Result, Time, lock};
+use gabion_http::observe::Gauges;
+use gabion_http::{self, Front, Outcome, Reply, Request, Response, parse_json};
+use gabion_protocol::ids;
+use gabion_protocol::trust::{Role, Trust};
+use gabion_protocol::wire::{self, Count, Offer, Status};
 use serde_json::json;
 use tokio_rustls::TlsAcceptor;
 
@@ -56,7 +56,7 @@ impl Nodes {
             (None, "POST", "/v2/sandboxes") => {
                 node.owner = request.header(wire::KEY).unwrap_or_default().to_owned();
                 node.sandboxes += 1;
-                let id = format!("s{tag}{}", gabion_api::random(12)?);
+                let id = format!("s{tag}{}", ids::random(12)?);
                 let mut response = Response::from(Reply::created(json!({ "sandboxID": id })));
                 let count = json!(Count(Time::now(), node.sandboxes)).to_string();
                 response.headers_mut().insert(wire::COUNT, count.parse().cannot("count")?);
@@ -74,7 +74,7 @@ impl Nodes {
 
 impl Front for Nodes {
     const MAX_CONNECTIONS: u64 = 16_384;
-    const PEER: Role = Role::Router;
+    const PEER: &'static str = Role::Router.name();
 
     fn gauges(&self) -> &Gauges {
         &self.gauges
@@ -100,5 +100,5 @@ fn main() -> Result<()> {
     };
     let listener = std::net::TcpListener::bind(format!("0.0.0.0:{port}")).cannot("listen")?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().cannot("start")?;
-    runtime.block_on(http::listen(Arc::new(nodes), listener))
+    runtime.block_on(gabion_http::listen(Arc::new(nodes), listener))
 }

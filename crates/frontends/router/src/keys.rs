@@ -5,9 +5,10 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use gabion_api::cluster::wire::{self, SharedKey};
-use gabion_api::{lock, observe};
-use gabion_base::{Context, Error, Result, digest};
+use gabion_base::{Context, Error, Result, digest, lock};
+use gabion_http::observe;
+use gabion_protocol::key::Key;
+use gabion_protocol::wire::{self, SharedKey};
 use k8s_openapi::api::core::v1::Secret;
 use kube::ResourceExt;
 use serde_json::json;
@@ -46,7 +47,7 @@ fn version_of(secret: &Secret) -> u64 {
 /// Parses a key's Secret into the form in which nodes get it, which has no tokens.
 pub fn read(secret: &Secret) -> Result<SharedKey> {
     let action = format!("read the Secret {}", secret.name_any());
-    let key: gabion_api::keys::Key = serde_json::from_str(&file_text(secret, KEY_FILE).unwrap_or_default())
+    let key: Key = serde_json::from_str(&file_text(secret, KEY_FILE).unwrap_or_default())
         // The parser's own message could quote the Secret.
         .map_err(|_| "it holds no key")
         .cannot(&action)?;

@@ -7,8 +7,8 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use futures_util::StreamExt;
-use gabion_api::{lock, observe};
-use gabion_base::{Context, Error, Result};
+use gabion_base::{Context, Error, Result, lock};
+use gabion_http::observe;
 use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::api::apps::v1::StatefulSet;
 use k8s_openapi::api::core::v1::Pod;

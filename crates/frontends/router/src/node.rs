@@ -5,11 +5,10 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use gabion_api::cluster::trust::{Role, Trust, read_reply};
-use gabion_api::cluster::wire::{self, Heartbeat, Offer, SharedKey, Status};
-use gabion_api::http::{Body, Failure, Outcome, whole};
-use gabion_api::{lock, observe};
-use gabion_base::Context;
+use gabion_base::{Context, lock};
+use gabion_http::{Body, Failure, Outcome, observe, whole};
+use gabion_protocol::trust::{Role, Trust, read_reply};
+use gabion_protocol::wire::{self, Heartbeat, Offer, SharedKey, Status};
 use hyper::body::Incoming;
 use hyper::client::conn::http1::SendRequest;
 use hyper::header::HOST;

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use gabion_api::cluster::trust::Role;
-use gabion_api::cluster::wire::{self, Recipient, Relayed, RouterRequest};
-use gabion_api::http::{Failure, Front, Outcome, Reply, Request, Response, parse_json};
-use gabion_api::observe::Gauges;
 use gabion_base::{Context, Error};
+use gabion_http::observe::Gauges;
+use gabion_http::{Failure, Front, Outcome, Reply, Request, Response, parse_json};
+use gabion_protocol::trust::Role;
+use gabion_protocol::wire::{self, Recipient, Relayed, RouterRequest};
 use k8s_openapi::ByteString;
 use k8s_openapi::api::apps::v1::StatefulSet;
 use k8s_openapi::api::core::v1::{Pod, Secret};
@@ -17,9 +17,9 @@ use kube::api::{ListParams, Patch, PatchParams};
 use serde_json::{Value, json};
 use tokio_rustls::TlsAcceptor;
 
-use crate::kubernetes::Refusal;
+use crate::kubernetes::{self, Refusal};
 use crate::router::Router;
-use crate::{api, keys, kubernetes};
+use crate::{api, keys};
 
 const MAX_REQUEST_SIZE: usize = 8 << 20;
 /// How long a change of a key gets to reach every node, before it is acknowledged anyway.
@@ -43,7 +43,7 @@ impl NodeRequests {
 
 impl Front for NodeRequests {
     const MAX_CONNECTIONS: u64 = 8192;
-    const PEER: Role = Role::Node;
+    const PEER: &'static str = Role::Node.name();
 
     fn gauges(&self) -> &Gauges {
         &self.gauges

@@ -7,13 +7,13 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use gabion_api::allowance::Allowance;
-use gabion_api::cluster::trust::{Role, Trust};
-use gabion_api::cluster::wire;
-use gabion_api::http::{self, Failure, tls};
-use gabion_api::lock;
-use gabion_api::observe::{self, Gauges};
-use gabion_base::{Context, Result};
+use gabion_base::{Context, Result, lock};
+use gabion_http::allowance::Allowance;
+use gabion_http::observe::{self, Gauges};
+use gabion_http::{self, Failure, tls};
+use gabion_protocol::route::domain_of;
+use gabion_protocol::trust::{Role, Trust};
+use gabion_protocol::wire;
 use k8s_openapi::api::apps::v1::StatefulSet;
 use k8s_openapi::api::core::v1::{ConfigMap, Pod, Secret};
 use kube::runtime::watcher::Config;
@@ -90,7 +90,7 @@ impl Router {
     fn new(cluster: Cluster, options: &Options, changed: watch::Sender<()>) -> Result<Self> {
         let ledger_by_name = Config::default().fields(&format!("metadata.name={}", ledger::NAME));
         Ok(Self {
-            domain: gabion_api::domain_of(options.domain.as_deref(), options.listen.port())?,
+            domain: domain_of(options.domain.as_deref(), options.listen.port())?,
             trust: Trust::load(&options.cluster_certs, Role::Router)?,
             tls: Mutex::default(),
             fleet: Fleet::default(),
@@ -285,8 +285,8 @@ pub async fn serve(cluster: Cluster, options: Options) -> Result<()> {
         router.shut_down().await;
     };
     tokio::select! {
-        failed = http::listen(router.clone(), for_clients) => failed,
-        failed = http::listen(node_requests, for_nodes) => failed,
+        failed = gabion_http::listen(router.clone(), for_clients) => failed,
+        failed = gabion_http::listen(node_requests, for_nodes) => failed,
         () = stay_current => Ok(()),
         () = stop => Ok(()),
     }

@@ -2,8 +2,10 @@
 
 use std::io::Write;
 
-use gabion_api::keys::{self, Holdings, Key, Quotas};
+use gabion_api::holdings::{self, Holdings};
+use gabion_api::keys;
 use gabion_base::{Error, Result, Time};
+use gabion_protocol::key::{Key, Quotas};
 use gabion_store::Store;
 use serde::Serialize;
 
@@ -22,13 +24,13 @@ struct KeyJson<'a> {
 pub fn keys(store: &Store, command: KeysCommand) -> Result<()> {
     match command {
         KeysCommand::Create(arguments) => {
-            let token = create_or_update(store, &arguments)?.new_token(store)?;
+            let token = keys::issue_token(store, &create_or_update(store, &arguments)?)?;
             say::report(|out| writeln!(out, "{token}"))
         }
         KeysCommand::Set(arguments) => set_quotas(store, &arguments),
         KeysCommand::Ls(format) => list(store, format.json),
         KeysCommand::Revoke { name } => {
-            keys::find(store, &name)?.revoke(store)?;
+            keys::revoke(store, &keys::find(store, &name)?)?;
             say::line(format!("no token of {name} works any more; for a new one: gabion keys create {name}"));
             Ok(())
         }
@@ -60,12 +62,12 @@ fn set_quotas(store: &Store, arguments: &KeyQuotas) -> Result<()> {
 
 fn remove(store: &Store, name: &str, force: bool) -> Result<()> {
     let key = keys::find(store, name)?;
-    if !force && owns_anything(&key.holdings(store)) {
+    if !force && owns_anything(&holdings::of(store, &key)) {
         return Err(Error::new(format!("{name} still owns sandboxes, templates, volumes or secrets"))
             .fix(format!("see `gabion keys ls`, or delete them with it: gabion keys rm --force {name}")));
     }
     prepare_to_read_sandboxes(store);
-    key.remove(store)?;
+    holdings::remove_key(store, &key)?;
     say::line(format!("removed {name}"));
     Ok(())
 }
@@ -82,7 +84,7 @@ fn list(store: &Store, is_json: bool) -> Result<()> {
             name: &key.name,
             created: key.created,
             quotas: key.quotas,
-            owns: key.holdings(store),
+            owns: holdings::of(store, key),
         })
         .collect();
     if is_json {

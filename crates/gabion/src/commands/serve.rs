@@ -52,7 +52,7 @@ fn server_variables(arguments: &arguments::Env) -> Result<Variables> {
     };
     let mode = if arguments.mode == "domain" { Mode::Domain } else { Mode::Plain };
     let address = Address::wait_for(&store)?;
-    address.variables(mode, key.new_token(&store)?)
+    address.variables(mode, keys::issue_token(&store, &key)?)
 }
 
 fn print_variables(variables: Variables, is_json: bool) -> Result<()> {

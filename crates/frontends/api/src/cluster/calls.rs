@@ -3,18 +3,18 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use gabion_base::{Context, Time};
+use gabion_base::{Context, Time, lock};
+use gabion_http::{Failure, Health, Outcome, Query, Reply, Request, Response, parse_json};
+use gabion_protocol::wire::{self, Heartbeat, Holdings, Signed, Status};
 use hyper::Method;
 use serde_json::{Value, json};
 
 use super::gates::Pass;
-use super::wire::{self, Heartbeat, Holdings, Signed, Status};
 use super::{Node, moves, pressure};
 use crate::control::Call;
-use crate::http::{Failure, Health, Outcome, Query, Reply, Request, Response, parse_json};
 use crate::server::Server;
 use crate::templates::snapshots;
-use crate::{envd, keys, lock};
+use crate::{envd, keys};
 
 const MAX_CALL_SIZE: usize = 256 << 20;
 

@@ -7,11 +7,11 @@ use std::path::PathBuf;
 use std::sync::Mutex;
 use std::time::Duration;
 
-use gabion_base::Time;
+use gabion_base::{Time, lock};
+use gabion_protocol::wire::Claim;
 use gabion_store::Store;
 
-use super::wire::Claim;
-use crate::{json_table, lock};
+use crate::json_table;
 
 /// A claim lasts as long as a node remembers its reply.
 pub const CLAIMED_FOR: Duration = Duration::from_secs(600);

@@ -7,20 +7,20 @@ use std::time::{Duration, Instant};
 
 use gabion_engine::operation::Operation;
 use gabion_engine::{SupervisorReply, SupervisorRequest};
+use gabion_http::{Failure, Outcome, observe};
+use gabion_protocol::key::Key;
+use gabion_protocol::wire::{self, RouterRequest};
 use serde_json::json;
 use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
 use super::gates::Closed;
-use super::wire::{self, RouterRequest};
 use super::{Node, moves};
 use crate::envd::UNLISTED;
-use crate::http::{Failure, Outcome};
-use crate::keys::{self, Key};
 use crate::sandboxes::{IndexEntry, ServedSandbox};
 use crate::server::Server;
-use crate::{observe, volumes};
+use crate::{keys, volumes};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
 const RETRY_DELAY: Duration = Duration::from_secs(3);

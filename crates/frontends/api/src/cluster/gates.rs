@@ -3,9 +3,8 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
+use gabion_base::lock;
 use tokio::sync::{OwnedRwLockReadGuard, OwnedRwLockWriteGuard, RwLock, watch};
-
-use crate::lock;
 
 /// A read-write lock for each subject. Requests share it, and whoever closes the gate holds it alone.
 #[derive(Default)]

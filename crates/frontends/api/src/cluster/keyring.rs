@@ -4,16 +4,17 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use gabion_base::{Context, Result, Time};
+use gabion_base::{Context, Result, Time, lock};
+use gabion_http::{Failure, Outcome, observe};
+use gabion_protocol::ids;
+use gabion_protocol::key::Key;
+use gabion_protocol::wire::{self, Offer, RouterRequest, SharedKey};
 use gabion_store::Store;
 use serde_json::json;
 
 use super::Node;
-use super::wire::{self, Offer, RouterRequest, SharedKey};
-use crate::http::{Failure, Outcome};
-use crate::keys::{self, Key};
 use crate::server::Server;
-use crate::{json_table, lock, observe, sandboxes, secrets};
+use crate::{json_table, keys, sandboxes, secrets};
 
 /// A key that is this new is kept even if a router does not offer it, since that router may not have heard of it
 /// yet.
@@ -104,7 +105,7 @@ impl Keyring {
         let mut stale = Vec::new();
         for shared in given {
             let name = shared.key.name.clone();
-            if !json_table::is_id(&name) || self.get(&name).is_some_and(|own| own.version >= shared.version) {
+            if !ids::is_id(&name) || self.get(&name).is_some_and(|own| own.version >= shared.version) {
                 continue;
             }
             let earlier = creation_of(&server.store, &name);
@@ -150,26 +151,26 @@ fn write_files(store: &Store, SharedKey { key, files, .. }: &SharedKey) -> Resul
     }
     for (file, content) in files {
         let Some((directory, name)) = wire::location_of(file) else { continue };
-        if !std::fs::read_to_string(key.path(store, directory).join(name))
+        if !std::fs::read_to_string(keys::directory(store, key, directory).join(name))
             .is_ok_and(|stored| stored == *content)
         {
-            json_table::set_file(&key.path(store, directory), name, Some(content))?;
+            json_table::set_file(&keys::directory(store, key, directory), name, Some(content))?;
             if directory == "secrets" {
                 changed.push(name.to_owned());
             }
         }
     }
     for directory in ["secrets", "volumes"] {
-        let names = gabion_store::names_in(&key.path(store, directory));
+        let names = gabion_store::names_in(&keys::directory(store, key, directory));
         for name in names.into_iter().filter(|name| !files.contains_key(&format!("{directory}.{name}"))) {
             // This fails for a volume's own directory, which only its deletion or its move removes.
-            let is_removed = std::fs::remove_file(key.path(store, directory).join(&name)).is_ok();
+            let is_removed = std::fs::remove_file(keys::directory(store, key, directory).join(&name)).is_ok();
             if is_removed && directory == "secrets" {
                 changed.push(name);
             }
         }
     }
-    key.save(store)?;
+    keys::save(store, key)?;
     Ok(changed)
 }
 

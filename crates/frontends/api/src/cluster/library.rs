@@ -5,23 +5,23 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use gabion_base::{Context, Error, Result, Time};
+use gabion_base::{Context, Error, Result, Time, lock};
 use gabion_engine::images::parcels::{self, ParcelItem};
 use gabion_engine::operation::{Operation, Transfer};
+use gabion_http::{Failure, Outcome, observe};
 use gabion_image::{Artifact, ArtifactRepository};
 use gabion_policy::Settings;
 use gabion_policy::image::Reference;
+use gabion_protocol::template_names::INTERPRETER_TEMPLATE;
 use gabion_store::Store;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::gates::Gates;
 use super::keyring::creation_of;
-use crate::http::{Failure, Outcome};
 use crate::json_table::JsonTable;
 use crate::server::Server;
 use crate::templates::{self, Template, TemplateSource};
-use crate::{interpreter, lock, observe};
 
 /// The start of the tag under which a template's record is stored.
 const RECORD_PREFIX: &str = "template-";
@@ -320,7 +320,7 @@ impl Library {
     /// Hands what `gabion prepare` has made here over to all nodes.
     pub async fn share_prepared(&self, server: &Server) -> Outcome<()> {
         let table = templates::table(&server.store, None);
-        let Some(template) = table.get(interpreter::TEMPLATE)? else { return Ok(()) };
+        let Some(template) = table.get(INTERPRETER_TEMPLATE)? else { return Ok(()) };
         let earlier = self.get(None, &template.id)?;
         let sources = template.sources();
         for source in &sources {

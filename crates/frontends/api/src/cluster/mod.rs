@@ -8,8 +8,6 @@ pub(crate) mod keyring;
 mod library;
 mod moves;
 mod pressure;
-pub mod trust;
-pub mod wire;
 
 use std::collections::BTreeSet;
 use std::path::PathBuf;
@@ -17,8 +15,11 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use gabion_base::{Context, Error, Result, text};
+use gabion_base::{Context, Error, Result, lock, text};
+use gabion_http::{Failure, Outcome, whole};
 use gabion_policy::Settings;
+use gabion_protocol::trust::{self, Role, Trust};
+use gabion_protocol::wire::{self, Recipient, Relayed, RouterRequest};
 use gabion_store::Store;
 use hyper::header::HOST;
 use serde::de::DeserializeOwned;
@@ -28,11 +29,6 @@ pub(crate) use calls::{Admitted, admit};
 pub(crate) use drain::{maintain, shut_down};
 pub(crate) use library::Library;
 pub(crate) use moves::revive;
-
-use crate::http::{Failure, Outcome, whole};
-use crate::lock;
-use trust::{Role, Trust};
-use wire::{Recipient, Relayed, RouterRequest};
 
 /// How long to wait for a router's answer.
 const TIMEOUT: Duration = Duration::from_secs(15);

@@ -5,24 +5,25 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use gabion_base::{Context, Time};
+use gabion_base::{Context, Time, lock};
 use gabion_engine::images::parcels::ParcelItem;
 use gabion_engine::operation::Operation;
 use gabion_engine::sandboxes::State;
 use gabion_engine::served::ServedSandboxSpec;
+use gabion_http::{Failure, Outcome, observe};
+use gabion_protocol::ids;
+use gabion_protocol::key::Key;
+use gabion_protocol::wire::{self, Claim, Recipient, RouterRequest};
 use gabion_store::{AtDeadline, Service, Store};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::Node;
 use super::claims::CLAIMED_FOR;
-use super::wire::{self, Claim, Recipient, RouterRequest};
-use crate::http::{Failure, Outcome};
-use crate::json_table::{self, JsonTable};
-use crate::keys::Key;
+use crate::json_table::JsonTable;
 use crate::sandboxes::{Admission, IndexEntry, SandboxNotes, ServedSandbox, create, lifecycle, marker};
 use crate::server::Server;
-use crate::{lock, observe, volumes};
+use crate::volumes;
 
 /// How long to wait before a failed move is tried again.
 const RETRY_DELAY: Duration = Duration::from_secs(30);
@@ -144,7 +145,7 @@ pub async fn depart(server: &Server, node: &Node, entry: &Arc<IndexEntry>, to: &
     let flags = served.flags().to_vec();
     let order = ServedSandboxSpec { name: sandbox.clone(), flags: Vec::new(), service: Service::default() };
     let moving =
-        Move { id: format!("move-{}", json_table::random(12)?), sandbox, to: to.to_owned(), service, flags };
+        Move { id: format!("move-{}", ids::random(12)?), sandbox, to: to.to_owned(), service, flags };
 
     node.library.send(server, Some(&entry.owner), &moving.id, ParcelItem::Sandbox(Box::new(order))).await?;
     tokio::task::block_in_place(|| node.moves.departures.put(&entry.id, &moving))?;
@@ -246,7 +247,7 @@ async fn receive_sandbox(server: &Server, node: &Node, key: &Key, moving: &Move)
 /// taken.
 pub async fn arrive(server: &Server, node: &Node, key: Key, moving: Move) -> Outcome<Option<String>> {
     let Move { id: move_id, sandbox: id, service, .. } = &moving;
-    if !json_table::is_id(id) || !json_table::is_id(move_id) || service.owner.as_ref() != Some(&key.name) {
+    if !ids::is_id(id) || !ids::is_id(move_id) || service.owner.as_ref() != Some(&key.name) {
         return Err(Failure::invalid("the move is malformed"));
     }
     let _closed = node.gates.close(id).await;
@@ -287,7 +288,7 @@ pub async fn send_volumes(server: &Arc<Server>, node: &Node, key: &Key, to: &str
     let mut volume_tags = VolumeTags::new();
     let sent = async {
         for id in volumes::ids(store, key) {
-            let tag = format!("move-{}", json_table::random(12)?);
+            let tag = format!("move-{}", ids::random(12)?);
             let path = store.volume_path(&key.name, &id);
             node.library.send(server, owner, &tag, ParcelItem::Volume(path)).await?;
             volume_tags.push((id, tag));
@@ -325,7 +326,7 @@ pub async fn take_volumes(server: &Server, node: &Node, key: &Key, volume_tags: 
     if node.volumes_elsewhere(&key.name).is_none() {
         return Err(Failure::conflict("the volumes are here already"));
     }
-    for (id, tag) in volume_tags.iter().filter(|(id, tag)| json_table::is_id(id) && json_table::is_id(tag)) {
+    for (id, tag) in volume_tags.iter().filter(|(id, tag)| ids::is_id(id) && ids::is_id(tag)) {
         // An attempt that was given up may have left an older copy.
         volumes::discard(&server.store, &key.name, id)?;
         let path = server.store.volume_path(&key.name, id);

@@ -7,10 +7,10 @@ use gabion_engine::link::Link;
 use gabion_engine::{SupervisorReply, SupervisorRequest, Task};
 use gabion_guest::calls::{Action, Answer, Call, Entry};
 use gabion_guest::protocol::{Control, Report, Stdio, Stream, Work};
+use gabion_http::{Failure, Outcome};
 use rustix::io::Errno;
 
 use super::refusal;
-use crate::http::{Failure, Outcome};
 use crate::sandboxes::ServedSandbox;
 
 const MAX_ANSWER_SIZE: usize = 256 * 1024;

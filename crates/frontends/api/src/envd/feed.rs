@@ -6,15 +6,15 @@ use std::sync::{Arc, Mutex};
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
+use gabion_base::lock;
 use gabion_engine::link::Link;
 use gabion_engine::{Resource, Summary, SupervisorReply};
 use gabion_guest::protocol::{Control, Report, Stream};
+use gabion_http::{Failure, Outcome};
 use hyper::body::Bytes;
 use serde::Serialize;
 
 use super::rpc::{self, Listener};
-use crate::http::{Failure, Outcome};
-use crate::lock;
 use crate::sandboxes::IndexEntry;
 
 const MAX_LISTENERS: usize = 16;

@@ -10,15 +10,16 @@ use base64::engine::general_purpose::STANDARD_NO_PAD;
 use flate2::write::MultiGzDecoder;
 use gabion_base::Time;
 use gabion_guest::calls::Action;
+use gabion_http::{Failure, Outcome, Query, Reply, Request, Response, download, stream};
 use gabion_policy::units::MIB;
+use gabion_protocol::key::{Key, tokens_match};
 use hyper::Method;
 use serde::Serialize;
 
 use super::calls::FileCall;
 use super::filesystem::{metadata_of, name_of};
-use crate::http::multipart::Form;
-use crate::http::{Failure, Outcome, Query, Reply, Request, Response, download, stream};
-use crate::keys::{self, Key, tokens_match};
+use super::multipart::Form;
+use crate::keys;
 use crate::sandboxes::{IndexEntry, ServedSandbox};
 use crate::server::Server;
 

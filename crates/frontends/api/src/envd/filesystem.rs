@@ -5,12 +5,12 @@ use std::collections::BTreeMap;
 use gabion_base::Time;
 use gabion_engine::SupervisorRequest;
 use gabion_guest::calls::{Action, Answer, Entry};
+use gabion_http::{Empty, Failure, Outcome, Reply, Request, Response, to_json};
 use rustix::fs::FileType;
 use serde::{Deserialize, Serialize};
 
 use super::calls::{FileCall, WATCHER};
 use super::rpc;
-use crate::http::{Empty, Failure, Outcome, Reply, Request, Response, to_json};
 use crate::sandboxes::ServedSandbox;
 
 /// The request of any of the service's methods, with the fields of them all.
@@ -143,10 +143,10 @@ fn list_response(field: &str, batch: &[Answer]) -> Response {
         .map(|item| to_json(item).to_string())
         .collect::<Vec<_>>()
         .join(",");
-    crate::http::respond(
+    gabion_http::respond(
         hyper::StatusCode::OK,
         "application/json",
-        crate::http::whole(format!("{{\"{field}\":[{items}]}}")),
+        gabion_http::whole(format!("{{\"{field}\":[{items}]}}")),
     )
 }
 

@@ -5,6 +5,7 @@ mod calls;
 mod feed;
 mod files;
 mod filesystem;
+mod multipart;
 mod process;
 mod rpc;
 
@@ -15,18 +16,17 @@ use base64::engine::general_purpose::STANDARD_PAD_INDIFFERENT;
 use gabion_base::ErrorKind;
 use gabion_base::ids::IdMap;
 use gabion_engine::sandboxes::State;
+use gabion_http::{Failure, Outcome, Reply, Request, Response};
+use gabion_protocol::key::tokens_match;
 use hyper::{Method, StatusCode};
+
+use crate::sandboxes::ServedSandbox;
+use crate::server::Server;
 
 pub use feed::Feeds;
 pub use files::{FILE_PARAMETERS, signer};
 pub use process::UNLISTED;
 
-use crate::http::{Failure, Outcome, Reply, Request, Response};
-use crate::keys::tokens_match;
-use crate::sandboxes::ServedSandbox;
-use crate::server::Server;
-
-pub const PORT: u16 = 49983;
 /// The version of `envd` that is reported, by which the SDKs decide what they may ask for.
 pub const VERSION: &str = "0.6.13";
 
@@ -64,7 +64,7 @@ async fn admit(server: &Server, id: &str, request: &mut Request) -> Outcome<Serv
     if !tokens_match(request.header("x-access-token").unwrap_or_default(), &key.derive_token("envd", id)) {
         return Err(Failure::unauthenticated("the access token is missing, or is not this sandbox's"));
     }
-    request.admit(server, &key.name)?;
+    request.admit(&server.bodies, &key.name)?;
     Ok(served)
 }
 

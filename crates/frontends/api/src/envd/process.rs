@@ -10,16 +10,16 @@ use gabion_base::ErrorKind;
 use gabion_engine::images::furnish::HOME;
 use gabion_engine::{CommandStatus, SupervisorReply, SupervisorRequest, Task};
 use gabion_guest::protocol::{BULK_INPUT_CHUNK, Control, Stdio, Terminal, WindowSize, Work};
+use gabion_http::{Empty, Failure, Outcome, Reply, Request, Response};
 use gabion_store::StoredPath;
 use hyper::StatusCode;
 use nix::sys::signal::Signal;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::feed::{ProcessEvent, ProcessMessage};
+use super::feed::{self, ProcessEvent, ProcessMessage};
+use super::refusal;
 use super::rpc::{self, Listener, Messages};
-use super::{feed, refusal};
-use crate::http::{Empty, Failure, Outcome, Reply, Request, Response};
 use crate::sandboxes::ServedSandbox;
 
 /// The label of a job of the server's own, which clients do not see.

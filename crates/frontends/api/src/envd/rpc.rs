@@ -5,6 +5,9 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
+use gabion_http::{
+    Failure, Outcome, Reply, Request, Response, STALL_TIMEOUT, parse_json, respond, to_json, whole,
+};
 use http_body_util::BodyExt;
 use hyper::StatusCode;
 use hyper::body::{Bytes, Frame};
@@ -12,10 +15,6 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, Interval, Sleep};
-
-use crate::http::{
-    Failure, Outcome, Reply, Request, Response, STALL_TIMEOUT, parse_json, respond, to_json, whole,
-};
 
 const MAX_MESSAGE_SIZE: usize = 4 << 20;
 const STREAM_CONTENT_TYPE: &str = "application/connect+json";

@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use gabion_audit::{EVENT_TYPES, Reader, Record};
 use gabion_base::{Time, text};
+use gabion_http::{self, Outcome, Response, respond};
 use hyper::StatusCode;
 
 use crate::control::Call;
-use crate::http::{self, Outcome, Response, respond};
 use crate::sandboxes::logs;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
@@ -58,7 +58,7 @@ pub fn stream(call: &Call, id: &str) -> Outcome<Response> {
     let mut filter = Filter { since, types, skip: query.value("skip")?.unwrap_or(0) };
     let mut reader = logs::open(call, id)?;
     let share = call.server.streams.take(&call.key.name, 1)?;
-    let (sink, body) = http::stream();
+    let (sink, body) = gabion_http::stream();
     let store = call.server.store.clone();
     let id = id.to_owned();
     tokio::spawn(async move {

@@ -7,13 +7,13 @@ use std::time::Duration;
 
 use gabion_base::confined::normalize_from_root;
 use gabion_base::{Context, Result, text, tree};
+use gabion_http::Outcome;
 use gabion_review::layers::{Entry, Overlay};
 use gabion_store::Store;
 use rustix::fs::FileType;
 use serde::Serialize;
 
 use crate::control::Call;
-use crate::http::Outcome;
 use crate::sandboxes::ServedSandbox;
 
 const MAX_CHANGES: usize = 10_000;

@@ -5,8 +5,7 @@ pub mod diff;
 pub mod policy;
 
 use gabion_base::Context;
-
-use crate::http::{Outcome, Reply};
+use gabion_http::{Outcome, Reply};
 
 pub fn description() -> Outcome<Reply> {
     Ok(Reply::ok(

@@ -2,12 +2,12 @@
 
 use gabion_base::ErrorKind;
 use gabion_engine::operation::Operation;
+use gabion_http::{Failure, Outcome, Reply};
 use gabion_policy::{Isolation, Key, NetworkRule};
+use gabion_protocol::key::Quotas;
 use serde::{Deserialize, Serialize};
 
 use crate::control::Call;
-use crate::http::{Failure, Outcome, Reply};
-use crate::keys::Quotas;
 use crate::sandboxes::{Resources, ServedSandbox};
 
 /// How many denials a sandbox may have on top of the operator's.

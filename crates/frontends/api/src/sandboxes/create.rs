@@ -10,8 +10,10 @@ use gabion_base::confined::normalize_from_root;
 use gabion_base::{Context, Error, Time};
 use gabion_engine::operation::Operation;
 use gabion_engine::served::ServedSandboxSpec;
+use gabion_http::{Failure, Outcome, observe};
 use gabion_policy::Key as Flag;
 use gabion_policy::units::MIB;
+use gabion_protocol::ids;
 use gabion_store::{AtDeadline, Service, StoredPath};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
@@ -20,10 +22,9 @@ use super::network::Network;
 use super::{Credentials, IndexEntry, SandboxNotes, ServedSandbox, StartCommand};
 use crate::ceiling::{GrantedSize, Size, flag};
 use crate::control::Call;
-use crate::http::{Failure, Outcome};
 use crate::server::Server;
 use crate::templates::{self, TemplateSource};
-use crate::{json_table, observe, volumes};
+use crate::volumes;
 
 /// The limit on the size of the metadata, and on that of the variables.
 const MAX_MAP_SIZE: usize = 64 * 1024;
@@ -278,7 +279,7 @@ pub async fn create(call: &Call, default_timeout: u64) -> Outcome<Credentials> {
 
 /// Tries a build out: starts a sandbox that belongs to no key, runs its start command, and removes it again.
 pub async fn try_build(server: &Server, build: &templates::Build, has_soft_limits: bool) -> Outcome<()> {
-    let id = format!("trial{}", json_table::random(6)?);
+    let id = format!("trial{}", ids::random(6)?);
     let service = Service {
         deadline: Time::now().plus(StartCommand::TIMEOUT + Duration::from_secs(60)),
         at_deadline: AtDeadline::Remove,

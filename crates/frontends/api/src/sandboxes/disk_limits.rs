@@ -2,10 +2,10 @@
 //! only what it has written since the last of them.
 
 use gabion_engine::disk_charge_of;
+use gabion_http::{Failure, Outcome};
 use gabion_policy::units::show_size;
 
 use super::ServedSandbox;
-use crate::http::{Failure, Outcome};
 use crate::server::Server;
 use crate::volumes;
 

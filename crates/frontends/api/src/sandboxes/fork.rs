@@ -2,15 +2,13 @@
 
 use gabion_base::Time;
 use gabion_engine::operation::{self, Operation};
+use gabion_http::{ErrorBody, Failure, Outcome};
+use gabion_protocol::limits::MAX_FORKS;
 use gabion_store::Service;
 use serde::{Deserialize, Serialize};
 
 use super::{Credentials, SandboxNotes, ServedSandbox, create};
 use crate::control::Call;
-use crate::http::{ErrorBody, Failure, Outcome};
-
-/// The most forks that one call can ask for.
-pub const MAX_FORKS: usize = 100;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]

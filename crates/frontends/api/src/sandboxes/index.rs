@@ -6,8 +6,11 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
 use std::sync::{Arc, Mutex};
 
-use gabion_base::{Context, Time};
+use gabion_base::{Context, Time, lock};
 use gabion_engine::sandboxes::State;
+use gabion_http::{Failure, Outcome};
+use gabion_protocol::ids;
+use gabion_protocol::key::Key;
 use gabion_store::{Service, Store};
 use tokio::sync::Semaphore;
 
@@ -15,10 +18,8 @@ use super::metrics::History;
 use super::{SandboxGuard, SandboxNotes, ServedSandbox};
 use crate::control::Call;
 use crate::envd::Feeds;
-use crate::http::{Failure, Outcome};
-use crate::keys::Key;
+use crate::json_table;
 use crate::server::Server;
-use crate::{json_table, lock};
 
 /// The limit on connections to the ports of one sandbox.
 const MAX_CONNECTIONS: usize = 512;
@@ -202,8 +203,7 @@ impl Index {
 
     /// Chooses an id for a sandbox that is yet to start, and counts it against the quotas. It is returned locked.
     pub fn reserve(&self, call: &Call, attempt: Option<String>) -> Outcome<(SandboxGuard, Arc<IndexEntry>)> {
-        let id =
-            format!("s{}{}", call.server.node.as_ref().map_or("", |node| &node.tag), json_table::random(12)?);
+        let id = format!("s{}{}", call.server.node.as_ref().map_or("", |node| &node.tag), ids::random(12)?);
         self.insert(
             &call.server,
             IndexEntry::new(id, call.key.name.clone(), Time::now(), attempt),

@@ -7,6 +7,7 @@ use gabion_base::Time;
 use gabion_engine::SupervisorRequest;
 use gabion_engine::operation::Operation;
 use gabion_engine::sandboxes::State;
+use gabion_http::{Failure, Outcome, Reply, observe};
 use gabion_store::{AtDeadline, Service};
 use serde::Deserialize;
 use serde_json::json;
@@ -14,8 +15,6 @@ use serde_json::json;
 use super::{IndexEntry, ServedSandbox, create};
 use crate::ceiling::Size;
 use crate::control::Call;
-use crate::http::{Failure, Outcome, Reply};
-use crate::observe;
 use crate::server::Server;
 use crate::templates::{self, TemplateSource};
 

@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 
 use gabion_base::Time;
 use gabion_engine::sandboxes::State;
+use gabion_http::{Outcome, PageItem, Query, Reply};
+use gabion_protocol::template_names;
 use gabion_store::AtDeadline;
 use percent_encoding::percent_decode_str;
 use serde::Serialize;
@@ -12,8 +14,7 @@ use super::create::VolumeMount;
 use super::network::NetworkInfo;
 use super::{Resources, ServedSandbox};
 use crate::control::Call;
-use crate::http::{Outcome, PageItem, Query, Reply};
-use crate::{envd, templates};
+use crate::envd;
 
 /// A sandbox as a list shows it.
 #[derive(Serialize)]
@@ -139,7 +140,7 @@ pub fn list(call: &Call) -> Outcome<Reply> {
     let states = query.choices("state", &["running", "paused"])?;
     let after = query.time("startedAfter")?;
     let is_oldest_first = query.choices("order", &["asc", "desc"])? == ["asc"];
-    let template = query.get("template").map(|name| templates::split(name).0);
+    let template = query.get("template").map(|name| template_names::split(name).0);
     let is_wanted = |served: &ServedSandbox| {
         (states.is_empty() || states.contains(&served.state_name()))
             && after.is_none_or(|after| served.entry.created >= after)

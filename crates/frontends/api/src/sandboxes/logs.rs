@@ -4,12 +4,12 @@ use std::collections::VecDeque;
 
 use gabion_audit::{Event, Reader, Record};
 use gabion_base::{Context, Time, text};
+use gabion_http::{Failure, Outcome, Query, Reply, to_json};
+use gabion_protocol::ids::is_id;
 use serde::Serialize;
 
 use super::index::marker;
 use crate::control::Call;
-use crate::http::{Failure, Outcome, Query, Reply, to_json};
-use crate::json_table::is_id;
 
 const LEVELS: [&str; 4] = ["debug", "info", "warn", "error"];
 const MAX_ENTRIES: usize = 1000;

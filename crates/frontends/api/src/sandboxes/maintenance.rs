@@ -48,7 +48,7 @@ pub async fn maintain(server: Arc<Server>) {
 fn clean_up(store: &Store) {
     for key in keys::all(store) {
         // The markers are listed before the logs, since a new sandbox gets its log before its marker.
-        let markers = gabion_store::names_in(&key.path(store, "sandboxes"));
+        let markers = gabion_store::names_in(&keys::directory(store, &key, "sandboxes"));
         let logged: HashSet<String> = store.logs().into_iter().map(|log| log.name).collect();
         for id in markers.iter().filter(|id| !logged.contains(*id) && !store.has_sandbox(id)) {
             let _ = std::fs::remove_file(super::index::marker(store, &key.name, id));

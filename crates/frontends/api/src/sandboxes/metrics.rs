@@ -4,16 +4,15 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
-use gabion_base::Time;
+use gabion_base::{Time, lock};
 use gabion_engine::sandboxes::State;
 use gabion_engine::{SupervisorReply, SupervisorRequest};
+use gabion_http::{Failure, Outcome, Reply};
 use gabion_policy::units::MIB;
 use serde::Serialize;
 
 use super::{Resources, ServedSandbox};
 use crate::control::Call;
-use crate::http::{Failure, Outcome, Reply};
-use crate::lock;
 
 /// How many samples are kept, which is an hour's worth.
 const MAX_SAMPLES: usize = 720;

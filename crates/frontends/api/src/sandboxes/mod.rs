@@ -18,26 +18,26 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use gabion_base::{Context, Time};
-use gabion_engine::link::{self, Link};
+use gabion_engine::link::{self, Link, LinkError};
 use gabion_engine::operation::{self, Operation};
 use gabion_engine::sandboxes::{State, StoredSandbox};
 use gabion_engine::{SupervisorReply, SupervisorRequest};
+use gabion_http::{Failure, Outcome, observe};
+use gabion_protocol::key::Key;
 use gabion_store::{AtDeadline, Service, Store};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tokio::sync::OwnedMutexGuard;
 
+use crate::ceiling::Size;
+use crate::control::Call;
+use crate::server::Server;
+use crate::{envd, keys};
+
 pub use create::check_can_start;
 pub use index::{Admission, Index, IndexEntry, StateCounts, marker};
 pub use maintenance::maintain;
 pub use start::{StartCommand, run_to_end};
-
-use crate::ceiling::Size;
-use crate::control::Call;
-use crate::http::{Failure, Outcome};
-use crate::keys::{self, Key};
-use crate::server::Server;
-use crate::{envd, observe};
 
 /// What only the server needs to know about a sandbox. It is stored as JSON in the record's [`Service`].
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -131,6 +131,17 @@ fn find(store: &Store, name: &str) -> Option<StoredSandbox> {
             observe::damaged(&error);
             None
         }
+    }
+}
+
+/// Converts the reason why a supervisor has not replied.
+fn link_failure(error: LinkError) -> Failure {
+    match error {
+        LinkError::OtherVersion => Failure::conflict(
+            "another version of Gabion started the sandbox; resume it with a reboot, or kill it",
+        ),
+        LinkError::Silent => Failure::unavailable("the sandbox does not answer"),
+        LinkError::Broken(error) => error.into(),
     }
 }
 
@@ -258,7 +269,11 @@ impl ServedSandbox {
         request: &SupervisorRequest,
         on_refusal: fn(gabion_base::Error) -> Failure,
     ) -> Outcome<(Link, SupervisorReply)> {
-        match Link::ask(&self.stored.sandbox, request).await?.ok_or_else(Failure::gone)? {
+        match Link::ask(&self.stored.sandbox, request)
+            .await
+            .map_err(link_failure)?
+            .ok_or_else(Failure::gone)?
+        {
             (_, SupervisorReply::Failed(error)) => Err(on_refusal(error)),
             answer => Ok(answer),
         }
@@ -275,7 +290,10 @@ impl ServedSandbox {
     /// otherwise through a worker. The caller holds the sandbox's lock.
     pub async fn save(&self, server: &Server) -> Outcome<()> {
         let service = self.service_with_notes()?;
-        match Link::ask(&self.stored.sandbox, &SupervisorRequest::Amend(Box::new(service.clone()))).await? {
+        match Link::ask(&self.stored.sandbox, &SupervisorRequest::Amend(Box::new(service.clone())))
+            .await
+            .map_err(link_failure)?
+        {
             Some((_, SupervisorReply::Done)) => {}
             Some((_, SupervisorReply::Failed(error))) => return Err(error.into()),
             _ if !self.stored.sandbox.is_in_place() => return Err(Failure::missing("sandbox", self.id())),

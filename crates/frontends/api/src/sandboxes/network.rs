@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use gabion_http::{Failure, Outcome, Reply};
 use gabion_policy::{Narrowing, Rule};
 use gabion_store::{Header, Service};
 use hyper::header::{HeaderName, HeaderValue};
@@ -10,7 +11,6 @@ use serde_json::Value;
 
 use super::{SandboxNotes, ServedSandbox};
 use crate::control::Call;
-use crate::http::{Failure, Outcome, Reply};
 use crate::secrets;
 use crate::server::Server;
 

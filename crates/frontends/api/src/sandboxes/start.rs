@@ -6,11 +6,11 @@ use std::time::{Duration, Instant};
 use gabion_engine::link::Link;
 use gabion_engine::{Summary, SupervisorReply, SupervisorRequest, Task};
 use gabion_guest::protocol::{Control, Report, Stdio, Work};
+use gabion_http::{Failure, Outcome};
 use serde::{Deserialize, Serialize};
 
 use super::ServedSandbox;
 use crate::envd::UNLISTED;
-use crate::http::{Failure, Outcome};
 
 /// How many bytes are kept of the end of a command's output.
 const MAX_OUTPUT_TAIL: usize = 2000;

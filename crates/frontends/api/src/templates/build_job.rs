@@ -3,22 +3,21 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use gabion_base::Time;
+use gabion_base::{Time, lock};
 use gabion_engine::images::template::Recipe;
 use gabion_engine::operation::Operation;
 use gabion_engine::worker::Event;
+use gabion_http::{Failure, observe};
 use gabion_policy::units::show_duration;
+use gabion_protocol::key::Key;
 use serde_json::json;
 use tokio::sync::Notify;
 
 use super::build_log::BuildLog;
 use super::dockerfile::Dockerfile;
 use super::{Build, Status, TemplateSource, release};
-use crate::http::Failure;
-use crate::keys::Key;
 use crate::sandboxes::create;
 use crate::server::Server;
-use crate::{lock, observe};
 
 /// A build that is under way.
 pub(super) struct BuildJob {

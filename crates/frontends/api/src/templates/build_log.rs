@@ -5,11 +5,12 @@ use std::io::{BufRead, BufReader, Write};
 use std::path::PathBuf;
 
 use gabion_base::{Context, Result, Time, text};
+use gabion_http::to_json;
+use gabion_protocol::key::Key;
 use gabion_store::Store;
 use serde::{Deserialize, Serialize};
 
-use crate::http::to_json;
-use crate::keys::Key;
+use crate::keys;
 
 const MAX_SIZE: usize = 4 << 20;
 
@@ -22,7 +23,7 @@ pub(super) struct LogEntry {
 }
 
 fn path(store: &Store, key: &Key, build: &str) -> PathBuf {
-    key.path(store, "templates").join(format!("{build}.log"))
+    keys::directory(store, key, "templates").join(format!("{build}.log"))
 }
 
 pub(super) fn remove(store: &Store, key: &Key, build: &str) {
@@ -43,7 +44,7 @@ pub(super) struct BuildLog {
 
 impl BuildLog {
     pub fn begin(store: &Store, key: &Key, build: &str) -> Result<Self> {
-        crate::json_table::make_directory(&key.path(store, "templates"))?;
+        crate::json_table::make_directory(&keys::directory(store, key, "templates"))?;
         File::create(path(store, key, build))
             .map(|file| Self { file, size: 0, is_truncated: false })
             .cannot("write the build's log")

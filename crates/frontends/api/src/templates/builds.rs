@@ -4,12 +4,16 @@ use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
-use gabion_base::Time;
+use gabion_base::{Time, lock};
 use gabion_engine::images::template::{BaseImage, Recipe};
 use gabion_engine::served::NoProgress;
+use gabion_http::{Empty, Failure, Outcome, Reply};
 use gabion_image::Images;
 use gabion_policy::image::Reference;
 use gabion_policy::{Host, split_port};
+use gabion_protocol::ids;
+use gabion_protocol::key::Key;
+use gabion_protocol::template_names::{BASE, split};
 use gabion_store::Store;
 use hyper::StatusCode;
 use serde::{Deserialize, Serialize};
@@ -20,14 +24,12 @@ use super::build_job::BuildJob;
 use super::build_log::{self, BuildLog, LogEntry};
 use super::dockerfile::{Dockerfile, Step};
 use super::{
-    BASE, Build, DEFAULT_TAG, Records, Status, TEMPLATE_REGISTRY, Template, TemplateSource, find,
-    find_and_fetch, find_own, for_new_build, image_of, split, table, tags, uploads,
+    Build, DEFAULT_TAG, Records, Status, TEMPLATE_REGISTRY, Template, TemplateSource, find, find_and_fetch,
+    find_own, for_new_build, image_of, table, tags, uploads,
 };
 use crate::ceiling::Size;
 use crate::control::Call;
-use crate::http::{Empty, Failure, Outcome, Reply};
-use crate::keys::{self, Key};
-use crate::lock;
+use crate::keys;
 use crate::sandboxes::{StartCommand, logs};
 use crate::server::Server;
 
@@ -176,7 +178,7 @@ pub fn request(call: &Call) -> Outcome<Reply> {
     if tags.is_empty() {
         tags.push(DEFAULT_TAG.to_owned());
     }
-    let build = Build { size, largest, tags, ..Build::new(crate::json_table::uuid()?, Time::now()) };
+    let build = Build { size, largest, tags, ..Build::new(ids::uuid()?, Time::now()) };
     let template = call.with_records(|| {
         let mut template = for_new_build(call, Some(name), &build.tags)?;
         // The tags are only tried here, on a copy. The build gets them when it is ready.

@@ -1,12 +1,13 @@
 //! Lists, describes and deletes templates.
 
 use gabion_base::Time;
+use gabion_http::{Failure, Outcome, PageItem, Reply, to_json};
+use gabion_protocol::template_names::{BASE, split};
 use serde::{Deserialize, Serialize};
 
-use super::{BASE, Build, Status, Template, build_log, find, find_own, release, split};
+use super::{Build, Status, Template, build_log, find, find_own, release};
 use crate::control::Call;
 use crate::envd;
-use crate::http::{Failure, Outcome, PageItem, Reply, to_json};
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]

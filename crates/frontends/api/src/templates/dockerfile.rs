@@ -3,10 +3,9 @@
 
 use gabion_engine::images::furnish::USER;
 use gabion_engine::images::template::Recipe;
+use gabion_http::{Failure, Outcome};
 use serde::Deserialize;
 use serde_json::json;
-
-use crate::http::{Failure, Outcome};
 
 const MAX_STEPS: usize = 500;
 /// How many lines the builder puts in front of these: its own `FROM` and `SHELL`.

@@ -12,28 +12,29 @@ pub mod uploads;
 
 use std::collections::BTreeMap;
 
-use gabion_base::{Time, digest};
-pub use gabion_engine::images::template::{TEMPLATE_REGISTRY, TemplateSource};
+use gabion_base::Time;
 use gabion_engine::operation::Operation;
+use gabion_http::{Failure, Outcome};
+use gabion_protocol::ids;
+use gabion_protocol::key::Key;
+use gabion_protocol::template_names::{BASE, INTERPRETER_TEMPLATE, id_of, split};
 use gabion_store::Store;
 use hyper::StatusCode;
 use serde::{Deserialize, Serialize};
 
-pub use builds::{Builds, fail_interrupted_builds};
-
-use records::Records;
-
 use crate::ceiling::Size;
 use crate::control::Call;
-use crate::http::{Failure, Outcome};
 use crate::interpreter;
 use crate::json_table::JsonTable;
-use crate::keys::Key;
 use crate::sandboxes::StartCommand;
 use crate::server::Server;
+use records::Records;
+
+pub use gabion_engine::images::template::{TEMPLATE_REGISTRY, TemplateSource};
+
+pub use builds::{Builds, fail_interrupted_builds};
 
 pub const BASE_IMAGE: &str = "gabion.invalid/base";
-pub const BASE: &str = "base";
 pub const DEFAULT_TAG: &str = "default";
 /// How many records are kept of the builds that no tag names.
 const MAX_PAST_BUILDS: usize = 32;
@@ -99,11 +100,6 @@ pub fn table(store: &Store, key: Option<&str>) -> JsonTable<Template> {
     JsonTable::at(key.map_or_else(|| store.serve_path(), |key| store.key_path(key)).join("templates"))
 }
 
-/// Splits `NAME[:TAG]`.
-pub fn split(reference: &str) -> (&str, Option<&str>) {
-    reference.split_once(':').map_or((reference, None), |(name, tag)| (name, Some(tag)))
-}
-
 /// Checks a template's name or a tag, and returns it in lower case, in which they are compared.
 fn normalize_name(kind: &str, text: &str) -> Outcome<String> {
     let is_plain = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_./".contains(&byte));
@@ -111,26 +107,6 @@ fn normalize_name(kind: &str, text: &str) -> Outcome<String> {
         return Err(Failure::invalid(format!("a {kind} has up to 128 letters, digits and any of - _ . /")));
     }
     Ok(text.to_ascii_lowercase())
-}
-
-/// Derives a template's id from its key and its name, so that a name finds its record without a search.
-fn id_of(key: &str, name: &str) -> String {
-    format!("t{}", &digest(format!("{key} {}", name.to_ascii_lowercase()).as_bytes())[..19])
-}
-
-fn is_template_id(text: &str) -> bool {
-    text.strip_prefix('t')
-        .is_some_and(|rest| rest.len() == 19 && rest.bytes().all(|byte| byte.is_ascii_hexdigit()))
-}
-
-/// Returns the id of the template that `NAME[:TAG]` most likely stands for in a cluster. It is `None` for `base`,
-/// which every node has.
-pub fn template_id(key: &str, reference: &str) -> Option<String> {
-    match split(reference).0 {
-        BASE => None,
-        id if is_template_id(id) || id == interpreter::TEMPLATE => Some(id.to_owned()),
-        name => Some(id_of(key, name)),
-    }
 }
 
 impl Build {
@@ -288,7 +264,7 @@ fn look_up(call: &Call, name: &str, may_be_stale: bool) -> Outcome<Template> {
     };
     found.ok_or_else(|| {
         let missing = Failure::missing("template", name);
-        let advice = if name == interpreter::TEMPLATE {
+        let advice = if name == INTERPRETER_TEMPLATE {
             format!("; {}", interpreter::HOW_TO_PREPARE)
         } else {
             String::new()
@@ -340,7 +316,7 @@ fn for_new_build(call: &Call, name: Option<&str>, tags: &[String]) -> Outcome<Te
             look_up_own(call, known, false)?
                 .unwrap_or_else(|| Template::new(id_of(&call.key.name, known), name.clone()))
         }
-        None => Template::new(format!("t{}", &crate::json_table::random(10)?[..19]), None),
+        None => Template::new(format!("t{}", &ids::random(10)?[..19]), None),
     };
     check_quota(call, &template, tags)?;
     Ok(template)

@@ -1,11 +1,11 @@
 //! Reads and writes the records of templates, which are in the state directory, or in a cluster's registry.
 
+use gabion_http::{Failure, Outcome};
+use gabion_protocol::template_names::{BASE, INTERPRETER_TEMPLATE, is_template_id};
 use gabion_store::Store;
 
-use super::{BASE, Template, table};
+use super::{Template, table};
 use crate::cluster::Library;
-use crate::http::{Failure, Outcome};
-use crate::interpreter;
 use crate::server::Server;
 
 pub struct Records<'a> {
@@ -25,7 +25,7 @@ impl Records<'_> {
     /// Whether no key may use this name. A cluster reserves the names of the server's own templates, so that a
     /// start from one need not ask the registry whether the key has another.
     pub fn is_reserved(&self, name: &str) -> bool {
-        self.library.is_some() && [BASE, interpreter::TEMPLATE].contains(&name)
+        self.library.is_some() && [BASE, INTERPRETER_TEMPLATE].contains(&name)
     }
 
     pub fn check_name(&self, name: &str) -> Outcome<()> {
@@ -40,8 +40,7 @@ impl Records<'_> {
     /// Reads a template. With `may_be_stale`, the copy that was read last stands in while the registry is down.
     pub fn get(&self, id: &str, may_be_stale: bool) -> Outcome<Option<Template>> {
         let Some(library) = self.library else { return Ok(table(self.store, self.owner).get(id)?) };
-        let can_exist =
-            if self.owner.is_some() { super::is_template_id(id) } else { id == interpreter::TEMPLATE };
+        let can_exist = if self.owner.is_some() { is_template_id(id) } else { id == INTERPRETER_TEMPLATE };
         if !can_exist {
             return Ok(None);
         }

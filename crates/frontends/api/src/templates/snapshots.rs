@@ -3,15 +3,15 @@
 use gabion_base::{Context, Time};
 use gabion_engine::ProcessRetention;
 use gabion_engine::operation::{Operation, SnapshotRequest};
+use gabion_http::{Failure, Outcome, PageItem, Reply};
+use gabion_protocol::ids;
+use gabion_protocol::template_names::split;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::{
-    Build, DEFAULT_TAG, Status, Template, TemplateSource, for_new_build, normalize_name, release, split,
-};
+use super::{Build, DEFAULT_TAG, Status, Template, TemplateSource, for_new_build, normalize_name, release};
 use crate::cluster::Node;
 use crate::control::Call;
-use crate::http::{Failure, Outcome, PageItem, Reply};
 use crate::sandboxes::ServedSandbox;
 
 /// A snapshot as the API describes it. One node also sends this to another, in reply to the call `snapshot`.
@@ -48,7 +48,7 @@ pub async fn take(call: &Call, id: &str) -> Outcome<SnapshotInfo> {
     let tags = [normalize_name("tag", tag.flatten().unwrap_or(DEFAULT_TAG))?];
     let template = call.with_records(|| for_new_build(call, name, &tags))?;
     served.check_room_to_save(server)?;
-    let build = Build::new(crate::json_table::uuid()?, Time::now());
+    let build = Build::new(ids::uuid()?, Time::now());
     let source = format!("api-{}", build.id);
     let processes = match memory {
         None => ProcessRetention::KeptIfPossible,

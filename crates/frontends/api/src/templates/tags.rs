@@ -1,11 +1,12 @@
 //! Tags, which name a template's builds.
 
 use gabion_base::Time;
+use gabion_http::{Failure, Outcome, Reply};
+use gabion_protocol::template_names::split;
 use serde::{Deserialize, Serialize};
 
-use super::{DEFAULT_TAG, find, find_own, find_ready, normalize_name, release, split};
+use super::{DEFAULT_TAG, find, find_own, find_ready, normalize_name, release};
 use crate::control::Call;
-use crate::http::{Failure, Outcome, Reply};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]

@@ -5,14 +5,15 @@ use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
 use gabion_base::{Context, Time};
+use gabion_http::{Empty, Failure, Outcome, Reply, Request, Response};
+use gabion_protocol::ids::{self, is_id};
+use gabion_protocol::key::{Key, tokens_match};
 use gabion_store::Store;
 use serde::Serialize;
 
 use crate::control::Call;
-use crate::http::{Empty, Failure, Outcome, Reply, Request, Response};
-use crate::json_table::{self, is_id};
-use crate::keys::{self, Key, tokens_match};
 use crate::server::Server;
+use crate::{json_table, keys};
 
 /// The limit on the size of all that a key has uploaded and that has not expired.
 const MAX_TOTAL_SIZE: u64 = 8 << 30;
@@ -24,7 +25,7 @@ pub(super) fn path(store: &Store, key: &Key, hash: &str) -> Outcome<PathBuf> {
     if !is_id(hash) {
         return Err(Failure::invalid("the hash of the files is malformed"));
     }
-    Ok(key.path(store, "uploads").join(hash))
+    Ok(keys::directory(store, key, "uploads").join(hash))
 }
 
 fn signature(key: &Key, hash: &str, expiry: i64) -> String {
@@ -73,11 +74,11 @@ pub async fn receive(server: &Server, key: &str, hash: &str, request: &mut Reque
     let key = keys::find(&server.store, key).ok().filter(is_signed);
     let key = key.ok_or_else(|| Failure::forbidden("the link is wrong, or has expired"))?;
     let path = path(&server.store, &key, hash)?;
-    let directory = key.path(&server.store, "uploads");
+    let directory = keys::directory(&server.store, &key, "uploads");
     let _share = server.streams.take(&key.name, 1)?;
     request.key = Some(key.name);
     json_table::make_directory(&directory)?;
-    let temporary = TemporaryFile(directory.join(format!("draft.{}", json_table::random(8)?)));
+    let temporary = TemporaryFile(directory.join(format!("draft.{}", ids::random(8)?)));
     let mut file = std::fs::File::create_new(&temporary.0).cannot("store the upload")?;
     let meter = server.meters.open(
         &directory,
@@ -100,7 +101,7 @@ pub async fn receive(server: &Server, key: &str, hash: &str, request: &mut Reque
 
 /// Removes the key's uploads that have not been used for a day.
 pub fn expire(store: &Store, key: &Key) {
-    for entry in std::fs::read_dir(key.path(store, "uploads")).into_iter().flatten().flatten() {
+    for entry in std::fs::read_dir(keys::directory(store, key, "uploads")).into_iter().flatten().flatten() {
         if entry
             .metadata()
             .and_then(|metadata| metadata.modified())

@@ -9,14 +9,16 @@ use gabion_base::confined::{Confined, normalize_from_root};
 use gabion_base::ids::{IdMap, Ids};
 use gabion_base::{Context, Time, tree};
 use gabion_guest::calls::MAX_LISTED_ENTRIES;
+use gabion_http::allowance::Share;
+use gabion_http::{Failure, Outcome, Reply, Request, Response, download, parse_json, stream};
+use gabion_protocol::ids;
+use gabion_protocol::key::{Key, tokens_match};
 use rustix::fs::{self, AtFlags, FileType, Mode, OFlags};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 use tokio::task::block_in_place;
 
-use crate::allowance::Share;
-use crate::http::{Failure, Outcome, Reply, Request, Response, download, parse_json, stream};
-use crate::keys::{self, Key, tokens_match};
+use crate::keys;
 use crate::meter::Meter;
 use crate::server::Server;
 
@@ -159,10 +161,8 @@ impl VolumePath {
             Some(_) if !is_forced => return self.check(Err(Errno::EXIST)),
             _ => {}
         }
-        let temporary = TemporaryFile {
-            directory: &parent,
-            name: format!(".gabion-upload-{}", crate::json_table::random(8)?),
-        };
+        let temporary =
+            TemporaryFile { directory: &parent, name: format!(".gabion-upload-{}", ids::random(8)?) };
         let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
         let mut file = std::fs::File::from(self.check(fs::openat(
             &parent,
@@ -213,7 +213,7 @@ pub async fn answer(server: &Server, id: &str, what: &str, request: &mut Request
     let volume_root = server.store.volume_path(&key.name, id);
     let method = request.head.method.clone();
     let share = server.streams.take(&key.name, 1)?;
-    request.admit(server, &key.name)?;
+    request.admit(&server.bodies, &key.name)?;
     let query = request.query(match (method.as_str(), what) {
         ("GET", "dir") => &["path", "depth"],
         ("POST" | "PUT", _) => &["path", "uid", "gid", "mode", "force"],

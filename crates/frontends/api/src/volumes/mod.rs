@@ -4,16 +4,18 @@ pub mod content;
 
 use gabion_base::ids::{IdMap, Ids};
 use gabion_base::{Context, Result, Time, entry};
+use gabion_http::{Failure, Outcome, Reply};
+use gabion_protocol::ids;
+use gabion_protocol::key::Key;
+use gabion_protocol::wire::VOLUMES_NODE;
 use gabion_store::Store;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use crate::cluster::keyring::Changes;
-use crate::cluster::wire::VOLUMES_NODE;
 use crate::control::Call;
-use crate::http::{Failure, Outcome, Reply};
 use crate::json_table::{self, JsonTable};
-use crate::keys::Key;
+use crate::keys;
 use crate::sandboxes::ServedSandbox;
 use crate::server::Server;
 
@@ -42,7 +44,7 @@ struct VolumeDetail<'a> {
 }
 
 pub fn table(store: &Store, key: &Key) -> JsonTable<Volume> {
-    JsonTable::at(key.path(store, "volumes"))
+    JsonTable::at(keys::directory(store, key, "volumes"))
 }
 
 /// Returns the map of ids that all of the server's sandboxes have.
@@ -116,12 +118,12 @@ pub async fn create(call: &Call) -> Outcome<Reply> {
     }
     let store = &call.server.store;
     let CreateRequest { name } = call.json()?;
-    if !json_table::is_id(&name) {
+    if !ids::is_id(&name) {
         return Err(Failure::invalid(
             "a volume's name has up to 128 letters, digits, hyphens and underscores",
         ));
     }
-    let volume = Volume { id: json_table::uuid()?, name, created: Time::now() };
+    let volume = Volume { id: ids::uuid()?, name, created: Time::now() };
     let path = store.volume_path(&call.key.name, &volume.id);
     let node = call.server.node.as_ref();
     let plan = || {

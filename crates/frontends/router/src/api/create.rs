@@ -5,8 +5,10 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use gabion_api::cluster::wire::{self, Claim, SharedKey};
-use gabion_api::http::{Failure, Outcome, Request, Response, whole};
+use gabion_http::{Failure, Outcome, Request, Response, whole};
+use gabion_protocol::limits::MAX_FORKS;
+use gabion_protocol::template_names::template_id;
+use gabion_protocol::wire::{self, Claim, SharedKey};
 use hyper::StatusCode;
 use serde_json::Value;
 
@@ -32,8 +34,7 @@ pub async fn create(router: &Arc<Router>, request: &mut Request, key: &SharedKey
             forwarder.with_subject(wire::volumes_of(name)).forward(Some(tag)).await?
         }
         _ => {
-            let template =
-                asked["templateID"].as_str().and_then(|template| gabion_api::template_id(name, template));
+            let template = asked["templateID"].as_str().and_then(|template| template_id(name, template));
             place(&forwarder, name, template.as_ref(), attempt).await?
         }
     };
@@ -122,7 +123,7 @@ pub async fn fork(router: &Arc<Router>, request: &mut Request, key: &str, id: &s
     let body = request.read_body(MAX_BODY_SIZE).await?;
     let count =
         serde_json::from_slice::<Value>(&body).ok().and_then(|asked| asked["count"].as_u64()).unwrap_or(1);
-    let count = (count as usize).min(gabion_api::MAX_FORKS);
+    let count = (count as usize).min(MAX_FORKS);
     let host = router.fleet.locate(id);
     let _reservation = host.map(|tag| router.fleet.reserve(key, tag, count));
     let forwarder = Forwarder::new(router, request)?.with_key(key).with_body(body);

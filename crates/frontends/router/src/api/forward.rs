@@ -3,10 +3,10 @@
 use std::io;
 use std::sync::{Arc, Mutex};
 
-use gabion_api::cluster::trust::read_reply;
-use gabion_api::cluster::wire;
-use gabion_api::http::{Failure, Outcome, Request, Response, remove_hop_headers};
-use gabion_api::lock;
+use gabion_base::lock;
+use gabion_http::{ELSEWHERE_HEADER, Failure, Outcome, Request, Response, remove_hop_headers};
+use gabion_protocol::trust::read_reply;
+use gabion_protocol::wire;
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
 use hyper::header::{AUTHORIZATION, CONNECTION, EXPECT, HOST, HeaderMap, HeaderValue, UPGRADE};
@@ -157,7 +157,7 @@ impl<'a> Forwarder<'a> {
             }
             let response =
                 node.send(router, request).await.map_err(|cause| ForwardError { tag: tag.clone(), cause })?;
-            let Some(other) = response.headers().get(wire::ELSEWHERE) else {
+            let Some(other) = response.headers().get(ELSEWHERE_HEADER) else {
                 return Ok(self.relay_response(&node, response));
             };
             let other = other.to_str().unwrap_or_default().to_owned();

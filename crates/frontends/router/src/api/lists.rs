@@ -5,10 +5,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::{Stream, StreamExt, stream};
-use gabion_api::cluster::trust::{Role, read_reply};
-use gabion_api::cluster::wire::{self, Signed};
-use gabion_api::http::{Failure, Outcome, Query, Reply, Request, Response, whole};
 use gabion_base::{Context, Time};
+use gabion_http::{ELSEWHERE_HEADER, Failure, Outcome, Query, Reply, Request, Response, whole};
+use gabion_protocol::trust::{Role, read_reply};
+use gabion_protocol::wire::{self, Signed};
 use http_body_util::{BodyExt, Limited};
 use hyper::body::Bytes;
 use hyper::header::{CONTENT_LENGTH, HOST, HeaderValue};
@@ -46,7 +46,7 @@ async fn get_page(router: &Router, node: Arc<Node>, key: &str, target: &str) -> 
     let request = request.body(whole("")).cannot("call a node")?;
     let read = async {
         let Ok(response) = node.send(router, request).await else { return Ok(None) };
-        if response.headers().contains_key(wire::ELSEWHERE) {
+        if response.headers().contains_key(ELSEWHERE_HEADER) {
             return Ok(None);
         }
         let has_more = response.headers().contains_key(NEXT_TOKEN_HEADER);

@@ -9,11 +9,14 @@ mod replay;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use gabion_api::cluster::trust::Role;
-use gabion_api::cluster::wire::{self, SharedKey};
-use gabion_api::http::{self, Entry, Failure, Front, Outcome, Reply, Request, Response, respond, whole};
-use gabion_api::observe::{self, Gauges, Metrics};
-use http_body_util::BodyExt;
+use gabion_base::lock;
+use gabion_http::observe::{self, Gauges, Metrics};
+use gabion_http::{Failure, Front, Outcome, Reply, Request, Response, respond, whole};
+use gabion_protocol::limits::{MAX_MCP_MESSAGE_SIZE, mcp_message_too_large};
+use gabion_protocol::route::{self, Entry};
+use gabion_protocol::template_names::template_id;
+use gabion_protocol::trust::Role;
+use gabion_protocol::wire::{self, SharedKey};
 use hyper::{Method, StatusCode};
 use serde_json::{Value, json};
 use tokio_rustls::TlsAcceptor;
@@ -24,18 +27,18 @@ use forward::{ForwardError, Forwarder};
 
 impl Front for Router {
     const MAX_CONNECTIONS: u64 = 32_768;
-    const PEER: Role = Role::Node;
+    const PEER: &'static str = Role::Node.name();
 
     fn gauges(&self) -> &Gauges {
         &self.gauges
     }
 
     fn tls(&self) -> Option<TlsAcceptor> {
-        gabion_api::lock(&self.tls).clone()
+        lock(&self.tls).clone()
     }
 
     async fn answer(self: Arc<Self>, mut request: Request) -> Response {
-        let target = http::target(&self.domain, &request);
+        let target = route::target(&self.domain, &request);
         let _active = self.active_requests.clone();
         if matches!(target, Ok(None))
             && request.head.method == Method::GET
@@ -47,7 +50,7 @@ impl Front for Router {
             return Reply::ok(json!({ "status": "ok" })).into();
         }
         let entry = Entry::of(&request, &target);
-        let outcome = match http::check_head(&request, target) {
+        let outcome = match route::check_head(&request, target) {
             Ok(target) => dispatch(&self, &mut request, target.map(|(id, _)| id)).await,
             Err(failure) => Err(failure),
         };
@@ -203,12 +206,10 @@ async fn forward_sandbox_call(forwarder: Forwarder<'_>, id: &str, is_kill: bool)
 
 /// Forwards an MCP message. A tool's call goes to the node of the sandbox that it names, or is placed like any other create.
 async fn forward_mcp(router: &Arc<Router>, request: &mut Request, key: &SharedKey) -> Outcome<Response> {
-    let body = match request.read_body(gabion_mcp::MAX_MESSAGE_SIZE).await {
+    let body = match request.read_body(MAX_MCP_MESSAGE_SIZE).await {
         Err(failure) if failure.status == StatusCode::PAYLOAD_TOO_LARGE => {
             request.drain().await;
-            return Ok(
-                gabion_mcp::too_large().map(|body| body.map_err(|never| match never {}).boxed_unsync())
-            );
+            return Ok(mcp_message_too_large());
         }
         body => body?,
     };
@@ -223,9 +224,8 @@ async fn forward_mcp(router: &Arc<Router>, request: &mut Request, key: &SharedKe
             forward_sandbox_call(forwarder, id, false).await
         }
         _ if call["name"] == "create_sandbox" => {
-            let template = call["arguments"]["snapshot"]
-                .as_str()
-                .and_then(|snapshot| gabion_api::template_id(name, snapshot));
+            let template =
+                call["arguments"]["snapshot"].as_str().and_then(|snapshot| template_id(name, snapshot));
             create::place(&forwarder, name, template.as_ref(), None).await
         }
         _ => return forwarder.forward(router.fleet.any_node()).await,

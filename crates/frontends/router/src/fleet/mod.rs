@@ -8,8 +8,9 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use gabion_api::cluster::wire::{self, Count, Heartbeat, Status};
-use gabion_api::lock;
+use gabion_base::lock;
+use gabion_protocol::ids::is_id;
+use gabion_protocol::wire::{self, Count, Heartbeat, Status};
 
 use crate::node::Node;
 use roster::{Member, Roster, Tally};
@@ -197,7 +198,7 @@ impl Fleet {
     /// made it, whose tag is part of its id.
     pub fn locate(&self, id: &str) -> Option<String> {
         let maker = wire::tag_in(id)?;
-        if !gabion_api::is_id(id) {
+        if !is_id(id) {
             return None;
         }
         let roster = lock(&self.0);

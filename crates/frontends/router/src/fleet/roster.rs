@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Instant;
 
-use gabion_api::cluster::wire::{self, Count, Holdings, Status};
 use gabion_base::Time;
+use gabion_protocol::wire::{self, Count, Holdings, Status};
 
 use crate::node::Node;
 

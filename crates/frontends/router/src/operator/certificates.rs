@@ -1,8 +1,8 @@
 //! `gabion-router init`: makes a CA, a certificate for the routers and one for the nodes. The CA's key is thrown away.
 
-use gabion_api::cluster::trust::Role;
 use gabion_base::{Context, Error, Result};
 use gabion_net::{certificate_parameters, new_key};
+use gabion_protocol::trust::Role;
 use k8s_openapi::api::core::v1::Secret;
 use kube::api::{ObjectMeta, PostParams};
 use rcgen::{BasicConstraints, CertifiedIssuer, ExtendedKeyUsagePurpose, IsCa, KeyUsagePurpose};

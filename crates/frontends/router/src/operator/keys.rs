@@ -1,7 +1,7 @@
 //! `gabion-router keys`: the commands of `gabion keys`, for keys that are stored in Kubernetes Secrets.
 
-use gabion_api::keys::{Key, Quotas, new_token};
 use gabion_base::{Error, Result, digest, text};
+use gabion_protocol::key::{Key, Quotas, new_token};
 use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::Secret;
 use kube::api::{ListParams, ObjectMeta, PostParams};

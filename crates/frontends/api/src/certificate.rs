@@ -2,19 +2,16 @@
 //! for the server's domain alone.
 
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use gabion_base::{Context, Error, Result, digest};
-use gabion_net::{certificate_parameters, new_key, provider};
+use gabion_http::tls::{self, ChainAndKey};
+use gabion_net::{certificate_parameters, new_key};
 use gabion_store::Store;
 use rcgen::{
     BasicConstraints, CertificateParams, CidrSubnet, DnType, ExtendedKeyUsagePurpose, GeneralSubtree, IsCa,
     Issuer, KeyPair, KeyUsagePurpose, NameConstraints,
 };
-use rustls::ServerConfig;
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use rustls::server::ParsedCertificate;
+use rustls::pki_types::PrivateKeyDer;
 use serde::{Deserialize, Serialize};
 use tokio_rustls::TlsAcceptor;
 
@@ -32,8 +29,6 @@ struct Authority {
     /// The private key, in PKCS #8.
     key: Vec<u8>,
 }
-
-type ChainAndKey = (Vec<CertificateDer<'static>>, PrivateKeyDer<'static>);
 
 fn authority_parameters(domain: &str) -> std::result::Result<CertificateParams, rcgen::Error> {
     let mut parameters = certificate_parameters(Vec::new(), "Gabion", AUTHORITY_DAYS)?;
@@ -71,14 +66,6 @@ fn issue_certificate(authority: &Authority, domain: &str) -> std::result::Result
     Ok((vec![parameters.signed_by(&key, &issuer)?.into()], PrivateKeyDer::Pkcs8(key.serialize_der().into())))
 }
 
-/// Reads a certificate chain and its key from PEM files.
-pub fn read((certificate, key): &(PathBuf, PathBuf)) -> Result<ChainAndKey> {
-    let chain = CertificateDer::pem_file_iter(certificate)
-        .and_then(Iterator::collect)
-        .cannot_on("read", certificate)?;
-    Ok((chain, PrivateKeyDer::from_pem_file(key).cannot_on("read", key)?))
-}
-
 fn load_or_create_authority(store: &Store, domain: &str) -> Result<Authority> {
     let table = JsonTable::at(store.serve_path().join("authorities"));
     let id = digest(domain.as_bytes());
@@ -99,7 +86,7 @@ pub fn acceptor(
 ) -> Result<(TlsAcceptor, Option<String>)> {
     let advise = |error: Error| error.fix("give --tls-cert a chain in PEM, and --tls-key its key");
     let (credentials, authority) = match files {
-        Some(files) => (read(files).map_err(advise)?, None),
+        Some(files) => (tls::read(files).map_err(advise)?, None),
         None => {
             let authority = load_or_create_authority(store, domain)?;
             let credentials =
@@ -107,27 +94,5 @@ pub fn acceptor(
             (credentials, Some(authority.certificate))
         }
     };
-    Ok((acceptor_of(credentials, domain).map_err(advise)?, authority))
-}
-
-/// Sets TLS up with a certificate chain and its key, and warns if the certificate does not cover `domain`.
-pub fn acceptor_of((chain, key): ChainAndKey, domain: &str) -> Result<TlsAcceptor> {
-    let covers = |name: String| {
-        let parsed = ParsedCertificate::try_from(chain.first()?).ok()?;
-        Some(rustls::client::verify_server_name(&parsed, &name.try_into().ok()?).is_ok())
-    };
-    if covers(format!("api.{domain}")) == Some(false) {
-        let message =
-            format!("the certificate is not for *.{domain}, so clients will refuse it; give its --domain");
-        crate::observe::warn("certificate", serde_json::json!({ "message": message }));
-    }
-    let builder = ServerConfig::builder_with_provider(provider())
-        .with_safe_default_protocol_versions()
-        .cannot("set TLS up")?;
-    let mut config =
-        builder.with_no_client_auth().with_single_cert(chain, key).cannot("use the certificate")?;
-    config.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
-    // A ticket that arrives while another thread writes can hang Python's threaded `websockets` client.
-    config.send_tls13_tickets = 0;
-    Ok(Arc::new(config).into())
+    Ok((tls::acceptor_of(credentials, domain).map_err(advise)?, authority))
 }

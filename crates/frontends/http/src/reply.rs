@@ -14,7 +14,11 @@ use serde::Serialize;
 use serde_json::Value;
 use tokio::sync::mpsc;
 
-use super::{Failure, Outcome, Query, STALL_TIMEOUT};
+use crate::failure::{Failure, Outcome};
+use crate::request::{Query, STALL_TIMEOUT};
+
+/// In a node's reply, this header says that nothing was done. It has the tag of the node to ask instead, if that is known.
+pub const ELSEWHERE_HEADER: &str = "gabion-cluster-elsewhere";
 
 pub type Body = UnsyncBoxBody<Bytes, io::Error>;
 pub type Response = hyper::Response<Body>;
@@ -149,7 +153,7 @@ impl From<Failure> for Reply {
         let header = match failure.status {
             StatusCode::TOO_MANY_REQUESTS => Some(("should-retry", "false".to_owned())),
             StatusCode::SERVICE_UNAVAILABLE => Some(("retry-after", "1".to_owned())),
-            _ => failure.other_node().map(|tag| (crate::cluster::wire::ELSEWHERE, tag.to_owned())),
+            _ => failure.other_node().map(|tag| (ELSEWHERE_HEADER, tag.to_owned())),
         };
         Self { header, ..Self::new(failure.status, failure.body()) }
     }

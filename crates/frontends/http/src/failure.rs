@@ -1,7 +1,6 @@
 //! The API's errors, with the statuses and bodies that the SDKs expect.
 
 use gabion_base::Error;
-use gabion_engine::link::LinkError;
 use hyper::StatusCode;
 use rustix::io::Errno;
 use serde::Serialize;
@@ -154,7 +153,7 @@ impl Failure {
     }
 
     pub fn json(&self) -> Value {
-        super::to_json(self.body())
+        serde_json::json!(self.body())
     }
 }
 
@@ -172,14 +171,8 @@ impl From<Error> for Failure {
     }
 }
 
-impl From<LinkError> for Failure {
-    fn from(why: LinkError) -> Self {
-        match why {
-            LinkError::OtherVersion => Self::conflict(
-                "another version of Gabion started the sandbox; resume it with a reboot, or kill it",
-            ),
-            LinkError::Silent => Self::unavailable("the sandbox does not answer"),
-            LinkError::Broken(error) => error.into(),
-        }
+impl From<Failure> for Error {
+    fn from(failure: Failure) -> Self {
+        Self::new(failure.message)
     }
 }

@@ -1,9 +1,8 @@
 //! Reads a `multipart/form-data` body as it arrives. The usual library is not used, because it puts no bound on a
 //! part's headers, or on how much it buffers.
 
+use gabion_http::{Failure, Outcome, Request};
 use memchr::memmem;
-
-use super::{Failure, Outcome, Request};
 
 const MAX_HEAD_SIZE: usize = 16 * 1024;
 

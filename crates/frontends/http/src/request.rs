@@ -1,6 +1,7 @@
 //! A request and its query, which are read within limits on size and time.
 
 use std::str::FromStr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use http_body_util::BodyExt;
@@ -11,9 +12,8 @@ use hyper::http::request::Parts;
 use percent_encoding::percent_decode_str;
 use serde::de::DeserializeOwned;
 
-use super::{Failure, Outcome};
-use crate::allowance::Share;
-use crate::server::Server;
+use crate::allowance::{Allowance, Share};
+use crate::failure::{Failure, Outcome};
 
 /// How long a client may send nothing of a body, or take nothing of a stream.
 pub const STALL_TIMEOUT: Duration = Duration::from_secs(60);
@@ -35,10 +35,11 @@ pub struct Request {
 }
 
 impl Request {
-    /// Attributes the request to a key, once it has shown one of that key's tokens.
-    pub fn admit(&mut self, server: &Server, key: &str) -> Outcome<()> {
+    /// Attributes the request to a key, once it has shown one of that key's tokens. What is buffered of its body is
+    /// then charged to the key's share of `bodies`.
+    pub fn admit(&mut self, bodies: &Arc<Allowance>, key: &str) -> Outcome<()> {
         self.key = Some(key.to_owned());
-        self.memory = Some(server.bodies.take(key, 0)?);
+        self.memory = Some(bodies.take(key, 0)?);
         Ok(())
     }
 

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use gabion_base::{Context, Error, Result, text};
+use gabion_http::{Body, Failure, Outcome, tls};
 use gabion_net::provider;
 use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
@@ -14,14 +15,12 @@ use hyper::client::conn::http1::{Connection, SendRequest, handshake};
 use hyper_util::rt::TokioIo;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, ServerName};
-use rustls::server::{ParsedCertificate, WebPkiClientVerifier};
+use rustls::server::WebPkiClientVerifier;
 use rustls::{ClientConfig, RootCertStore, ServerConfig};
 use serde::de::DeserializeOwned;
 use tokio::net::{TcpStream, ToSocketAddrs};
 use tokio_rustls::client::TlsStream;
 use tokio_rustls::{TlsAcceptor, TlsConnector};
-
-use crate::http::{Body, Failure, Outcome, tls};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_REPLY_SIZE: usize = 256 << 20;
@@ -41,16 +40,11 @@ pub struct Trust {
 pub type Dialled = (SendRequest<Body>, Connection<TokioIo<TlsStream<TcpStream>>, Body>);
 
 impl Role {
-    pub fn name(self) -> &'static str {
-        if self == Self::Node { "node.gabion.internal" } else { "router.gabion.internal" }
-    }
-
-    /// Whether a chain's certificate is for this role. The chain must have been verified already.
-    pub fn is_named_by(self, chain: Option<&[CertificateDer<'_>]>) -> bool {
-        let Some(certificate) = chain.and_then(|chain| chain.first()) else { return false };
-        let Ok(parsed) = ParsedCertificate::try_from(certificate) else { return false };
-        let Ok(name) = ServerName::try_from(self.name()) else { return false };
-        rustls::client::verify_server_name(&parsed, &name).is_ok()
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Node => "node.gabion.internal",
+            Self::Router => "router.gabion.internal",
+        }
     }
 }
 
@@ -59,7 +53,7 @@ impl Trust {
     pub fn load(directory: &Path, own: Role) -> Result<Self> {
         let load = || {
             let (chain, key) = tls::read(&(directory.join("tls.crt"), directory.join("tls.key")))?;
-            if !own.is_named_by(Some(&chain)) {
+            if !tls::is_for_name(Some(&chain), own.name()) {
                 return Err(Error::new(format!(
                     "{}/tls.crt is not for {}",
                     text::path(directory),

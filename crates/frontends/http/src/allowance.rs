@@ -4,8 +4,9 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
-use crate::http::{Failure, Outcome};
-use crate::lock;
+use gabion_base::lock;
+
+use crate::failure::{Failure, Outcome};
 
 pub struct Allowance {
     limit: usize,

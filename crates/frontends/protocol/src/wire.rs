@@ -6,7 +6,10 @@ use std::collections::BTreeMap;
 use gabion_base::{Time, digest};
 use serde::{Deserialize, Serialize};
 
-/// Headers that start with this pass only between routers and nodes.
+use crate::ids::is_id;
+use crate::key::Key;
+
+/// Headers that start with this pass only between routers and nodes. [`gabion_http::ELSEWHERE_HEADER`] is one too.
 const PREFIX: &str = "gabion-cluster-";
 /// The tag of the node that is meant, since a pod's address may have gone to another.
 pub const NODE: &str = "gabion-cluster-node";
@@ -20,8 +23,6 @@ pub const SUBJECT: &str = "gabion-cluster-subject";
 pub const ENCRYPTED: &str = "gabion-cluster-encrypted";
 /// The name of one of the cluster's own calls. A request with this header is that call, whatever its path.
 pub const CALL: &str = "gabion-cluster-call";
-/// In a reply, this says that nothing was done. It has the tag of the node to ask instead, if that is known.
-pub const ELSEWHERE: &str = "gabion-cluster-elsewhere";
 /// In a reply, this has a [`Count`].
 pub const COUNT: &str = "gabion-cluster-count";
 
@@ -61,14 +62,14 @@ pub fn is_writable_by_nodes(file: &str) -> bool {
 
 /// Returns the directory and the name that one of a key's files has on a node.
 pub fn location_of(file: &str) -> Option<(&str, &str)> {
-    let is_plain = |name: &str| crate::json_table::is_id(name.strip_suffix(".json").unwrap_or(name));
+    let is_plain = |name: &str| is_id(name.strip_suffix(".json").unwrap_or(name));
     file.split_once('.').filter(|(part, name)| ["secrets", "volumes"].contains(part) && is_plain(name))
 }
 
 /// A key as its Secret has it, without its tokens.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct SharedKey {
-    pub key: crate::keys::Key,
+    pub key: Key,
     /// The version of the Secret, which only grows.
     pub version: u64,
     /// Whether the key and all that it owns are to be removed.

@@ -15,12 +15,13 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Notify;
 use tokio_rustls::TlsAcceptor;
 
-use super::{Request, Response};
-use crate::cluster::trust::Role;
 use crate::observe::Gauges;
+use crate::reply::Response;
+use crate::request::Request;
+use crate::tls;
 
 const MAX_STREAMS_PER_CONNECTION: u32 = 512;
-pub(super) const MAX_HEAD_SIZE: usize = 64 * 1024;
+pub const MAX_HEAD_SIZE: usize = 64 * 1024;
 /// How long a client has for the TLS handshake and the head of its first request.
 const FIRST_REQUEST_TIMEOUT: Duration = Duration::from_secs(20);
 /// How long a client has for the head of a later request, and how long it may acknowledge nothing.
@@ -33,8 +34,8 @@ const SERVER_FULL_REPLY: &str = "HTTP/1.1 503 Service Unavailable\r\nretry-after
 /// Answers the requests that come to one port.
 pub trait Front: Send + Sync + 'static {
     const MAX_CONNECTIONS: u64;
-    /// A request is from a peer if the client's certificate names this role.
-    const PEER: Role;
+    /// A request is from a peer if the client's certificate is for this name.
+    const PEER: &'static str;
 
     fn gauges(&self) -> &Gauges;
     fn tls(&self) -> Option<TlsAcceptor>;
@@ -105,7 +106,7 @@ async fn serve_connection<F: Front>(
     if first_byte == [TLS_HANDSHAKE] {
         let acceptor = handler.tls().ok_or(std::io::ErrorKind::Unsupported)?;
         let stream = Box::pin(acceptor.accept(stream)).await?;
-        let is_from_peer = F::PEER.is_named_by(stream.get_ref().1.peer_certificates());
+        let is_from_peer = tls::is_for_name(stream.get_ref().1.peer_certificates(), F::PEER);
         serve_requests(handler, stream, Transport { is_encrypted: true, is_from_peer }, first_request).await;
     } else {
         serve_requests(handler, stream, Transport::default(), first_request).await;

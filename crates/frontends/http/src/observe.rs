@@ -1,4 +1,4 @@
-//! The server's log, and its metrics.
+//! The log and the metrics of a server or a router.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write as _;
@@ -7,12 +7,8 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use gabion_base::{Time, text};
+use gabion_base::{Time, lock, text};
 use serde_json::{Map, Value, json};
-
-use crate::lock;
-use crate::sandboxes::StateCounts;
-use crate::server::Server;
 
 /// The upper bounds of the histogram of requests' times, in seconds.
 const BUCKETS: [f64; 8] = [0.005, 0.025, 0.1, 0.25, 1.0, 5.0, 30.0, f64::INFINITY];
@@ -61,7 +57,7 @@ pub fn warn(event: &str, fields: Value) {
 }
 
 /// Logs that a damaged record is being skipped, once for each record.
-pub(crate) fn damaged(error: &gabion_base::Error) {
+pub fn damaged(error: &gabion_base::Error) {
     static LOGGED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
     if lock(&LOGGED).insert(error.message.clone()) {
         warn("damaged-record", json!({ "message": error.message }));
@@ -125,15 +121,6 @@ impl Metrics {
         let sample = |(state, count): &(&str, usize)| (format!("{{state=\"{state}\"}}"), count.to_string());
         self.family(name, "gauge", help, counts.iter().map(sample).collect());
     }
-}
-
-pub(crate) fn metrics(server: &Server) -> String {
-    let mut all = Metrics::default();
-    let StateCounts { running, paused } = server.index.count_states(&server.store);
-    all.by_state("sandboxes", "Sandboxes of all keys.", &[("running", running), ("paused", paused)]);
-    all.gauge("sandboxes_max", "The most that the server holds.", server.options.max_sandboxes);
-    all.gauge("builds", "Builds under way.", server.builds.under_way());
-    with_gauges(all, &server.gauges)
 }
 
 /// Adds the metrics of `gauges` to `all`, and returns the finished page.
