@@ -127,7 +127,7 @@ fn link_file(stacks: &[Stack], file: &LeftFile, files_root: BorrowedFd<'_>) -> s
     let (source_parent, source_name) =
         tree::open_parent(stacks[file.stack].at(file.level)?, &file.path_in_stack)?;
     let target = file.path_in_sandbox.strip_prefix("/").unwrap_or(&file.path_in_sandbox);
-    let (target_parent, target_name) = tree::make_parent(files_root, target, 0o755)?;
+    let (target_parent, target_name) = entry::make_parent(files_root, target, 0o755)?;
     entry::link_or_copy((source_parent.as_fd(), source_name), (target_parent.as_fd(), target_name))
 }
 

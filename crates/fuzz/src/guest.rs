@@ -13,8 +13,9 @@ use gabion_machine::gvisor::trace::Trace;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::input::messages;
+use crate::refusal::check_refusal;
 use crate::scratch::Scratch;
-use crate::{check_refusal, messages};
 
 const MIB: usize = 1 << 20;
 const FUSE_REQUEST_ID: u8 = 77;

@@ -8,7 +8,8 @@ use gabion_net::client::Url;
 use gabion_policy::image::hex_of;
 use gabion_policy::split_port;
 
-use crate::{check_refusal, messages};
+use crate::input::messages;
+use crate::refusal::check_refusal;
 
 /// Reads an image from a pretended registry. Each message is a document, in which `@` stands for the digest of the previous one.
 /// The last document is read first.

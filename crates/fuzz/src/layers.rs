@@ -11,8 +11,9 @@ use gabion_image::{Images, Meter, Progress};
 use gabion_store::{RootFilesystem, Stack, Store};
 use tar::{EntryType, Header};
 
+use crate::input::messages;
+use crate::refusal::check_refusal;
 use crate::scratch::{Scratch, describe_tree};
-use crate::{check_refusal, messages};
 
 const MAX_SIZE: u64 = 1 << 20;
 const BLOCK_SIZE: usize = 512;

@@ -13,7 +13,7 @@ use http_body_util::{BodyExt, Empty, StreamBody};
 use hyper::body::{Bytes, Frame, Incoming};
 use hyper_util::rt::TokioIo;
 
-use crate::split_piece_size;
+use crate::input::split_piece_size;
 
 /// Parses the input as a DNS question, and checks each kind of reply to it.
 pub fn dns(input: &[u8]) {

@@ -6,7 +6,8 @@ use gabion_policy::{Destination, Host, NetworkPolicy, NetworkRule, Request, Requ
 use gabion_survey::git_index::Index;
 use gabion_survey::{git_refs, reftable, scrub};
 
-use crate::{check_refusal, messages};
+use crate::input::messages;
+use crate::refusal::check_refusal;
 
 /// Parses the first message as a `gabion.toml`, and then decides requests under its rules. The other messages are their paths.
 pub fn policy(input: &[u8]) {

@@ -3,10 +3,12 @@
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use rustix::fs::{self, AtFlags, FileType, Gid, Mode, OFlags, Stat, Timestamps, Uid, XattrFlags};
+use rustix::io::Errno;
 
 use crate::ids::Ids;
 use crate::{Time, blocks, tree};
@@ -21,6 +23,18 @@ pub type EntryRef<'a> = (BorrowedFd<'a>, &'a OsStr);
 pub fn create((directory, name): EntryRef<'_>) -> io::Result<File> {
     let flags = OFlags::RDWR | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
     Ok(fs::openat(directory, name, flags, Mode::RUSR | Mode::WUSR)?.into())
+}
+
+/// Like [`tree::open_parent`], but creates the directories that are missing. Each gets the owner of the one
+/// above it.
+pub fn make_parent<'p>(root: BorrowedFd<'_>, path: &'p Path, mode: u32) -> io::Result<(OwnedFd, &'p OsStr)> {
+    let is_missing = matches!(tree::open_parent(root, path), Err(Errno::NOENT));
+    if is_missing && let Some(parent) = path.parent() {
+        let (grandparent, name) = make_parent(root, parent, mode)?;
+        fs::mkdirat(&grandparent, name, Mode::from_raw_mode(mode))?;
+        set_owner((grandparent.as_fd(), name), owner(&fs::fstat(&grandparent)?))?;
+    }
+    Ok(tree::open_parent(root, path)?)
 }
 
 /// Copies anything but a directory, with its mode, modification time, owner and `user.` attributes.

@@ -74,23 +74,6 @@ pub fn open_parent(root: impl AsFd, path: &Path) -> Result<(OwnedFd, &OsStr)> {
     Ok((open_dir(root, parent)?, name))
 }
 
-/// Like [`open_parent`], but creates the directories that are missing. Each gets the owner of the one above
-/// it.
-pub fn make_parent<'p>(
-    root: BorrowedFd<'_>,
-    path: &'p Path,
-    mode: u32,
-) -> std::io::Result<(OwnedFd, &'p OsStr)> {
-    let is_missing = matches!(open_parent(root, path), Err(Errno::NOENT));
-    if is_missing && let Some(parent) = path.parent() {
-        let (grandparent, name) = make_parent(root, parent, mode)?;
-        fs::mkdirat(&grandparent, name, Mode::from_raw_mode(mode))?;
-        let owner = crate::entry::owner(&fs::fstat(&grandparent)?);
-        crate::entry::set_owner((grandparent.as_fd(), name), owner)?;
-    }
-    Ok(open_parent(root, path)?)
-}
-
 /// Opens a regular file for reading. A FIFO in its place is an error, not a hang.
 pub fn open_file(root: impl AsFd, path: impl AsRef<Path>) -> Result<File> {
     let file = open(root, path, OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY)?;

@@ -14,7 +14,7 @@ use gabion_survey::contents::note_suspects;
 use rustix::fs::{AtFlags, CWD, StatxFlags};
 
 use crate::large::classify;
-use crate::layer::{self, Contents};
+use crate::layer::{self, Contents, Progress};
 use crate::manifest::{Manifest, Storage};
 use crate::project::{Exception, Project};
 use crate::scan::scan;
@@ -36,9 +36,6 @@ const GIT_TIMEOUT: Duration = Duration::from_secs(30);
 const GIT_PAUSE: Duration = Duration::from_millis(100);
 /// While git holds its lock and only ordinary files change, the copy is accepted after this long.
 const GIT_LOCK_TIMEOUT: Duration = GIT_PAUSE.saturating_mul(20);
-
-/// A callback that is told how many of how many files have been copied. An error stops the copy.
-pub type Progress<'a> = &'a (dyn Fn(u64, u64) -> Result<()> + Sync);
 
 /// The result of one [`Capture::step`].
 pub enum CaptureStep {

@@ -16,7 +16,6 @@ use gabion_policy::paths::{self, below};
 use gabion_survey::git_index::{self, FileStatus};
 use rustix::fs::{self, AtFlags, Mode, Stat, Timestamps};
 
-use crate::capture::Progress;
 use crate::copy::{CopyOutcome, SecretCheck, WaitPolicy, copy_consistently, secrecy_by_content};
 use crate::manifest::{File, Manifest, Stamp, Storage, Tree, owner_of_copy};
 use crate::parallel;
@@ -26,6 +25,9 @@ const FILES_PER_BATCH: usize = 128;
 const BATCHES_PER_THREAD: usize = 8;
 /// How long the files of one directory may keep a copy waiting, because they are being written.
 const WRITER_TIMEOUT: Duration = Duration::from_millis(600);
+
+/// A callback that is told how many of how many files have been copied. An error stops the copy.
+pub type Progress<'a> = &'a (dyn Fn(u64, u64) -> Result<()> + Sync);
 
 /// What a layer has to hold for one root. Its keys are strings, which compare many times faster than deep paths do.
 #[derive(Default)]

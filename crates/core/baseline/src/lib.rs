@@ -26,9 +26,10 @@ mod project;
 mod scan;
 
 pub use borrowed::{copy_borrowed, lenders};
-pub use capture::{Capture, CaptureStep, Progress};
+pub use capture::{Capture, CaptureStep};
 pub use copy::{CopyOutcome, SecretCheck, WaitPolicy, copy_consistently, has_secret_content};
 pub use large::classify;
+pub use layer::Progress;
 pub use manifest::{Directory, File, Manifest, Stamp, Storage, Tree, TreeKind};
 pub use project::{Exception, Project, Root};
 pub use scan::scan;

@@ -145,7 +145,7 @@ fn set_up_process(
     let mut account = None;
     if let Some(name) = &job.user {
         let found = user::find_account(name, settings.confinement.users)?;
-        user::grant_streams(&streams, &found);
+        user::grant_streams(&streams.standard, &found);
         account = Some(found);
     }
     // The mark comes before any further fork, so that every process of the job has it. The first job needs

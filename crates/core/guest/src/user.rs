@@ -2,6 +2,7 @@
 
 use std::ffi::{OsStr, OsString};
 use std::io::Read;
+use std::os::fd::OwnedFd;
 use std::path::Path;
 
 use gabion_base::accounts::{Account, MAX_ACCOUNT_FILE_SIZE};
@@ -9,8 +10,6 @@ use gabion_base::ids::Ids;
 use gabion_base::{Error, ErrorKind, Result, text, tree};
 use gabion_jail::Users;
 use rustix::fs::{self, FileType, Mode, OFlags, ResolveFlags};
-
-use crate::streams::CommandStreams;
 
 /// Reads `/etc/passwd` or `/etc/group`, or as much of it as can be read.
 ///
@@ -47,8 +46,8 @@ pub fn find_account(user: &str, users: Users) -> Result<Account> {
 
 /// Gives `account` access to the job's terminal and pipes, so that it can open `/dev/stdout` and its like
 /// again.
-pub fn grant_streams(streams: &CommandStreams, account: &Account) {
-    for stream in &streams.standard {
+pub fn grant_streams(streams: &[OwnedFd], account: &Account) {
+    for stream in streams {
         if rustix::termios::isatty(stream) {
             let (uid, _) = account.ids.for_chown();
             let _ = fs::fchown(stream, uid, None);

@@ -7,33 +7,16 @@ use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use gabion_base::{Context, Result, Time, raw, tree};
+use gabion_base::{Context, Result, raw, tree};
 use rustix::fs::{self, FlockOperation, Mode, OFlags};
 use serde::{Deserialize, Serialize};
 
-use crate::{Discarded, Lease, Stack, Store, StoredPath};
+use crate::{Baseline, Discarded, Lease, Stack, Store};
 
 /// Starts the name of the file in the cache that says which baseline is a project's latest.
 pub const LATEST_BASELINE_PREFIX: &str = "baseline";
 /// A layer has a file of this name once all of it has reached the disk.
 const SYNCED_MARKER: &str = "synced";
-
-/// The copy of a project that a sandbox's overlay lies on.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Baseline {
-    /// The ids of its layers, topmost first.
-    pub layers: Vec<String>,
-    /// The directories of the host that it stands for. Each layer has a subdirectory for each, named by its index.
-    pub roots: Vec<StoredPath>,
-    /// When it was found to match the project.
-    pub taken: Time,
-    /// The directories of the project that have an overlay of their own, on the host's files.
-    #[serde(with = "raw::list")]
-    pub mounted: Vec<PathBuf>,
-    /// The files of the project that could not be read, or that never held still.
-    #[serde(with = "raw::list")]
-    pub left_out: Vec<PathBuf>,
-}
 
 /// The baseline that a project's next one is built on.
 #[derive(Default, Serialize, Deserialize)]

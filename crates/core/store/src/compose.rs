@@ -12,8 +12,8 @@ use gabion_base::{Time, tree};
 use rustix::fs::{self, AtFlags, FileType, Mode, Stat, XattrFlags};
 use serde::{Deserialize, Serialize};
 
-use crate::record::StoredPath;
 use crate::stack::Stack;
+use crate::stored_path::StoredPath;
 
 /// Where a layer has the copy of each file of a running sandbox, by that file's inode and change time.
 #[derive(Default, Serialize, Deserialize)]

@@ -16,6 +16,7 @@ mod sandbox;
 mod service;
 mod snapshots;
 mod stack;
+mod stored_path;
 mod trust;
 
 use std::fs::DirBuilder;
@@ -26,7 +27,7 @@ use std::time::Duration;
 
 use gabion_base::{Context, Error, Result, path_from_env, text, tree};
 
-pub use baselines::{Baseline, LATEST_BASELINE_PREFIX, LatestBaseline};
+pub use baselines::{LATEST_BASELINE_PREFIX, LatestBaseline};
 pub use cache::{CachedDirectory, ScratchDirectory};
 pub use compose::{ComposeMethod, CopiedFiles, copy_directory_metadata, copy_flattened, copy_stack};
 use files::{DRAFT_PREFIX, age};
@@ -38,13 +39,14 @@ pub use layers::{Lease, MAX_AREA_LAYERS};
 pub use logs::LogFile;
 pub use names::check_name;
 pub use record::{
-    Ancestor, Area, AreaKind, Branch, DirectoryIdentity, Ending, KeptBaseline, Launch, ProjectCopy, Record,
-    Repository, SavedMemory, SavedState, StoredPath, Worktree,
+    Ancestor, Area, AreaKind, Baseline, Branch, DirectoryIdentity, Ending, KeptBaseline, Launch, ProjectCopy,
+    Record, Repository, SavedMemory, SavedState, Worktree,
 };
 pub use rooted::RootFilesystem;
 pub use sandbox::{BusyLock, FAMILY_DIRECTORY, HANDED_OVER_DIRECTORY, MEMORY_DIRECTORY, Sandbox};
 pub use service::{AtDeadline, Header, HeaderPart, Service};
 pub use stack::Stack;
+pub use stored_path::StoredPath;
 
 /// The content of the file `format`.
 const FORMAT: &str = "3\n";

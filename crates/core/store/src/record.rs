@@ -9,7 +9,7 @@ use gabion_policy::{Isolation, VmAccel, WorkspaceMode};
 use rustix::fs::{AtFlags, CWD, StatxFlags};
 use serde::{Deserialize, Serialize};
 
-use crate::{Baseline, SandboxImage, Service};
+use crate::{SandboxImage, Service, StoredPath};
 
 /// All that is stored about one sandbox, apart from its files.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -138,23 +138,6 @@ impl DirectoryIdentity {
             return None;
         }
         Some(Self { inode: stat.stx_ino, born: (stat.stx_btime.tv_sec, stat.stx_btime.tv_nsec) })
-    }
-}
-
-/// A path that can be stored even if it is not UTF-8, for where a field's attribute cannot reach, as in a map or a tuple.
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct StoredPath(#[serde(with = "raw")] pub PathBuf);
-
-/// Keys that are stored in manifests are digests of this text, so it must not follow the name of the type.
-impl std::fmt::Debug for StoredPath {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        formatter.debug_tuple("Place").field(&self.0).finish()
-    }
-}
-
-impl std::borrow::Borrow<Path> for StoredPath {
-    fn borrow(&self) -> &Path {
-        &self.0
     }
 }
 
@@ -309,6 +292,23 @@ pub struct SavedState {
     pub vm_accel: VmAccel,
     #[serde(default)]
     pub memory: Option<SavedMemory>,
+}
+
+/// The copy of a project that a sandbox's overlay lies on.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Baseline {
+    /// The ids of its layers, topmost first.
+    pub layers: Vec<String>,
+    /// The directories of the host that it stands for. Each layer has a subdirectory for each, named by its index.
+    pub roots: Vec<StoredPath>,
+    /// When it was found to match the project.
+    pub taken: Time,
+    /// The directories of the project that have an overlay of their own, on the host's files.
+    #[serde(with = "raw::list")]
+    pub mounted: Vec<PathBuf>,
+    /// The files of the project that could not be read, or that never held still.
+    #[serde(with = "raw::list")]
+    pub left_out: Vec<PathBuf>,
 }
 
 /// A sandbox's baseline, with the fields of its [`Record`] that describe the project at that moment.

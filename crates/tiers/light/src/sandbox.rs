@@ -8,12 +8,29 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, Mutex};
 
 use gabion_base::channel::{Channel, frame};
-use gabion_guest::protocol::FromGuest;
+use gabion_guest::protocol::{FromGuest, Job};
 use gabion_net::Roots;
+use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 
 use crate::files::Files;
-use crate::{Brief, lock};
+use crate::lock;
+
+/// The supervisor's first message after the guest has confined itself.
+#[derive(Serialize, Deserialize)]
+pub struct Brief {
+    pub name: String,
+    pub user: String,
+    /// The default job, which has the environment and the directory that each command starts from.
+    pub usual: Job,
+    /// The limit on the workload's memory, in bytes.
+    pub memory: u64,
+    /// The limit on the number of commands that run at once.
+    pub most_commands: u64,
+    /// The certificates that HTTPS requests trust, in PEM.
+    #[serde(with = "serde_bytes")]
+    pub trusted: Vec<u8>,
+}
 
 /// The state that all commands share.
 pub struct Sandbox {

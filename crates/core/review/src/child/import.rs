@@ -131,7 +131,7 @@ impl ChildImport {
                 removed => Ok(removed?),
             };
         };
-        let (parent, name) = tree::make_parent(self.project.as_fd(), path, 0o777)?;
+        let (parent, name) = entry::make_parent(self.project.as_fd(), path, 0o777)?;
         let draft = format!(".gabion-{}", gabion_store::unique_id());
         let made = match version.kind() {
             FileType::Directory => return Ok(fs::mkdirat(&parent, name, Mode::from_raw_mode(0o777))?),

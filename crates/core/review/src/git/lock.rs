@@ -44,7 +44,7 @@ impl Lock {
     /// Locks the file at `path`, and waits up to [`LOCK_TIMEOUT`] for git. Returns the lock, and its draft to be
     /// filled.
     pub fn take(root: BorrowedFd<'_>, path: &Path, tag: &str) -> io::Result<(Self, File)> {
-        let (parent, name) = tree::make_parent(root, path, 0o777)?;
+        let (parent, name) = entry::make_parent(root, path, 0o777)?;
         let lock = Self::at(parent, name.to_owned(), tag);
         let began = Instant::now();
         let file = lock.draft()?;

@@ -164,7 +164,7 @@ impl RepositoryWriter<'_> {
     /// out again.
     pub fn add_pack(&self, common: &Path, files: &ObjectFiles) -> Result<()> {
         let add = |path: &Path, file: &Path| -> io::Result<()> {
-            let (parent, name) = tree::make_parent(tree::open_absolute(common)?.as_fd(), path, 0o777)?;
+            let (parent, name) = entry::make_parent(tree::open_absolute(common)?.as_fd(), path, 0o777)?;
             let lock = Lock::at(parent, name.to_owned(), self.tag);
             let draft = lock.draft()?;
             blocks::copy(&File::open(file)?, &draft)?;

@@ -246,7 +246,7 @@ impl<'a> Stages<'a> {
         let keep = || -> io::Result<()> {
             let backup = Path::new(super::BACKUPS).join(&path.0);
             let (from, from_name) = tree::open_parent(self.project, &path.0)?;
-            let (to, to_name) = tree::make_parent(journal, &backup, 0o700)?;
+            let (to, to_name) = entry::make_parent(journal, &backup, 0o700)?;
             entry::link_or_copy((from.as_fd(), from_name), (to.as_fd(), to_name))
         };
         keep().cannot_on("keep a copy of", &path.0)
@@ -330,7 +330,7 @@ impl<'a> Stages<'a> {
         let Some(old) = old else { return Ok(None) };
         let mut places = std::iter::once(path.to_owned()).chain(beside(path, "before"));
         let free = places.find(|place| tree::stat(self.project, place).is_err()).ok_or(Errno::EXIST)?;
-        let (parent, name) = tree::make_parent(self.project, &free, 0o777)?;
+        let (parent, name) = entry::make_parent(self.project, &free, 0o777)?;
         rename_no_replace((directory, &old), (parent.as_fd(), name))?;
         if free == path {
             return Ok(None);

@@ -213,7 +213,7 @@ fn extended_exclude_file(worktree: &Path, excluded: &[PathBuf], is_live: bool) -
 /// Creates an empty `info/exclude` for the mask to be mounted on. A repository lacks one if it was made from a
 /// template without one.
 fn create_exclude_file(git_directory: BorrowedFd<'_>) -> std::io::Result<()> {
-    let (info, name) = tree::make_parent(git_directory, Path::new(EXCLUDE_FILE), 0o777)?;
+    let (info, name) = entry::make_parent(git_directory, Path::new(EXCLUDE_FILE), 0o777)?;
     let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
     fs::openat(&info, name, flags, Mode::from_raw_mode(0o666))?;
     entry::set_owner((info.as_fd(), name), entry::owner(&fs::fstat(&info)?))?;

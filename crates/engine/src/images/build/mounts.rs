@@ -77,7 +77,7 @@ fn make_inner_points(mounts: &[(PathBuf, PathBuf, Access)]) -> std::io::Result<(
         {
             let (root, inner) =
                 (tree::open_root(outer)?, if source.is_dir() { rest.join("below") } else { rest.to_owned() });
-            let (parent, name) = tree::make_parent(root.as_fd(), &inner, 0o755)?;
+            let (parent, name) = entry::make_parent(root.as_fd(), &inner, 0o755)?;
             (!source.is_dir()).then(|| entry::create((parent.as_fd(), name)));
         }
     }
