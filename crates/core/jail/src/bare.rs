@@ -3,26 +3,34 @@
 //!
 //! The interpreter is the sandbox's wall. These are a second one, for the day that the interpreter has a bug.
 
+use std::ffi::OsStr;
 use std::io;
-use std::os::fd::AsFd;
-use std::path::PathBuf;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::Command;
 
 use gabion_base::channel::Channel;
 use gabion_base::{Context, Result};
 use nix::sys::signal::{SigSet, Signal};
-use rustix::process::{self, DumpableBehavior, Resource, Rlimit};
+use rustix::process::{self, DumpableBehavior, Pid, Resource, Rlimit};
 use rustix::thread::{self, CapabilitySet};
 
 use crate::launch::{Step, die_with_supervisor, join_cgroups, out_of_order_error, receive_step};
-use crate::{Enforced, Identity, Plan, landlock, privileges, seccomp, set_limits, sys};
+use crate::{Enforced, Grant, Identity, Jail, Plan, landlock, privileges, seccomp, set_limits, sys};
 
 /// The name under which this program runs as a bare process.
 pub const NAME: &str = "gabion-light";
 
-/// A file or a tree that a bare process can still reach once it is sealed.
-pub struct Grant {
-    pub path: PathBuf,
-    pub is_writable: bool,
+impl Jail {
+    /// Starts a bare process, from a new run of this program with these arguments.
+    pub fn spawn_bare(identity: Identity, arguments: [&OsStr; 2]) -> Result<Self> {
+        let (host_end, child_end) = UnixStream::pair().cannot("make a socket pair")?;
+        let mut guest = Command::new("/proc/self/exe");
+        guest.arg0(NAME).args(arguments).env_clear().current_dir("/").stdin(OwnedFd::from(child_end));
+        let child = guest.spawn().cannot("start the guest")?;
+        Self::for_child(Pid::from_child(&child), host_end, identity)
+    }
 }
 
 /// Runs `main` with the channel to the supervisor, which came as standard input, and with no other

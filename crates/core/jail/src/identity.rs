@@ -1,22 +1,20 @@
-//! Decides who the workload is, inside and on the host, and writes the maps of ids that make it so.
-//! user_namespaces(7) describes those maps.
+//! Decides who the workload is, inside and on the host, and which maps of ids make it so.
 
-use std::io::{self, Write};
+use std::io;
 use std::os::fd::OwnedFd;
 
-use gabion_base::ids::{IdMap, Ids, Range};
-use gabion_base::{Context, Error, Result};
+use gabion_base::ids::{IdMap, Ids};
+use gabion_base::{Error, Result};
 use rustix::process::{self, DumpableBehavior, Pid, Signal};
 use rustix::thread::UnshareFlags;
 use serde::{Deserialize, Serialize};
 
+use crate::id_maps::{
+    Extent, ID_COUNT, REMAP_BASE, REMAP_RANGE, can_remap, extents_swapping, map_single_id,
+    write_uid_and_gid_maps,
+};
 use crate::privileges::{self, Kernel, Users};
-use crate::sys;
-use crate::user_namespace::{self, ID_COUNT};
-
-/// Root's sandboxes take their ids from a range that neither `useradd` nor systemd hands out.
-const REMAP_BASE: u32 = 0x7000_0000;
-const REMAP_RANGE: Range = Range { first: Ids { uid: REMAP_BASE, gid: REMAP_BASE }, count: ID_COUNT };
+use crate::{sys, user_namespace};
 
 /// The ids of a sandbox's workload, and the kernel that it runs on.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -29,24 +27,6 @@ pub struct Identity {
     pub map: Option<IdMap>,
     /// The workload's kernel. For any but the host's, the jail holds the program that runs that kernel.
     pub kernel: Kernel,
-}
-
-/// Returns whether root has the ids of [`REMAP_RANGE`] to give away. Root of a container's user namespace may
-/// not, but it is an ordinary user of the host. It is an error if neither holds, since the workload would
-/// then be the host's root.
-fn can_remap() -> Result<bool> {
-    let map = std::fs::read_to_string("/proc/self/uid_map").cannot("read /proc/self/uid_map")?;
-    let numbers: Vec<u64> = map.split_whitespace().filter_map(|number| number.parse().ok()).collect();
-    let (extents, _) = numbers.as_chunks::<3>();
-    let first = u64::from(REMAP_BASE);
-    let end = u64::from(REMAP_BASE + ID_COUNT);
-    let has_range = extents.iter().any(|[inside, _, count]| *inside <= first && end <= inside + count);
-    let is_root_unprivileged = extents.iter().any(|[inside, outside, _]| *inside == 0 && *outside != 0);
-    if has_range || is_root_unprivileged {
-        return Ok(has_range);
-    }
-    Err(Error::new("this user namespace has no id but the host's root to give the workload")
-        .fix("run Gabion outside it, or as an ordinary user"))
 }
 
 /// Returns the map of ids for an image in which `owner` has the project. The inner error says why there is
@@ -184,83 +164,4 @@ pub fn become_root(users: Users) -> io::Result<()> {
     // through `/proc`, so it has to be dumpable.
     process::set_dumpable_behavior(DumpableBehavior::Dumpable)?;
     Ok(process::set_parent_process_death_signal(Some(Signal::KILL))?)
-}
-
-/// One line of a map: `count` ids from `inside` in a namespace stand for those from `outside` in its parent.
-#[derive(Clone, Copy)]
-struct Extent {
-    inside: u32,
-    outside: u32,
-    count: u32,
-}
-
-impl Extent {
-    /// Splits the extent in two, and leaves out the id at this offset.
-    fn without(self, offset: u32) -> Vec<Self> {
-        let below = Self { count: offset, ..self };
-        let above = Self {
-            inside: self.inside + offset + 1,
-            outside: self.outside + offset + 1,
-            count: self.count.saturating_sub(offset + 1),
-        };
-        vec![below, above]
-    }
-}
-
-/// Maps every id to its own place in the remapped range, except that the two given trade places. If one of
-/// them is beyond that range, only `owner` moves.
-fn extents_swapping(owner: u32, workload: u32) -> Vec<Extent> {
-    let extent = |inside, offset, count| Extent { inside, outside: REMAP_BASE + offset, count };
-    let low = owner.min(workload);
-    let high = owner.max(workload);
-    let mut extents = vec![
-        extent(0, 0, low),
-        extent(owner, workload, 1),
-        extent(low + 1, low + 1, high.min(ID_COUNT).saturating_sub(low + 1)),
-    ];
-    if high < ID_COUNT {
-        extents.push(extent(high + 1, high + 1, ID_COUNT - high - 1));
-        if owner != workload {
-            extents.push(extent(workload, owner, 1));
-        }
-    }
-    extents
-}
-
-/// Writes both maps of a process. `extents` is called for each, with a function that picks the uid or the
-/// gid.
-fn write_uid_and_gid_maps(process: &str, extents: impl Fn(fn(Ids) -> u32) -> Vec<Extent>) -> io::Result<()> {
-    write_proc_file(process, "uid_map", &format_map(&extents(|ids| ids.uid)))?;
-    write_proc_file(process, "gid_map", &format_map(&extents(|ids| ids.gid)))
-}
-
-/// Formats a map without its empty extents, which the kernel would refuse.
-fn format_map(extents: &[Extent]) -> String {
-    extents
-        .iter()
-        .filter(|extent| extent.count > 0)
-        .map(|Extent { inside, outside, count }| format!("{inside} {outside} {count}\n"))
-        .collect()
-}
-
-/// Returns the error for a user namespace that could not be made, with its likely cause on this host.
-pub(crate) fn user_namespace_error(cause: io::Error) -> Error {
-    let error = Error::cannot("make a user namespace", &cause)
-        .fix("check that this is not a chroot, and the limits in /proc/sys/user");
-    crate::obstacles::explain(error, None)
-}
-
-/// Maps one user and one group, which is all that a process may do without privilege.
-pub(crate) fn map_single_id(process: &str, inside: Ids, outside: Ids) -> io::Result<()> {
-    // The kernel takes an unprivileged `gid_map` only after `setgroups` has been denied.
-    write_proc_file(process, "setgroups", "deny")?;
-    write_proc_file(process, "uid_map", &format!("{} {} 1", inside.uid, outside.uid))?;
-    write_proc_file(process, "gid_map", &format!("{} {} 1", inside.gid, outside.gid))
-}
-
-fn write_proc_file(process: &str, file: &str, content: &str) -> io::Result<()> {
-    std::fs::File::options()
-        .write(true)
-        .open(format!("/proc/{process}/{file}"))?
-        .write_all(content.as_bytes())
 }

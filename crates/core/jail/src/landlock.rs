@@ -1,7 +1,7 @@
 //! Landlock is a second wall around files, which would hold even if a mount were wrong or a descriptor
 //! leaked. landlock(7) describes its rights and levels.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use gabion_base::{Context, Error, Result};
 use landlock::{
@@ -9,11 +9,16 @@ use landlock::{
     RulesetAttr, RulesetCreated, RulesetCreatedAttr, RulesetStatus, Scope,
 };
 
-use crate::bare::Grant;
 use crate::plan::{Content, Entry};
 
 /// The newest level whose rights are handled. An older kernel enforces those that it knows.
 const NEWEST_ABI: ABI = ABI::V9;
+
+/// A file or a tree that a bare process can still reach once it is sealed.
+pub struct Grant {
+    pub path: PathBuf,
+    pub is_writable: bool,
+}
 
 /// Restricts this process and its children to what the plan's entries allow. Returns the level that the
 /// kernel enforces.

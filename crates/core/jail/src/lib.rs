@@ -9,6 +9,7 @@ pub mod bare;
 pub mod cgroup;
 mod file_identity;
 mod filesystem;
+mod id_maps;
 mod identity;
 mod landlock;
 mod launch;
@@ -25,6 +26,7 @@ pub mod tracee;
 mod unmap;
 mod user_namespace;
 
+pub use self::landlock::Grant;
 pub use file_identity::FileIdentity;
 pub use filesystem::{GENERATED_FILE_TIME, OverlayHandle, drop_lookup_cache};
 pub use gabion_base::ids::Ids;

@@ -3,6 +3,7 @@
 
 use std::path::Path;
 
+use gabion_base::ids::Ids;
 use gabion_base::{Error, text};
 use rustix::io::Errno;
 use rustix::mount::{self, MountFlags};
@@ -10,7 +11,7 @@ use rustix::process::{self, WaitOptions};
 use rustix::thread::{self, CapabilitySet, UnshareFlags};
 
 use crate::mount_table::MountTable;
-use crate::{Identity, sys};
+use crate::{id_maps, sys};
 
 /// The kernel refuses these filesystems as an overlay's upper layer, or they lose the overlay's marks.
 const UNFIT_FILESYSTEMS: [&str; 11] =
@@ -205,7 +206,7 @@ impl ObstacleSearch {
     }
 
     fn check_user(&mut self) {
-        if !has_sys_admin() && Identity::for_caller().is_ok_and(|identity| identity.remapped.is_some()) {
+        if !has_sys_admin() && Ids::of_caller().uid == 0 && id_maps::can_remap() == Ok(true) {
             let detail =
                 "root lacks CAP_SYS_ADMIN, without which it cannot lend its files to a sandbox's user";
             self.add("user", detail, Some("--user 1000"), "run Gabion as an ordinary user");
@@ -261,4 +262,11 @@ pub fn explain(error: Error, state: Option<&Path>) -> Error {
     // The light tiers need no namespaces, so they work under such a filter.
     let is_filtered = obstacles.iter().any(|obstacle| obstacle.name == "seccomp");
     error.fix(if is_filtered { format!("{fix}; or use --isolation wasm or simulated") } else { fix })
+}
+
+/// Returns the error for a user namespace that could not be made, with its likely cause on this host.
+pub(crate) fn user_namespace_error(cause: std::io::Error) -> Error {
+    let error = Error::cannot("make a user namespace", &cause)
+        .fix("check that this is not a chroot, and the limits in /proc/sys/user");
+    explain(error, None)
 }

@@ -11,7 +11,7 @@ use rustix::process::{self, DumpableBehavior};
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
 use serde::{Deserialize, Serialize};
 
-use crate::user_namespace::ID_COUNT;
+use crate::id_maps::ID_COUNT;
 
 /// The capabilities of root in an image. They hold only over the sandbox's own ids, files and processes.
 const ROOT_CAPABILITIES: CapabilitySet = CapabilitySet::CHOWN

@@ -15,11 +15,10 @@ use gabion_base::{Context, Error, Result, text};
 use rustix::process::{Pid, WaitOptions};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags};
 
-use crate::identity::{map_single_id, user_namespace_error};
+use crate::id_maps::{ID_COUNT, map_single_id};
+use crate::obstacles::user_namespace_error;
 use crate::sys;
 
-/// The number of ids that a sandbox needs. An image's ids go up to that of `nobody`.
-pub(crate) const ID_COUNT: u32 = 65_536;
 /// The ids that Gabion runs as in a Kubernetes pod.
 const POD_CALLER: Ids = Ids { uid: Ids::ORDINARY.uid + 1, gid: Ids::ORDINARY.gid + 1 };
 /// A pod's user namespace has only 65,536 ids, so its range includes [`POD_CALLER`]. That is the id that

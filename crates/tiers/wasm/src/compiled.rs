@@ -15,8 +15,7 @@ use std::time::SystemTime;
 
 use gabion_base::channel::Channel;
 use gabion_base::{Context, Error, Result, Time, digest};
-use gabion_jail::bare::{self, Grant};
-use gabion_jail::sys;
+use gabion_jail::{Grant, bare, sys};
 use gabion_light::{Process, block_on};
 use rustix::process::{self, Resource, Rlimit, WaitOptions};
 use rustix::thread::UnshareFlags;

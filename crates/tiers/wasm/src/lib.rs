@@ -9,8 +9,11 @@ mod javascript;
 mod memory;
 mod modules;
 mod open;
+mod prepare;
 mod python;
 pub mod runtimes;
+mod store;
+mod wasi;
 
 use std::collections::HashMap;
 use std::path::Path;
@@ -20,7 +23,7 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use gabion_base::{Context, Error, Result, text};
 use gabion_light::files::{FinalLink, Handle, OFlags};
 use gabion_light::{Command, Outcome, Process, Runner};
-use wasmtime::{Engine, Store, UpdateDeadline};
+use wasmtime::Engine;
 
 pub use compiled::new_engine;
 use compiled::{Compiled, Compiler, WasmSource};
@@ -45,7 +48,7 @@ enum ProgramKey {
 /// A compiled program. It has been linked, so that an instance of it costs no look-up of imports.
 #[derive(Clone)]
 enum Program {
-    Module(wasmtime::InstancePre<modules::Instance>),
+    Module(wasmtime::InstancePre<wasi::Instance>),
     Component(components::Linked),
 }
 
@@ -152,18 +155,4 @@ impl Runner for Wasm {
             engine.increment_epoch();
         }
     }
-}
-
-/// Returns a store whose code stops when `process` is ended.
-fn new_store<T>(engine: &Engine, process: &Arc<Process>, data: T) -> wasmtime::Result<Store<T>> {
-    let mut store = Store::new(engine, data);
-    let watched = process.clone();
-    store.set_epoch_deadline(1);
-    store.epoch_deadline_callback(move |_| {
-        watched.check_running()?;
-        Ok(UpdateDeadline::Continue(1))
-    });
-    // If the process was ended earlier, the epoch has moved already, and the callback would not be called.
-    process.check_running()?;
-    Ok(store)
 }

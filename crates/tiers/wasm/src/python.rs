@@ -7,12 +7,8 @@ use gabion_light::http::{Failure, Reply};
 use gabion_light::{Process, block_on};
 use wasmtime::{Caller, Linker, Store};
 
-use crate::modules::{Instance, WasiCall};
+use crate::wasi::{Instance, WasiCall};
 
-/// The prefix by which the prelude changes a file's mode. It asks for a symbolic link at the file's path,
-/// whose target is this prefix and the mode's number. The prelude reads a file's mode from the lowest bits of
-/// its time of access, which is not kept anyway.
-pub const SET_MODE: &[u8] = b"\x01";
 const PRELUDE: &str = include_str!("prelude.py");
 const ENTRY_POINT: &str = "bashkit_run";
 const IMPORT_MODULE: &str = "bashkit";

@@ -3,7 +3,6 @@
 //! A failure to send a step is ignored throughout. It means that the child has gone, which the caller learns
 //! when it next reads the channel.
 
-use std::ffi::OsStr;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
@@ -19,7 +18,8 @@ use rustix::process::{self, Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, Wait
 use rustix::thread::{self, UnshareFlags};
 
 use super::{Step, Walls, child};
-use crate::identity::{Identity, user_namespace_error};
+use crate::identity::Identity;
+use crate::obstacles::user_namespace_error;
 use crate::plan::{Entry, HostSource, Plan};
 use crate::privileges::Kernel;
 use crate::{Ids, filesystem, sys};
@@ -79,20 +79,6 @@ impl Jail {
         Self::for_child(pid, host_end, identity)
     }
 
-    /// Starts a process for [`crate::bare`], from a new run of this program with these arguments.
-    pub fn spawn_bare(identity: Identity, arguments: [&OsStr; 2]) -> Result<Self> {
-        let (host_end, child_end) = UnixStream::pair().cannot("make a socket pair")?;
-        let mut guest = Command::new("/proc/self/exe");
-        guest
-            .arg0(crate::bare::NAME)
-            .args(arguments)
-            .env_clear()
-            .current_dir("/")
-            .stdin(OwnedFd::from(child_end));
-        let child = guest.spawn().cannot("start the guest")?;
-        Self::for_child(Pid::from_child(&child), host_end, identity)
-    }
-
     /// Returns at once, unless [`Self::spawn_by_exec`] started this process. In that case it forks PID 1,
     /// prints the id of that process or a negated error number, and exits.
     pub fn run_forker_if_requested(main: fn(Channel, Result<Walls>) -> i32) {
@@ -108,7 +94,7 @@ impl Jail {
     }
 
     /// Takes charge of a child that has just started, and gives it its identity.
-    fn for_child(pid: Pid, socket: UnixStream, identity: Identity) -> Result<Self> {
+    pub(crate) fn for_child(pid: Pid, socket: UnixStream, identity: Identity) -> Result<Self> {
         let pidfd =
             process::pidfd_open(pid, PidfdFlags::empty()).cannot("watch the sandbox's first process")?;
         // The handle exists before the next step that can fail, so that dropping it then ends the child.

@@ -16,8 +16,7 @@ use std::path::{Component, Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use gabion_base::tree;
-use gabion_jail::Plan;
-use gabion_jail::bare::Grant;
+use gabion_jail::{Grant, Plan};
 use rustix::fs::FileType;
 pub use rustix::fs::OFlags;
 use rustix::io::{Errno, Result};

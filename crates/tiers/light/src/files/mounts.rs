@@ -7,8 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use gabion_base::{Context, Error, Result, text, tree};
-use gabion_jail::bare::Grant;
-use gabion_jail::{self as jail, Entry, Layer, MaskEntry, MaskKind, MountOrigin, Plan};
+use gabion_jail::{self as jail, Entry, Grant, Layer, MaskEntry, MaskKind, MountOrigin, Plan};
 
 use super::handle::Device;
 use super::layers::{Content, Directory, ITSELF, Level, MemoryEntry, has_other_spelling};

@@ -20,6 +20,7 @@ use wasmtime_wasi_http::{
 
 use crate::command;
 use crate::memory::MemoryLimiter;
+use crate::store::new_store;
 
 /// The limit on a component's resources, such as files, streams and requests, all together.
 const MAX_RESOURCES: usize = 4096;
@@ -116,7 +117,7 @@ pub fn run(linked: &Linked, memory_limiter: MemoryLimiter, command: &Command) ->
     let gateway = GatewayHooks(process.clone());
     let instance =
         Instance { memory_limiter, directory, table, wasi: wasi.build(), http: WasiHttpCtx::new(), gateway };
-    let mut store = crate::new_store(linked.engine(), &process, instance)?;
+    let mut store = new_store(linked.engine(), &process, instance)?;
     store.limiter(|instance| &mut instance.memory_limiter);
     let run =
         async move { linked.instantiate_async(&mut store).await?.wasi_cli_run().call_run(&mut store).await };

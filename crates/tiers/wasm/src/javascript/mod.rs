@@ -7,7 +7,7 @@ use wasmtime::{
     AsContextMut, Caller, Extern, Func, Linker, Memory, Result, Store, StoreContextMut, Val, bail, format_err,
 };
 
-use crate::modules::Instance;
+use crate::wasi::Instance;
 use services::Answer;
 
 const PRELUDE: [&str; 3] = [include_str!("web.js"), include_str!("node.js"), include_str!("main.js")];

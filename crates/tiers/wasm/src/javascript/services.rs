@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use wasmtime::{Result, bail};
 use wasmtime_wasi::I32Exit;
 
-use crate::modules::Instance;
+use crate::wasi::Instance;
 
 /// What a service returns to the prelude, or asks the engine to do for it.
 pub enum Answer {

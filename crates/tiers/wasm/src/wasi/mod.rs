@@ -1,5 +1,5 @@
-//! Runs core modules, with WASI 0.1. Wasmtime's implementation serves only the host's directories, so these
-//! calls are our own.
+//! Implements WASI 0.1, for core modules. Wasmtime's implementation serves only the host's directories, so
+//! these calls are our own.
 
 mod clocks;
 mod descriptors;
@@ -13,19 +13,18 @@ use std::sync::Arc;
 use gabion_light::files::Handle;
 use gabion_light::{Command, Ended, Process, Stream};
 use rustix::io::Errno;
-use wasmtime::{Caller, Extern, InstancePre, Linker, Memory, Module, bail};
+use wasmtime::{Caller, Extern, Linker, Memory, bail};
 use wasmtime_wasi::I32Exit;
 
+use crate::command;
 use crate::memory::MemoryLimiter;
-use crate::runtimes::Runtime;
-use crate::{command, javascript, python};
 
 const WASI: &str = "wasi_snapshot_preview1";
 const MAX_DESCRIPTORS: usize = 1024;
 
 /// The host's state for one running module.
 pub struct Instance {
-    memory_limiter: MemoryLimiter,
+    pub memory_limiter: MemoryLimiter,
     pub process: Arc<Process>,
     pub argv: Vec<OsString>,
     pub environment: Vec<OsString>,
@@ -38,6 +37,32 @@ pub struct Instance {
     memory: Option<Memory>,
     /// The reply to Python's latest HTTP request, until Python takes it.
     pub pending_reply: Vec<u8>,
+}
+
+impl Instance {
+    /// Returns the state with which `command` starts, which has only the standard streams open.
+    pub fn new(memory_limiter: MemoryLimiter, command: &Command) -> Self {
+        let streams =
+            [Descriptor::Input, Descriptor::Output(Stream::Stdout), Descriptor::Output(Stream::Stderr)];
+        Self {
+            process: memory_limiter.process.clone(),
+            memory_limiter,
+            argv: command.argv.clone(),
+            environment: command::variables(command),
+            directory: command.directory.clone(),
+            descriptors: streams.map(Some).into(),
+            has_preopens: false,
+            memory: None,
+            pending_reply: Vec::new(),
+        }
+    }
+
+    /// Preopens `/`, in place of the usual directories.
+    pub fn preopen_only_root(&mut self) {
+        let root = Descriptor::Directory { path: "/".into(), preopened_as: Some("/".into()), listing: None };
+        self.descriptors.push(Some(root));
+        self.has_preopens = true;
+    }
 }
 
 /// What a descriptor stands for.
@@ -175,9 +200,8 @@ macro_rules! define_imports {
     (@do $call:ident $name:ident($($argument:ident),*) $answer:expr) => {{ let _ = (&mut $call, $($argument),*); $answer }};
 }
 
-/// Resolves a module's imports to WASI, and to those that its `runtime` needs.
-pub fn link(module: &Module, runtime: Option<Runtime>) -> wasmtime::Result<InstancePre<Instance>> {
-    let mut linker = Linker::new(module.engine());
+/// Defines all of WASI's functions in `linker`.
+pub fn add_imports(linker: &mut Linker<Instance>) -> wasmtime::Result<()> {
     define_imports! { linker:
         args_get(pointers: u32, text: u32);
         args_sizes_get(count: u32, size: u32);
@@ -226,55 +250,5 @@ pub fn link(module: &Module, runtime: Option<Runtime>) -> wasmtime::Result<Insta
         sock_shutdown(fd: u32, how: u32) = Err(Errno::NOTSOCK.into());
     }
     linker.func_wrap(WASI, "proc_exit", |code: i32| wasmtime::Result::<()>::Err(I32Exit(code).into()))?;
-    match runtime {
-        Some(Runtime::Python) => python::add_imports(&mut linker)?,
-        Some(Runtime::JavaScript) => javascript::add_imports(&mut linker)?,
-        None => {}
-    }
-    let linked = linker.instantiate_pre(module)?;
-    if runtime.is_none() && module.get_export("_start").is_none() {
-        bail!("it exports no `_start`");
-    }
-    Ok(linked)
-}
-
-/// Runs a new instance of a module, and returns its exit status.
-pub fn run(
-    linked: &InstancePre<Instance>,
-    memory_limiter: MemoryLimiter,
-    command: &Command,
-    runtime: Option<Runtime>,
-) -> wasmtime::Result<u8> {
-    let process = memory_limiter.process.clone();
-    let mut descriptors = Vec::from(
-        [Descriptor::Input, Descriptor::Output(Stream::Stdout), Descriptor::Output(Stream::Stderr)].map(Some),
-    );
-    // Python keeps a working directory of its own, which starts at `PWD`.
-    let is_python = runtime == Some(Runtime::Python);
-    if is_python {
-        descriptors.push(Some(Descriptor::Directory {
-            path: "/".into(),
-            preopened_as: Some("/".into()),
-            listing: None,
-        }));
-    }
-    let instance = Instance {
-        memory_limiter,
-        process: process.clone(),
-        argv: command.argv.clone(),
-        environment: command::variables(command),
-        directory: command.directory.clone(),
-        descriptors,
-        has_preopens: is_python,
-        memory: None,
-        pending_reply: Vec::new(),
-    };
-    let mut store = crate::new_store(linked.module().engine(), &process, instance)?;
-    store.limiter(|instance| &mut instance.memory_limiter);
-    let instance = linked.instantiate(&mut store)?;
-    match runtime {
-        Some(Runtime::Python) => python::run(&mut store, instance),
-        Some(Runtime::JavaScript) => javascript::run(&mut store, instance),
-        None => instance.get_typed_func::<(), ()>(&mut store, "_start")?.call(&mut store, ()).map(|()| 0),
-    }
+    Ok(())
 }

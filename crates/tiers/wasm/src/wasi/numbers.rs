@@ -55,7 +55,7 @@ pub fn filestat(info: &FileInfo) -> Vec<u8> {
         filetype(info.kind),
         info.links,
         info.size,
-        // This is the time of access, which carries the mode. See `python::SET_MODE`.
+        // This is the time of access, which carries the mode. See `paths::SET_MODE`.
         (modified & !0o777) | u64::from(info.mode & 0o777),
         modified,
         changed,

@@ -14,6 +14,10 @@ use super::{CallResult, Descriptor, WasiCall};
 use crate::open::{OpenOptions, Opened};
 
 const MAX_PATH_LENGTH: u32 = 4096;
+/// The prefix by which Python's prelude changes a file's mode. It asks for a symbolic link at the file's path,
+/// whose target is this prefix and the mode's number. The prelude reads a file's mode from the lowest bits of
+/// its time of access, which is not kept anyway.
+const SET_MODE: &[u8] = b"\x01";
 
 // These are WASI's `oflags`.
 const OPEN_CREATE: u32 = 1;
@@ -172,7 +176,7 @@ impl WasiCall<'_> {
         let path = self.path(fd, at, length)?;
         let files = self.files();
         let target = self.path_at(target_at, target_length)?;
-        if let Some(mode) = target.as_os_str().as_bytes().strip_prefix(crate::python::SET_MODE) {
+        if let Some(mode) = target.as_os_str().as_bytes().strip_prefix(SET_MODE) {
             let mode = str::from_utf8(mode).ok().and_then(|mode| mode.parse().ok());
             return Ok(files.set_mode(&path, mode.ok_or(Errno::INVAL)?)?);
         }
