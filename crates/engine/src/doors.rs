@@ -12,7 +12,7 @@ use gabion_base::channel::Channel;
 use gabion_base::{Context, Error, Result};
 use gabion_jail::sys;
 pub use gabion_net::DOOR_HOST;
-use gabion_policy::{Access, mcp};
+use gabion_policy::{Access, McpServer, mcp};
 use gabion_store::Store;
 use gabion_view::Additions;
 use rustix::process::{WaitOptions, wait};
@@ -88,7 +88,7 @@ impl Config {
 }
 
 /// Finds an MCP server of `config.toml` by its name.
-pub fn server_named<'a>(servers: &'a [mcp::Server], name: &str) -> Result<&'a mcp::Server> {
+pub fn server_named<'a>(servers: &'a [McpServer], name: &str) -> Result<&'a McpServer> {
     if let Some(server) = servers.iter().find(|server| server.name == name) {
         return Ok(server);
     }

@@ -1,5 +1,5 @@
 //! Agents' profiles, which say what a coding agent needs in a sandbox. `docs/guides/agents.md` describes the
-//! keys, and this crate's `agents/` has the profiles that come with Gabion.
+//! keys.
 
 use std::collections::BTreeMap;
 
@@ -8,27 +8,12 @@ use serde::Deserialize;
 use toml::{Table, Value};
 
 use crate::binding::{Binding, is_variable_name};
-use crate::rule::{NetworkRule, Rule};
+use crate::built_in_agents::{BUILT_IN_AGENTS, BuiltInAgent};
+use crate::network_rule::NetworkRule;
+use crate::rule::Rule;
 
 /// The value of `--agent` that stops Gabion from choosing a profile by the command's name.
 pub const NONE: &str = "none";
-
-/// A profile that comes with Gabion.
-pub struct BuiltIn {
-    pub name: &'static str,
-    /// The agent's program. It is repeated here because every run asks for it, and should not have to parse
-    /// the profile.
-    pub command: &'static str,
-    text: &'static str,
-}
-
-pub const BUILT_IN: [BuiltIn; 5] = [
-    BuiltIn { name: "claude", command: "claude", text: include_str!("../agents/claude.toml") },
-    BuiltIn { name: "codex", command: "codex", text: include_str!("../agents/codex.toml") },
-    BuiltIn { name: "copilot", command: "copilot", text: include_str!("../agents/copilot.toml") },
-    BuiltIn { name: "gemini", command: "gemini", text: include_str!("../agents/gemini.toml") },
-    BuiltIn { name: "kiro", command: "kiro-cli", text: include_str!("../agents/kiro.toml") },
-];
 
 /// The lists to which a user's profile adds. Any other list of the user's replaces the built-in one.
 const ADDITIVE_LISTS: [&str; 7] = ["allow", "bring", "deny", "drop", "history", "keys", "pass"];
@@ -166,15 +151,15 @@ pub fn check_name(name: &str) -> Result<()> {
 }
 
 fn built_in_names() -> String {
-    BUILT_IN.map(|profile| profile.name).join(", ")
+    BUILT_IN_AGENTS.map(|profile| profile.name).join(", ")
 }
 
 /// Returns the built-in profile that a profile builds on: the one that it `extends`, or else the one of its name.
-fn find_built_in(name: &str, extends: Option<&Value>) -> Result<Option<&'static BuiltIn>> {
+fn find_built_in(name: &str, extends: Option<&Value>) -> Result<Option<&'static BuiltInAgent>> {
     let Some(extends) = extends else {
-        return Ok(BUILT_IN.iter().find(|profile| profile.name == name));
+        return Ok(BUILT_IN_AGENTS.iter().find(|profile| profile.name == name));
     };
-    match BUILT_IN.iter().find(|profile| Some(profile.name) == extends.as_str()) {
+    match BUILT_IN_AGENTS.iter().find(|profile| Some(profile.name) == extends.as_str()) {
         Some(profile) => Ok(Some(profile)),
         None => {
             Err(Error::new("`extends` names no built-in profile")
@@ -299,7 +284,7 @@ fn is_plain_path_below(path: &str, prefix: &str) -> bool {
 
 fn parse(source: &str) -> Result<Table> {
     source.parse().map_err(|error: toml::de::Error| {
-        let line = error.span().map_or(0, |span| crate::file::line_at(source, span.start));
+        let line = error.span().map_or(0, |span| text::line_at(source, span.start));
         invalid_toml(&error).at(format!("line {line}"))
     })
 }

@@ -6,10 +6,8 @@ use std::path::PathBuf;
 use gabion_base::{Error, Result, text};
 
 use crate::host::Host;
-use crate::network::NetworkPolicy;
 use crate::paths::Anchors;
-use crate::request::Destination;
-use crate::rule::{Rule, WEB_PORTS, split_port};
+use crate::rule::{Rule, split_port};
 use crate::values::parse_port;
 
 /// The prefixes of vendors' keys. Some programs check the prefix, so a placeholder keeps it.
@@ -155,26 +153,5 @@ impl fmt::Display for SecretSource {
             Source::File(path) => write!(out, "{}=file:{}", self.name, path.display()),
             Source::Command(command) => write!(out, "{}=cmd:{command}", self.name),
         }
-    }
-}
-
-impl NetworkPolicy {
-    /// Returns the secrets that may be sent to a destination. A child may send only those that every ancestor
-    /// may.
-    pub fn secrets_for(&self, to: &Destination) -> impl Iterator<Item = &Binding> {
-        let host = to.host.with_canonical_loopback();
-        let bound =
-            self.secrets.iter().filter(move |binding| binding.host == host && binding.port == to.port);
-        bound.filter(|binding| self.chain().skip(1).all(|ancestor| ancestor.secrets.contains(binding)))
-    }
-
-    /// Whether the gateway removes the sandbox's own credentials from requests to a destination. With those,
-    /// the sandbox could send what it has read to someone else's account there.
-    pub fn guards_credentials(&self, to: &Destination) -> bool {
-        let is_web = WEB_PORTS.contains(&to.port) && !to.host.is_loopback();
-        self.secrets_for(to).next().is_some()
-            || self.headers_for(to).any(|rule| !rule.secrets.is_empty())
-            || (is_web && self.secrets.iter().any(|binding| binding.host == to.host))
-            || self.parent.as_ref().is_some_and(|parent| parent.guards_credentials(to))
     }
 }

@@ -10,9 +10,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::binding::Binding;
 use crate::network::{NetworkPolicy, Refusal};
+use crate::network_rule::NetworkRule;
 use crate::paths::Anchors;
 use crate::request::RequestRule;
-use crate::rule::{NetworkRule, Rule};
+use crate::rule::Rule;
 use crate::settings::{Key, Settings};
 use crate::values::{Access, Mount, WorkspaceMode};
 
@@ -40,11 +41,6 @@ fn exceeds_parent(key: Key, value: impl ToString, reason: &str) -> Error {
 }
 
 impl NetworkPolicy {
-    /// Returns this policy, then its parent's, and so on up.
-    pub(crate) fn chain(&self) -> impl Iterator<Item = &Self> {
-        std::iter::successors(Some(self), |policy| policy.parent.as_deref())
-    }
-
     /// Returns this policy and its ancestors' in a form that can be sent to another process.
     pub fn written(&self) -> SerializedPolicy {
         SerializedPolicy(self.chain().map(Self::to_level).collect())

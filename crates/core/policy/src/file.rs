@@ -9,7 +9,7 @@ use toml::de::{DeTable, DeValue};
 
 use crate::mcp;
 use crate::paths::Anchors;
-use crate::settings::{Key, Settings};
+use crate::settings::{Key, McpServer, Settings};
 
 /// The most bytes that a settings file may have.
 pub const MAX_SIZE: u64 = 256 * 1024;
@@ -26,7 +26,7 @@ pub fn decode(bytes: &[u8], name: &str) -> Result<String> {
         let valid = bytes.utf8_chunks().next().map_or("", |chunk| chunk.valid());
         return Err(Error::new("the file is not UTF-8")
             .fix("save it as UTF-8")
-            .at(format!("{name}:{}", line_at(valid, valid.len()))));
+            .at(format!("{name}:{}", text::line_at(valid, valid.len()))));
     };
     Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
 }
@@ -45,7 +45,7 @@ pub fn parse(source: &str, name: &str, anchors: Anchors<'_>) -> Result<Settings>
     let reader = SettingsReader { source, name, anchors };
     let table = DeTable::parse(source).map_err(|error| {
         let span = error.span().unwrap_or(0..0);
-        let line = source.lines().nth(line_at(source, span.start) - 1).unwrap_or_default();
+        let line = source.lines().nth(text::line_at(source, span.start) - 1).unwrap_or_default();
         Error::new(format!("{} in `{}`", text::escape(error.message()), text::escape(line.trim())))
             .fix(r#"write key = "value" or key = ["one", "two"], once for each key"#)
             .at(reader.location(span))
@@ -67,7 +67,7 @@ struct SettingsReader<'a> {
 impl SettingsReader<'_> {
     /// Returns the `FILE:LINE` of a span, for an error message.
     fn location(&self, span: Range<usize>) -> String {
-        format!("{}:{}", self.name, line_at(self.source, span.start))
+        format!("{}:{}", self.name, text::line_at(self.source, span.start))
     }
 
     /// Reads a table's settings in the order in which they were written. The key `except` is left to the
@@ -92,12 +92,12 @@ impl SettingsReader<'_> {
         Ok(settings)
     }
 
-    fn servers(&self, section: &Spanned<DeValue<'_>>) -> Result<Vec<mcp::Server>> {
+    fn servers(&self, section: &Spanned<DeValue<'_>>) -> Result<Vec<McpServer>> {
         let table = section.get_ref().as_table().ok_or_else(|| self.malformed_server(section.span()))?;
         table.iter().map(|(name, value)| self.server(name, value.get_ref())).collect()
     }
 
-    fn server(&self, name: &Spanned<Cow<'_, str>>, value: &DeValue<'_>) -> Result<mcp::Server> {
+    fn server(&self, name: &Spanned<Cow<'_, str>>, value: &DeValue<'_>) -> Result<McpServer> {
         let at_name = |error: Error| error.at(self.location(name.span()));
         mcp::check_name(name.get_ref()).map_err(at_name)?;
         let table = value.as_table().ok_or_else(|| self.malformed_server(name.span()))?;
@@ -108,7 +108,7 @@ impl SettingsReader<'_> {
                 Error::new("an MCP server cannot be granted tools").fix("put `mcp` above the first table");
             return Err(at_name(error));
         }
-        Ok(mcp::Server { name: name.get_ref().to_string(), command, settings })
+        Ok(McpServer { name: name.get_ref().to_string(), command, settings })
     }
 
     fn malformed_server(&self, span: Range<usize>) -> Error {
@@ -160,9 +160,4 @@ fn scalar_text(item: &Spanned<DeValue<'_>>, source: &str, key: Key) -> Result<St
                 .fix(format!("write {} = {form}", key.name())))
         }
     }
-}
-
-/// Returns the number of the line that holds the byte at `offset`, counted from 1.
-pub(crate) fn line_at(source: &str, offset: usize) -> usize {
-    source.bytes().take(offset).filter(|byte| *byte == b'\n').count() + 1
 }

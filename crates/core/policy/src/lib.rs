@@ -4,14 +4,17 @@
 pub mod address;
 pub mod agent;
 mod binding;
+mod built_in_agents;
 mod delegation;
 pub mod file;
 pub mod hide;
 mod host;
 pub mod image;
+mod lists;
 pub mod mcp;
 mod narrowing;
 mod network;
+mod network_rule;
 pub mod paths;
 mod request;
 mod rule;
@@ -24,13 +27,15 @@ mod values;
 mod widening;
 
 pub use binding::{Binding, SecretSource, Source, placeholder};
+pub use built_in_agents::{BUILT_IN_AGENTS, BuiltInAgent};
 pub use delegation::SerializedPolicy;
 pub use host::{Host, HostName};
 pub use narrowing::{HeaderRule, Narrowing};
 pub use network::{Decision, NetworkPolicy, Refusal};
+pub use network_rule::{NetworkRule, Preset};
 pub use request::{Destination, RefUpdate, Request, RequestPath, RequestRefusal, RequestRule, WEBSOCKET};
-pub use rule::{NetworkRule, Preset, Rule, split_port};
-pub use settings::{DEFAULT_LAYER_LIMIT, Key, Settings};
+pub use rule::{Rule, split_port};
+pub use settings::{DEFAULT_LAYER_LIMIT, Key, McpServer, Settings};
 pub use values::{Access, Isolation, Mount, Publish, Variable, VmAccel, WorkspaceMode};
 
 /// Returns the candidate that a user who wrote `typed` most likely meant, if any is similar enough.

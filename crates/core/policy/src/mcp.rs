@@ -1,30 +1,13 @@
-//! The MCP servers that `config.toml` names, and the grants of their tools.
+//! The names of MCP servers, and the grants of their tools.
 
 use std::fmt;
 
 use gabion_base::{Error, Result, text};
 
-use crate::settings::Settings;
-
 /// The table of `config.toml` that lists the servers.
 pub const SECTION: &str = "mcp-servers";
 /// The text between a server's name and its tool's, in the name that an agent sees.
 pub const SEPARATOR: &str = "__";
-
-/// An MCP server, with the settings of the sandbox in which it runs.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Server {
-    pub name: String,
-    pub command: Vec<String>,
-    pub settings: Settings,
-}
-
-impl Settings {
-    /// Returns the servers of which `--mcp` grants any tool.
-    pub fn granted_servers(&self) -> impl Iterator<Item = &Server> {
-        self.mcp_servers.iter().filter(|server| self.mcp.iter().any(|grant| grant.server == server.name))
-    }
-}
 
 /// Permission to call a server's tools, written `SERVER[:TOOL]`. The tool's name may end in `*`.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -7,15 +7,13 @@ use gabion_base::{Error, Result, text};
 
 use crate::address::translated;
 use crate::host::Host;
-use crate::network::NetworkPolicy;
-use crate::request::Destination;
 use crate::rule::{Rule, Target};
 
 /// A client's allow and deny rules. Unlike the operator's rules, these cover every port unless they name one,
 /// and allow beats deny.
 #[derive(Clone, Debug, Default)]
 pub struct Narrowing {
-    allow: Vec<Rule>,
+    pub(crate) allow: Vec<Rule>,
     deny: Vec<Rule>,
     /// Whether everything that no allow rule covers is denied.
     denies_the_rest: bool,
@@ -51,7 +49,7 @@ impl Rule {
     }
 
     /// Whether some host is covered by both rules. Ports are ignored.
-    fn shares_hosts_with(&self, other: &Self) -> bool {
+    pub(crate) fn shares_hosts_with(&self, other: &Self) -> bool {
         match (&self.target, &other.target) {
             (Target::Network(ours), Target::Network(theirs)) => {
                 ours.contains(theirs) || theirs.contains(ours)
@@ -109,34 +107,5 @@ impl Narrowing {
             return true;
         }
         !self.denies_the_rest && !self.deny.iter().any(covers)
-    }
-
-    /// Returns the first allow rule of which the operator's policy, `ceiling`, allows nothing.
-    pub fn first_rule_beyond(&self, ceiling: &NetworkPolicy) -> Option<&Rule> {
-        self.allow.iter().find(|rule| !ceiling.allows_some_of(rule))
-    }
-}
-
-impl NetworkPolicy {
-    /// Whether this policy allows at least one of the destinations that a client's rule covers.
-    pub fn allows_some_of(&self, rule: &Rule) -> bool {
-        match (rule.host(), rule.port) {
-            (Some(host), port)
-                if host.with_canonical_loopback().is_loopback() && !self.host_ports.is_empty() =>
-            {
-                port.is_none_or(|port| self.host_ports.contains(&port))
-            }
-            (Some(host), Some(port)) => self.decide(&host, port).is_ok(),
-            (Some(host), None) => self.allows_some_port_of(&host),
-            (None, _) => self.connection_rules().any(|allowed| allowed.shares_hosts_with(rule)),
-        }
-    }
-
-    /// Returns the headers that the gateway sets in requests to a destination.
-    pub fn headers_for(&self, to: &Destination) -> impl Iterator<Item = &HeaderRule> {
-        let host = to.host.with_canonical_loopback();
-        self.headers.iter().filter(move |rule| {
-            rule.destination.covers(&host) && rule.destination.port.unwrap_or(443) == to.port
-        })
     }
 }

@@ -1,52 +1,15 @@
-//! Parses the values of `--allow` and `--deny`, and matches the rules for whole hosts.
+//! Parses and matches the rules for whole hosts.
 
 use std::fmt;
 use std::net::IpAddr;
 
-use gabion_base::{Error, Result, text};
 use ipnet::IpNet;
 
-use crate::agent::BUILT_IN;
 use crate::host::{Host, HostName};
-use crate::request::RequestRule;
 use crate::values::parse_port;
 
 /// The ports that an allow rule opens when it names none.
 pub(crate) const WEB_PORTS: [u16; 2] = [80, 443];
-
-/// A rule as the user wrote it.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum NetworkRule {
-    /// A rule on connections.
-    Rule(Rule),
-    /// A rule on HTTP requests.
-    Request(RequestRule),
-    Preset(Preset),
-    /// The hosts of a built-in agent.
-    Agent(&'static str),
-}
-
-/// A package manager, whose hosts are read from its own settings on this machine.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Preset {
-    Apt,
-    Cargo,
-    Npm,
-    Pip,
-}
-
-impl Preset {
-    pub const ALL: [Self; 4] = [Self::Apt, Self::Cargo, Self::Npm, Self::Pip];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Apt => "@apt",
-            Self::Cargo => "@cargo",
-            Self::Npm => "@npm",
-            Self::Pip => "@pip",
-        }
-    }
-}
 
 /// A set of hosts, with a port or without one. An allow rule with no port covers 80 and 443, and a deny rule
 /// with none covers every port.
@@ -84,7 +47,7 @@ impl Rule {
     }
 
     /// Parses `HOSTS[:PORT]`. The error says what is wrong with the rule.
-    pub(crate) fn parse(text: &str) -> std::result::Result<Self, String> {
+    pub(crate) fn parse(text: &str) -> Result<Self, String> {
         let (target, port) = split_port(text);
         let port = port.map(parse_port).transpose().map_err(|error| error.message)?;
         Ok(Self { target: parse_target(target)?, port })
@@ -102,7 +65,7 @@ impl Rule {
     }
 
     /// Applies [`Host::with_canonical_loopback`] to the rule's host. A rule for loopback has to name a port.
-    pub(crate) fn with_canonical_loopback(self) -> std::result::Result<Self, &'static str> {
+    pub(crate) fn with_canonical_loopback(self) -> Result<Self, &'static str> {
         match self.host().map(|host| host.with_canonical_loopback()) {
             Some(host) if host.is_loopback() && self.port.is_none() => {
                 Err("a rule for this machine needs a port")
@@ -160,60 +123,6 @@ impl Rule {
     }
 }
 
-impl NetworkRule {
-    /// Parses a value of `--allow` or `--deny`.
-    pub fn parse(rule: &str) -> Result<Self> {
-        if rule.starts_with('@') {
-            return Self::parse_preset(rule);
-        }
-        if let Some((start, rest)) = rule.split_once("://") {
-            return Err(url_error(start, rest));
-        }
-        if RequestRule::looks_like_one(rule) {
-            let forms = "write [METHOD] HOST[:PORT][/PATH], git-fetch HOST[/REPOSITORY] or git-push HOST/REPOSITORY [BRANCH]";
-            return RequestRule::parse(rule)
-                .map(Self::Request)
-                .map_err(|reason| invalid_rule(rule, &reason).fix(forms));
-        }
-        let forms = "write HOST[:PORT], *.HOST[:PORT], an address, a range such as 10.1.0.0/16, or a preset such as @npm";
-        Rule::parse(rule).map(Self::Rule).map_err(|reason| invalid_rule(rule, &reason).fix(forms))
-    }
-
-    /// Parses `@NAME`, which names a built-in agent or a package manager.
-    fn parse_preset(rule: &str) -> Result<Self> {
-        if let Some(agent) = BUILT_IN.iter().find(|agent| agent.name.eq_ignore_ascii_case(&rule[1..])) {
-            return Ok(Self::Agent(agent.name));
-        }
-        if let Some(preset) = Preset::ALL.into_iter().find(|preset| preset.name().eq_ignore_ascii_case(rule))
-        {
-            return Ok(Self::Preset(preset));
-        }
-        let presets = Preset::ALL.map(Preset::name).join(", ");
-        let agents = BUILT_IN.map(|agent| format!("@{}", agent.name)).join(", ");
-        Err(invalid_rule(rule, "there is no such preset").fix(format!("use one of {presets}, {agents}")))
-    }
-}
-
-fn invalid_rule(rule: &str, reason: &str) -> Error {
-    Error::new(format!("`{}` is not a network rule: {reason}", text::escape(rule)))
-}
-
-/// Returns the error for a rule that was written as a URL, given the text before and after its `://`.
-fn url_error(start: &str, rest: &str) -> Error {
-    let authority = rest.split(['/', '?', '#', ' ']).next().unwrap_or(rest);
-    let tail = &rest[authority.len()..];
-    // The URL's login may be a token, so the error leaves it out.
-    let host = text::escape(authority.rsplit('@').next().unwrap_or(authority));
-    let shown = format!("{}://{host}{}", text::escape(start), text::escape(tail));
-    let fix = match start.rsplit_once(' ') {
-        Some((action, _)) => {
-            format!("leave out the scheme: {}", text::word(format!("{action} {host}{tail}")))
-        }
-        None => format!("give the host alone: {host}, or with a path: {host}/PATH/**"),
-    };
-    Error::new(format!("`{shown}` is not a network rule: it is a URL")).fix(fix)
-}
-
 /// Splits `host:port`. A bare IPv6 address has no port.
 pub fn split_port(text: &str) -> (&str, Option<&str>) {
     match text.rsplit_once(':') {
@@ -224,7 +133,7 @@ pub fn split_port(text: &str) -> (&str, Option<&str>) {
     }
 }
 
-fn parse_target(text: &str) -> std::result::Result<Target, &'static str> {
+fn parse_target(text: &str) -> Result<Target, &'static str> {
     if text == "*" {
         return Ok(Target::AnyName);
     }
@@ -265,16 +174,5 @@ impl fmt::Display for Rule {
             write!(out, ":{port}")?;
         }
         Ok(())
-    }
-}
-
-impl fmt::Display for NetworkRule {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Rule(rule) => rule.fmt(formatter),
-            Self::Request(rule) => rule.fmt(formatter),
-            Self::Agent(name) => write!(formatter, "@{name}"),
-            Self::Preset(preset) => formatter.write_str(preset.name()),
-        }
     }
 }

@@ -10,9 +10,10 @@ use crate::agent::NONE;
 use crate::binding::{Binding, SecretSource};
 use crate::hide::{HidePattern, PatternArgument};
 use crate::image::{Mirror, Reference, Registry};
+use crate::lists::{push_unique, union};
 use crate::mcp;
+use crate::network_rule::NetworkRule;
 use crate::paths::Anchors;
-use crate::rule::NetworkRule;
 use crate::units::{self, MIB};
 use crate::values::{Isolation, Mount, Publish, Variable, VmAccel, WorkspaceMode, one_of, parse_port};
 
@@ -130,7 +131,7 @@ pub struct Settings {
     pub delegate: Option<bool>,
     pub mcp: Vec<mcp::Grant>,
     /// The MCP servers, which only `config.toml` can define.
-    pub mcp_servers: Vec<mcp::Server>,
+    pub mcp_servers: Vec<McpServer>,
     pub mirrors: Vec<Mirror>,
     pub insecure_registries: Vec<Registry>,
     pub image: Option<Reference>,
@@ -151,6 +152,14 @@ pub struct Settings {
     pub disk: Option<u64>,
     /// The limit on running time. Zero lifts the limit.
     pub timeout: Option<Duration>,
+}
+
+/// An MCP server, with the settings of the sandbox in which it runs.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct McpServer {
+    pub name: String,
+    pub command: Vec<String>,
+    pub settings: Settings,
 }
 
 impl Settings {
@@ -214,6 +223,11 @@ impl Settings {
         Ok(())
     }
 
+    /// Returns the servers of which `--mcp` grants any tool.
+    pub fn granted_servers(&self) -> impl Iterator<Item = &McpServer> {
+        self.mcp_servers.iter().filter(|server| self.mcp.iter().any(|grant| grant.server == server.name))
+    }
+
     /// Takes back all that `--show` has revealed.
     pub fn show_nothing(&mut self) {
         self.show.clear();
@@ -271,20 +285,6 @@ impl Settings {
             timeout: upper.timeout.or(self.timeout),
         }
     }
-}
-
-/// Appends `value`, unless the list has it already.
-pub(crate) fn push_unique<T: PartialEq>(list: &mut Vec<T>, value: T) {
-    if !list.contains(&value) {
-        list.push(value);
-    }
-}
-
-fn union<T: PartialEq>(mut lower: Vec<T>, upper: Vec<T>) -> Vec<T> {
-    for value in upper {
-        push_unique(&mut lower, value);
-    }
-    lower
 }
 
 fn parse_switch(value: &str) -> Result<bool> {

@@ -1,9 +1,9 @@
 //! Rules on requests, and secrets' destinations, on the decision functions alone.
 #![allow(clippy::unwrap_used)]
 
-use gabion_policy::agent::{BUILT_IN, Profile};
+use gabion_policy::agent::Profile;
 use gabion_policy::{
-    Binding, Destination, Host, NetworkPolicy, NetworkRule, RefUpdate, Request, RequestPath,
+    BUILT_IN_AGENTS, Binding, Destination, Host, NetworkPolicy, NetworkRule, RefUpdate, Request, RequestPath,
 };
 use proptest::prelude::*;
 
@@ -136,7 +136,7 @@ fn a_secret_allows_its_destination_unless_rules_on_requests_limit_that() {
 
 #[test]
 fn each_built_in_profile_loads_under_its_command() {
-    for built_in in BUILT_IN {
+    for built_in in BUILT_IN_AGENTS {
         let profile = Profile::load(built_in.name, None).unwrap().unwrap();
         assert_eq!(profile.command, built_in.command);
         assert!(profile.install.is_some() && !profile.keys.is_empty() && !profile.history.is_empty());

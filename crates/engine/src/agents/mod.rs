@@ -15,9 +15,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use gabion_base::{Error, Result, text};
-use gabion_policy::agent::{self, BUILT_IN, Credential, Profile};
+use gabion_policy::agent::{self, Credential, Profile};
 use gabion_policy::paths::Anchors;
-use gabion_policy::{Binding, NetworkRule, Settings};
+use gabion_policy::{BUILT_IN_AGENTS, Binding, NetworkRule, Settings};
 use gabion_store::{Launch, Store};
 use gabion_survey::scrub::scrub_urls;
 
@@ -56,7 +56,7 @@ pub fn names() -> Vec<String> {
         .filter_map(|file| file.strip_suffix(".toml"))
         .filter(|name| agent::check_name(name).is_ok());
     let mut names: Vec<String> =
-        BUILT_IN.iter().map(|known| known.name).chain(own).map(str::to_owned).collect();
+        BUILT_IN_AGENTS.iter().map(|known| known.name).chain(own).map(str::to_owned).collect();
     names.sort_unstable();
     names.dedup();
     names
@@ -65,7 +65,7 @@ pub fn names() -> Vec<String> {
 /// Returns the name of the profile that a command's name chooses.
 pub fn for_command(command: &OsStr) -> Option<String> {
     let name = Path::new(command).file_name()?.to_str().filter(|name| agent::check_name(name).is_ok())?;
-    if let Some(built_in) = BUILT_IN.iter().find(|known| known.command == name) {
+    if let Some(built_in) = BUILT_IN_AGENTS.iter().find(|known| known.command == name) {
         return Some(built_in.name.to_owned());
     }
     if profile_path(&config::home(), name).exists() { Some(name.to_owned()) } else { None }
@@ -73,7 +73,7 @@ pub fn for_command(command: &OsStr) -> Option<String> {
 
 /// Returns the name of an agent's profile, for which the user may have typed the agent's command.
 pub fn profile_name(typed: &str) -> String {
-    BUILT_IN.iter().find(|known| known.command == typed).map_or(typed, |known| known.name).to_owned()
+    BUILT_IN_AGENTS.iter().find(|known| known.command == typed).map_or(typed, |known| known.name).to_owned()
 }
 
 /// Loads the profile of this name.

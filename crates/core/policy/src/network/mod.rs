@@ -1,6 +1,9 @@
 //! Decides on connections, in two steps. [`NetworkPolicy::decide`] says whether a destination may be looked
 //! up at all, and [`NetworkPolicy::decide_address`] whether the address that it resolved to may be dialled.
 
+mod credentials;
+mod requests;
+
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
@@ -10,10 +13,11 @@ use ipnet::IpNet;
 use crate::address::{Class, classify, translated};
 use crate::binding::Binding;
 use crate::host::Host;
+use crate::lists::push_unique;
 use crate::narrowing::{HeaderRule, Narrowing};
+use crate::network_rule::NetworkRule;
 use crate::request::RequestRule;
-use crate::rule::{NetworkRule, Rule, Target};
-use crate::settings::push_unique;
+use crate::rule::{Rule, Target};
 
 /// A sandbox's network rules, with their presets expanded. The default denies everything.
 #[derive(Clone, Debug, Default)]
@@ -53,6 +57,11 @@ pub enum Refusal {
 }
 
 impl NetworkPolicy {
+    /// Returns this policy, then its parent's, and so on up.
+    pub(crate) fn chain(&self) -> impl Iterator<Item = &Self> {
+        std::iter::successors(Some(self), |policy| policy.parent.as_deref())
+    }
+
     /// Adds an allow rule if `allows` is set, and otherwise a deny rule. A preset is ignored, so it has to be
     /// expanded first.
     pub fn add(&mut self, rule: NetworkRule, allows: bool) {
@@ -235,6 +244,20 @@ impl NetworkPolicy {
         self.connection_rules().flat_map(Rule::ports).any(|port| self.decide(host, port).is_ok())
     }
 
+    /// Whether this policy allows at least one of the destinations that a client's rule covers.
+    pub fn allows_some_of(&self, rule: &Rule) -> bool {
+        match (rule.host(), rule.port) {
+            (Some(host), port)
+                if host.with_canonical_loopback().is_loopback() && !self.host_ports.is_empty() =>
+            {
+                port.is_none_or(|port| self.host_ports.contains(&port))
+            }
+            (Some(host), Some(port)) => self.decide(&host, port).is_ok(),
+            (Some(host), None) => self.allows_some_port_of(&host),
+            (None, _) => self.connection_rules().any(|allowed| allowed.shares_hosts_with(rule)),
+        }
+    }
+
     fn check_narrowing(&self, host: &Host, port: u16, address: Option<IpAddr>) -> Decision<()> {
         if self.narrowing.admits(host, port, address) { Ok(()) } else { Err(Refusal::Narrowed) }
     }
@@ -254,6 +277,13 @@ impl NetworkPolicy {
             Some(rule) => Err(Refusal::Denied(rule.clone())),
             None => Ok(()),
         }
+    }
+}
+
+impl Narrowing {
+    /// Returns the first allow rule of which the operator's policy, `ceiling`, allows nothing.
+    pub fn first_rule_beyond(&self, ceiling: &NetworkPolicy) -> Option<&Rule> {
+        self.allow.iter().find(|rule| !ceiling.allows_some_of(rule))
     }
 }
 
