@@ -8,10 +8,12 @@
 //! The supervisor and the guest hand each other descriptors, which cannot cross to another kernel. So the relay and the
 //! tunnel stand in for them, and carry everything over one stream of bytes. The jail is still the wall.
 
+mod config;
 mod connections;
 mod console;
 pub mod files;
 pub mod gvisor;
+mod machine;
 pub mod program;
 mod relay;
 mod state;
@@ -19,7 +21,8 @@ mod tunnel;
 pub mod vm;
 mod wire;
 
-pub use relay::{RelayConfig, main as relay};
+pub use config::{Origin, RelayConfig};
+pub use relay::main as relay;
 pub use wire::{FromTunnel, Mounts, Setup};
 
 /// The version of the wire's frames and of the relay's saved state. Memory that was saved under another version is not

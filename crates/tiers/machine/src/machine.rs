@@ -10,6 +10,9 @@ use rustix::event::PollFlags;
 
 use crate::wire::{FromTunnel, Wire};
 
+/// This bit marks the ids that the relay gives out. The guest counts its own ids from 1.
+pub(crate) const RELAY_ID_BIT: u64 = 1 << 62;
+
 /// The relay's streams to its two peers.
 pub(crate) struct Peers {
     pub supervisor: Channel,

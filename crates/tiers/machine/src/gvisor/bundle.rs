@@ -6,7 +6,7 @@ use gabion_jail::NESTED_ROOT;
 use serde_json::{Value, json};
 
 use super::{GUEST, PROGRAM};
-use crate::relay::RelayConfig;
+use crate::config::RelayConfig;
 
 const CAPABILITIES: &str = "CHOWN DAC_OVERRIDE FOWNER FSETID KILL NET_ADMIN NET_BIND_SERVICE NET_RAW SETFCAP SETGID SETPCAP SETUID SYS_ADMIN SYS_PTRACE";
 

@@ -26,8 +26,9 @@ use rustix::io::Errno;
 use rustix::mount::MountFlags;
 use rustix::pipe::{PipeFlags, pipe_with};
 
+use crate::config::RelayConfig;
 use crate::console::Console;
-use crate::relay::{Machine, Peers, RELAY_ID_BIT, RelayConfig, StartedMachine};
+use crate::machine::{Machine, Peers, RELAY_ID_BIT, StartedMachine};
 use crate::wire::{FromTunnel, Wire};
 use calls::Handling;
 use trace::Trace;

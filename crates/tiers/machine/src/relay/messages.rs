@@ -9,8 +9,9 @@ use gabion_base::{Context, Error, Result, tree};
 use gabion_guest::protocol::{FromGuest, ToGuest, VERSION};
 use gabion_jail::Walls;
 
-use super::{Phase, RELAY_ID_BIT, Relay};
+use super::{Phase, Relay};
 use crate::connections::Flow;
+use crate::machine::RELAY_ID_BIT;
 use crate::wire::{FromTunnel, ToTunnel};
 
 impl Relay {

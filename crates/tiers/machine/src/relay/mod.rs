@@ -1,7 +1,6 @@
 //! The relay, which is PID 1 of the jail. It starts the other kernel, and stands in for the guest towards the supervisor.
 //! Everything that comes to it over the wire is untrusted.
 
-mod machine;
 mod messages;
 mod pause;
 
@@ -10,47 +9,25 @@ use std::fs::File;
 use std::io::{BufReader, Read};
 use std::net::{Ipv4Addr, TcpListener};
 use std::os::fd::{AsFd, OwnedFd};
-use std::path::PathBuf;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use gabion_base::channel::{Channel, wait_for_any};
-use gabion_base::{Context, Error, Result, raw};
+use gabion_base::{Context, Error, Result};
 use gabion_guest::protocol::{FromGuest, ToGuest};
 use gabion_jail::{Kernel, Walls};
 use rustix::event::PollFlags;
 use rustix::process::{self, Resource, Rlimit};
 use serde::{Deserialize, Serialize};
 
+use crate::config::RelayConfig;
 use crate::connections::Connections;
+use crate::machine::{Machine, Peers, StartedMachine};
 use crate::state::read_state;
-use crate::wire::{MAX_QUEUED, Mounts, Setup, ToTunnel, WakeInfo};
+use crate::wire::{MAX_QUEUED, ToTunnel, WakeInfo};
 use crate::{gvisor, vm};
-pub(crate) use machine::{Machine, Peers, StartedMachine};
 
-/// This bit marks the ids that the relay gives out. The guest counts its own ids from 1.
-pub(crate) const RELAY_ID_BIT: u64 = 1 << 62;
 /// With this much queued for the wire, the relay also stops handling the messages that it has already read.
 const MAX_WIRE_BACKLOG: usize = 8 * MAX_QUEUED;
-
-/// The supervisor's first message to the relay. Its descriptors are the relay's saved state, if it `resumes`, and then a
-/// microVM's wire, control socket and console.
-#[derive(Serialize, Deserialize)]
-pub struct RelayConfig {
-    /// The sandbox's name.
-    pub name: String,
-    pub setup: Setup,
-    pub mounts: Mounts,
-    /// The mounts whose files the host may change.
-    #[serde(with = "raw::list")]
-    pub shared: Vec<PathBuf>,
-    pub is_lasting: bool,
-    /// Whether the machine is restored from a sandbox's saved memory.
-    pub resumes: bool,
-    /// What the microVM starts from. This is `None` on gVisor.
-    pub vm: Option<vm::Origin>,
-    /// The timeout for the kernel's start.
-    pub patience: Duration,
-}
 
 /// The first frame of the relay's saved state.
 #[derive(Default, Serialize, Deserialize)]

@@ -10,9 +10,10 @@ use std::time::{Duration, Instant};
 use gabion_base::{Context, Error, Result, digest, tree};
 use rustix::fs::FlockOperation;
 
-use super::vmm::{self, Origin, SelectedVmm, Shape, Vmm};
+use super::vmm::{self, SelectedVmm, Shape, Vmm};
 use super::vmm_jail::{JailedVmm, open_kvm};
 use super::{initramfs, kernel};
+use crate::config::Origin;
 use crate::console::Console;
 use crate::program;
 use crate::wire::{FromTunnel, Wire};

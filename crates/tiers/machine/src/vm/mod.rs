@@ -25,12 +25,13 @@ use rustix::event::PollFlags;
 use rustix::io::Errno;
 
 pub use boot::Host;
-pub use vmm::{Origin, Shape};
+pub use vmm::Shape;
 pub use vmm_jail::JailedVmm;
 
+use crate::config::RelayConfig;
 use crate::console::Console;
 use crate::files::{FileServer, Outcome};
-use crate::relay::{Machine, Peers, RELAY_ID_BIT, RelayConfig, StartedMachine};
+use crate::machine::{Machine, Peers, RELAY_ID_BIT, StartedMachine};
 use crate::wire::{FromTunnel, ToTunnel, Wire};
 use vmm::Control;
 

@@ -14,7 +14,8 @@ use rustix::event::PollFlags;
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use serde_json::{Value, json};
 
-use super::vmm::{Control, KERNEL, Origin, START_FILES, Shape, Vmm, VmmDescriptors};
+use super::vmm::{Control, KERNEL, START_FILES, Shape, Vmm, VmmDescriptors};
+use crate::config::Origin;
 
 const MAX_LINE_LENGTH: u64 = 1 << 20;
 const MAX_EVENTS: usize = 1000;

@@ -11,6 +11,7 @@ use gabion_base::channel::PollSource;
 use serde::{Deserialize, Serialize};
 
 use super::qemu::Qemu;
+use crate::config::Origin;
 
 /// The kernel's image, as a path in the VMM's jail.
 pub const KERNEL: &str = "/machine/kernel";
@@ -31,19 +32,6 @@ impl Shape {
     pub fn ram_for(memory: u64) -> u64 {
         (memory + memory / 32 + (320 << 20)).next_multiple_of(2 << 20)
     }
-}
-
-/// What a microVM starts from.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Origin {
-    /// The machine boots, and that boot is not saved.
-    Boot,
-    /// The machine boots with its memory in a file, and is saved as soon as it is up.
-    BootToSave,
-    /// The machine maps a saved boot's file privately, so that all such machines share what they do not change.
-    SavedBoot,
-    /// The machine is restored from a sandbox's saved memory.
-    Snapshot,
 }
 
 /// The descriptors that the VMM inherits.

@@ -15,7 +15,8 @@ use gabion_base::{Context, Error, Result, raw, text};
 use gabion_jail::{Content, Entry, HostSource, Identity, Jail, MountOrigin, Plan, Walls};
 use serde::{Deserialize, Serialize};
 
-use super::vmm::{KERNEL, Origin, START_FILES, SelectedVmm, Shape, Vmm, VmmDescriptors};
+use super::vmm::{KERNEL, START_FILES, SelectedVmm, Shape, Vmm, VmmDescriptors};
+use crate::config::Origin;
 
 const KVM: &str = "/dev/kvm";
 /// The parts of the host that the VMM can read.
