@@ -36,6 +36,14 @@ pub enum ErrorKind {
     InputClosed,
     /// The change needs a restart, and the sandbox is at work.
     NeedsRestart,
+    /// gVisor or the microVM has ended.
+    KernelEnded,
+    /// gVisor or the microVM has ended, and said that a file is missing.
+    KernelLacksFile,
+    /// A server's certificate could not be verified.
+    UntrustedCertificate,
+    /// A server answered a TLS hello with something that is not TLS.
+    NotTls,
 }
 
 /// An error as JSON has it. The kind is internal, and is left out.

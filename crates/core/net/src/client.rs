@@ -7,7 +7,7 @@ use std::pin::Pin;
 use std::task::{self, Poll};
 use std::time::Duration;
 
-use gabion_base::{Context, Error, Result, text};
+use gabion_base::{Context, Error, ErrorKind, Result, text};
 use gabion_policy::{Host, NetworkPolicy, NetworkRule, Rule};
 use http_body_util::BodyExt;
 use hyper::body::{Body, Bytes, Frame, Incoming};
@@ -21,7 +21,7 @@ use tokio::time::timeout;
 use crate::dial::{self, DialError, Upstream, is_own_address};
 use crate::early_reply::IgnoreBrokenPipe;
 use crate::inspect::Forwarding;
-use crate::tls::Roots;
+use crate::tls::{self, Roots};
 
 /// How long to wait for a reply to begin, and for each further chunk of it.
 const TIMEOUT: Duration = Duration::from_secs(60);
@@ -208,7 +208,8 @@ pub fn request(
         }
         Err(cause) => {
             runtime.shutdown_background();
-            Err(Error::cannot(&action, &cause))
+            let kind = cause.downcast_ref().map_or(ErrorKind::Other, tls::failure_kind);
+            Err(Error::cannot(&action, &cause).with_kind(kind))
         }
     }
 }

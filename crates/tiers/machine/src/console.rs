@@ -4,7 +4,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
 use gabion_base::channel::{PollSource, wait};
-use gabion_base::text;
+use gabion_base::{Error, ErrorKind, text};
 use rustix::event::PollFlags;
 
 const MAX_REASON_LENGTH: usize = 2000;
@@ -43,6 +43,15 @@ impl Console {
 
     pub fn contains(&self, text: &str) -> bool {
         String::from_utf8_lossy(&self.tail).contains(text)
+    }
+
+    /// Returns the error for a kernel that has ended, with the line of its output that best says why.
+    pub fn ended_error(&mut self, kernel: &str) -> Error {
+        let reason = self.failure_suffix();
+        // These words are runsc's own, which gives no other sign of why a restore failed.
+        let kind =
+            if reason.contains("no such file") { ErrorKind::KernelLacksFile } else { ErrorKind::KernelEnded };
+        Error::new(format!("{kernel} has ended{reason}")).with_kind(kind)
     }
 
     /// Waits briefly for the last output. Returns a colon and the line that best says what went wrong, or an empty string.

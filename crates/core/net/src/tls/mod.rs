@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 pub use authority::{Authority, certificate_parameters, new_key};
 pub use roots::Roots;
+pub(crate) use roots::failure_kind;
 use rustls::crypto::CryptoProvider;
 use tokio::io::BufReader;
 use tokio::net::TcpStream;

@@ -4,6 +4,7 @@ use std::io;
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
+use gabion_base::ErrorKind;
 use gabion_policy::Host;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{WebPkiServerVerifier, verify_server_name};
@@ -20,7 +21,7 @@ use tokio_rustls::client::TlsStream;
 pub struct Roots {
     pem: Vec<u8>,
     directories: Vec<PathBuf>,
-    config: OnceLock<Result<Arc<ClientConfig>, String>>,
+    config: OnceLock<gabion_base::Result<Arc<ClientConfig>>>,
 }
 
 impl Roots {
@@ -49,16 +50,19 @@ impl Roots {
         certificates
     }
 
-    fn build_config(&self) -> Result<Arc<ClientConfig>, String> {
+    fn build_config(&self) -> gabion_base::Result<Arc<ClientConfig>> {
         let trusted = self.load_certificates();
         let mut store = RootCertStore::empty();
         store.add_parsable_certificates(trusted.iter().cloned());
         let standard = WebPkiServerVerifier::builder_with_provider(Arc::new(store), super::provider())
             .build()
-            .map_err(|_| "the host has no CA certificates".to_owned())?;
+            .map_err(|_| {
+                gabion_base::Error::new("the host has no CA certificates")
+                    .with_kind(ErrorKind::UntrustedCertificate)
+            })?;
         let config = ClientConfig::builder_with_provider(super::provider())
             .with_safe_default_protocol_versions()
-            .map_err(|error| error.to_string())?
+            .map_err(|error| gabion_base::Error::new(error.to_string()))?
             .dangerous()
             .with_custom_certificate_verifier(Arc::new(Verifier { standard, trusted }))
             .with_no_client_auth();
@@ -75,6 +79,21 @@ impl Roots {
         let config = self.config.get_or_init(|| self.build_config()).clone().map_err(io::Error::other)?;
         let name = ServerName::try_from(host.to_string()).map_err(io::Error::other)?;
         TlsConnector::from(config).with_alpn(protocols).connect(name, super::buffered(stream)).await
+    }
+}
+
+/// Returns the kind of a failure of [`Roots::connect`].
+pub(crate) fn failure_kind(failure: &io::Error) -> ErrorKind {
+    let Some(cause) = failure.get_ref() else { return ErrorKind::Other };
+    if let Some(own) = cause.downcast_ref::<gabion_base::Error>() {
+        return own.kind;
+    }
+    match cause.downcast_ref::<Error>() {
+        Some(Error::InvalidCertificate(_) | Error::NoCertificatesPresented) => {
+            ErrorKind::UntrustedCertificate
+        }
+        Some(Error::InvalidMessage(_)) => ErrorKind::NotTls,
+        _ => ErrorKind::Other,
     }
 }
 

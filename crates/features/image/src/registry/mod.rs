@@ -11,7 +11,7 @@ mod push;
 use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
-use gabion_base::{Error, Result, text};
+use gabion_base::{Error, ErrorKind, Result, text};
 use gabion_net::Roots;
 use gabion_net::client::{AddressScope, MAX_REDIRECTS, Payload, Reply, Url, request};
 use gabion_policy::image::{Mirror, Reference, Registry};
@@ -140,15 +140,13 @@ impl Repository {
 
     fn with_connection_advice(&self, error: Error) -> Error {
         let registry = &self.registry;
-        let fix = if error.message.contains("certificate") {
-            format!(
+        let fix = match error.kind {
+            ErrorKind::UntrustedCertificate => format!(
                 "if it has a CA of its own, name that in SSL_CERT_FILE, or put it in /etc/docker/certs.d/{registry}"
-            )
-        } else if error.message.contains("corrupt message") {
-            format!("if it speaks only plain HTTP, add: --insecure-registry {registry}")
-        } else {
-            "check the image's name, the network and any proxy; a mirror can be given with --registry-mirror"
-                .to_owned()
+            ),
+            ErrorKind::NotTls => format!("if it speaks only plain HTTP, add: --insecure-registry {registry}"),
+            _ => "check the image's name, the network and any proxy; a mirror can be given with --registry-mirror"
+                .to_owned(),
         };
         error.fix(fix)
     }

@@ -275,9 +275,8 @@ impl Machine for Gvisor {
     }
 
     fn exit_error(&mut self) -> Error {
-        let reason = self.console.failure_suffix();
+        let error = self.console.ended_error("gVisor");
         let _ = self.runsc.try_wait();
-        Error::new(format!("gVisor has ended{reason}"))
-            .fix("if it never starts, check for runsc 20240729 or later: gabion doctor")
+        error.fix("if it never starts, check for runsc 20240729 or later: gabion doctor")
     }
 }

@@ -12,7 +12,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::time::Instant;
 
 use gabion_base::channel::{Channel, wait_for_any};
-use gabion_base::{Context, Error, Result};
+use gabion_base::{Context, Error, ErrorKind, Result};
 use gabion_guest::protocol::{FromGuest, ToGuest};
 use gabion_jail::{Kernel, Walls};
 use rustix::event::PollFlags;
@@ -135,13 +135,13 @@ fn run_relay(supervisor: Channel, walls: Walls, startup: Startup) -> (Channel, R
 /// Adapts the error for a kernel that has ended. It comes with advice for a kernel that never starts, which fits only a
 /// first start.
 fn explain(error: Error, config: &RelayConfig, is_starting: bool) -> Error {
-    if !error.message.contains("has ended") {
+    if !matches!(error.kind, ErrorKind::KernelEnded | ErrorKind::KernelLacksFile) {
         error
     } else if !is_starting {
         error.fix(format!("its changes are kept: gabion diff {}", config.name))
     } else if !config.resumes {
         error
-    } else if error.message.contains("no such file") {
+    } else if error.kind == ErrorKind::KernelLacksFile {
         Error::new("a file that one of them had open is no longer in the project or a mount")
     } else {
         error.at("the saved memory is damaged, or does not fit this host")

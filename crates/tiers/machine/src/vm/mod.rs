@@ -59,8 +59,7 @@ pub(crate) fn timeout_error(timeout: Duration) -> Error {
 }
 
 fn ended_error(console: &mut Console) -> Error {
-    Error::new(format!("the microVM has ended{}", console.failure_suffix()))
-        .fix("if it never starts, check for QEMU 8.2 or later: gabion doctor")
+    console.ended_error("the microVM").fix("if it never starts, check for QEMU 8.2 or later: gabion doctor")
 }
 
 /// Confines the relay as a file server, restores its saved `state` if there is one, and connects to the VMM.
