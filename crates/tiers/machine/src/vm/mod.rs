@@ -38,6 +38,7 @@ use vmm::Control;
 /// The names under which the guest's kernel starts this program.
 pub const INIT: &str = "/init";
 pub const MODPROBE: &str = "/modprobe";
+/// While this many allocations wait for the supervisor, a further one is refused.
 const MAX_PENDING_ALLOCATIONS: usize = 1024;
 
 struct Vm {
@@ -111,8 +112,11 @@ impl Machine for Vm {
     fn intercept(&mut self, message: FromTunnel, peers: &mut Peers) -> Result<Option<FromTunnel>> {
         let FromTunnel::Files(request) = message else { return Ok(Some(message)) };
         let is_full = self.pending_allocations.len() >= MAX_PENDING_ALLOCATIONS;
-        let verdict = if is_full { Some(Err(Errno::NOSPC)) } else { None };
-        match self.files.answer(&request, verdict) {
+        let mut outcome = self.files.answer(&request, None);
+        if is_full && matches!(outcome, Outcome::Allocation(_)) {
+            outcome = self.files.answer(&request, Some(Err(Errno::NOSPC)));
+        }
+        match outcome {
             Outcome::Reply(reply) => peers.wire.queue(&ToTunnel::Files(reply)).cannot("serve a file")?,
             Outcome::Allocation(bytes) => {
                 self.allocation_count += 1;
