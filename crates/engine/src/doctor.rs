@@ -10,10 +10,12 @@ use gabion_policy::{Isolation, VmAccel};
 use gabion_store::Store;
 use serde::Serialize;
 
-use crate::config::{Config, SandboxOptions};
-use crate::limits::{self, Resource};
-use crate::messages::{Started, Summary, SupervisorReply};
-use crate::supervisor::{Afterwards, Past, Run, start};
+use gabion_sandbox::config::{Config, SandboxOptions};
+use gabion_sandbox::limits::{self, Resource};
+use gabion_sandbox::messages::{Started, Summary, SupervisorReply};
+use gabion_sandbox::supervisor::{Afterwards, Past, Run, start};
+
+use crate::extensions::EXTENSIONS;
 
 /// The outcome of a check.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
@@ -77,7 +79,7 @@ pub fn run_checks() -> Vec<Check> {
     if is_state_usable {
         checks.push(check_state_directory(store.path()));
     }
-    let config = Config::load(&store, &SandboxOptions::default());
+    let config = Config::load(&store, EXTENSIONS, &SandboxOptions::default());
     let chosen_tier = config.as_ref().map(Config::isolation).unwrap_or_default();
     let accel = config.as_ref().ok().and_then(|config| config.settings.vm_accel);
     checks.push(check_settings(config));
@@ -91,7 +93,7 @@ pub fn run_checks() -> Vec<Check> {
             }
         }
         trial => {
-            let status = if chosen_tier.is_light() { Status::Limited } else { Status::Failed };
+            let status = if chosen_tier.capabilities().namespaces { Status::Failed } else { Status::Limited };
             for check in explain_obstacles(obstacles, trial.err()) {
                 checks.push(Check { status, ..check });
             }
@@ -143,13 +145,13 @@ fn check_tier(store: &Store, tier: Isolation, accel: Option<VmAccel>, is_chosen:
             return Check { status, ..Check::failed(name, error) };
         }
     };
-    if tier == Isolation::Microvm && accel == Some(VmAccel::Emulated) {
+    if tier.capabilities().virtual_processor && accel == Some(VmAccel::Emulated) {
         let detail = "it runs emulated, which is slow, and no security boundary";
         Check::limited(name, detail, "take vm-accel out of the settings")
-    } else if tier.is_light() && started.landlock == 0 {
+    } else if !tier.capabilities().namespaces && started.landlock == 0 {
         let detail = "a trial ran, with no Landlock behind its interpreter";
         Check::limited(name, detail, "use Linux 5.19 or later, with `landlock` in the `lsm=` boot option")
-    } else if tier.is_light() {
+    } else if !tier.capabilities().namespaces {
         Check::ok(name, "a trial ran")
     } else {
         let differences: Vec<_> = gabion_tiers::differences::of(tier).map(|(_, name)| name).collect();
@@ -188,10 +190,10 @@ fn run_trial(store: &Store, tier: Isolation, accel: Option<VmAccel>) -> Result<S
 }
 
 fn run_trial_in(store: &Store, project: &Path, tier: Isolation, accel: Option<VmAccel>) -> Result<Started> {
-    let mut config = Config::with_defaults(store, project)?;
+    let mut config = Config::with_defaults(store, EXTENSIONS, project)?;
     config.settings.isolation = Some(tier);
     config.settings.vm_accel = accel;
-    let command = if tier == Isolation::Wasm {
+    let command = if tier.capabilities().shell == gabion_policy::Shell::None {
         std::fs::write(project.join("trial.wasm"), EMPTY_MODULE).cannot_on("write", project)?;
         vec!["trial.wasm".into()]
     } else {

@@ -1,52 +1,39 @@
-//! The life of a sandbox. There is no daemon: each sandbox has a supervisor process of its own, which
-//! holds its gateway, limits and log.
+//! The one way in for every front end: operations, the workers that run them, and their reports.
+//!
+//! This crate joins the trusted core (`gabion_sandbox`) to the tiers and the features. Front ends depend on it alone, so it
+//! passes on what they need of those crates.
 
-pub mod agents;
-mod client;
-mod config;
 pub mod debug_log;
 pub mod doctor;
-pub mod doors;
-pub mod family;
-pub mod images;
-mod limits;
-pub mod link;
-mod messages;
-pub mod moved;
+mod extensions;
+mod new_sandbox;
 pub mod operation;
-mod presets;
 pub mod proposal;
 pub mod prune;
-pub mod remains;
 pub mod report;
-mod restart;
-mod rules;
-pub mod sandboxes;
-mod saving;
-mod secrets;
-pub mod served;
-mod supervisor;
-mod usage;
-mod watch;
 pub mod why;
 pub mod worker;
-pub mod workstation;
 
-pub use config::{Config, PROJECT_FILE, ProjectFile, SandboxOptions};
+pub use extensions::{Brokers, EXTENSIONS, register_brokers};
+pub use gabion_agents as agents;
+pub use gabion_image_library as images;
 pub use gabion_jail::sys::is_ignored as signal_is_ignored;
 pub use gabion_jail::{CodeUnmapper, enter_user_namespace};
-pub use gabion_tiers::light::{guest_arguments as light_guest_asked_for, lacks};
-pub use gabion_tiers::machine::prepare_kernel;
-pub use gabion_tiers::process::fork_guest_if_asked;
+pub use gabion_sandbox::config::{Config, PROJECT_FILE, ProjectFile, SandboxOptions, server_named};
+pub use gabion_sandbox::limits::{Enforcement, Limit, Resource, allow_many_descriptors};
+pub use gabion_sandbox::messages::{
+    Blocked, CommandStatus, MAX_FRAME, Started, Status, Summary, SupervisorReply, SupervisorRequest, Task,
+    Usage, VERSION,
+};
+pub use gabion_sandbox::saving::ProcessRetention;
+pub use gabion_sandbox::supervisor::{
+    Afterwards, Past, Restart, Run, hear_start, start, start_lasting, start_lasting_with,
+};
+pub use gabion_sandbox::{
+    disk_charge_of, doors, family, garbage, link, moved, remains, sandboxes, served, snapshot_size,
+};
+pub use gabion_tier::lacks;
+pub use gabion_tiers::{fork_guest_if_asked, light_guest_arguments, prepare_kernel};
 pub use gabion_view::BaselineStage;
-pub use limits::{Enforcement, Limit, Resource, allow_many_descriptors};
-pub use messages::{
-    Blocked, CommandStatus, Started, Status, Summary, SupervisorReply, SupervisorRequest, Task, Usage,
-    VERSION,
-};
-pub use saving::{ProcessRetention, prepare};
-pub use supervisor::{
-    Afterwards, MAX_FRAME, Past, Restart, Run, hear_start, start, start_lasting, start_lasting_with,
-};
-pub use usage::snapshot_size;
-pub use watch::charge as disk_charge_of;
+pub use gabion_workstation as workstation;
+pub use new_sandbox::prepare;

@@ -8,8 +8,10 @@ use gabion_base::{Context, Result};
 use gabion_policy::{Binding, Host, NetworkRule, Preset, Refusal, Rule};
 use gabion_store::Store;
 
-use crate::config::Config;
-use crate::presets;
+use gabion_sandbox::config::Config;
+use gabion_sandbox::presets;
+
+use crate::extensions::EXTENSIONS;
 
 /// The limit on the rules of each kind.
 const MAX_RULES: usize = 200;
@@ -130,7 +132,7 @@ impl ProposalBuilder {
     /// Proposes rules for the destinations that were never reached, and drops what need not be written.
     fn finish(self, store: &Store) -> Result<Proposal> {
         let Self { mut proposal, reached, refused, .. } = self;
-        let config = Config::with_defaults(store, Path::new("."))?;
+        let config = Config::with_defaults(store, EXTENSIONS, Path::new("."))?;
         let preset_rules = if refused.is_subset(&reached) {
             Vec::new()
         } else {
@@ -145,7 +147,7 @@ impl ProposalBuilder {
             };
             proposal.refused.insert(rule);
         }
-        let profiles = proposal.agents.iter().filter_map(|name| crate::agents::profile(name).ok());
+        let profiles = proposal.agents.iter().filter_map(|name| gabion_agents::profile(name).ok());
         let denials_of_agents: Vec<String> = profiles.flat_map(|profile| profile.deny).collect();
         proposal.deny.retain(|rule| !denials_of_agents.contains(rule));
         proposal.refused.retain(|rule| !proposal.allow.contains(rule));

@@ -8,22 +8,20 @@ use gabion_base::ids::IdMap;
 use gabion_base::{Context, Error, Result, Time, entry};
 use gabion_image::Retention;
 use gabion_review::{FinishedJournals, JournalLock};
-use gabion_store::{Baseline, LATEST_BASELINE_PREFIX, Record, SavedState, Store};
+use gabion_store::{LATEST_BASELINE_PREFIX, Store};
 
-use crate::agents::history;
-use crate::remains;
-use crate::sandboxes::{self, State, StoredSandbox, delete, release_cgroups};
+use gabion_sandbox::garbage::{all_records, collect_baselines, collect_sandbox_layers};
+pub use gabion_sandbox::remains::EXPIRY;
+use gabion_sandbox::sandboxes::{self, State, StoredSandbox, delete, release_cgroups};
+use gabion_sandbox::{history, remains};
 
 const DAY: Duration = Duration::from_secs(86_400);
-pub(crate) const HOUSEKEEPING_INTERVAL: Duration = Duration::from_secs(3600);
-/// How long a sandbox that has only ignored files is kept, and what `undo` needs.
-pub const EXPIRY: Duration = DAY.saturating_mul(7);
 /// How long the log of a sandbox that is gone is kept, and caches.
 const LOG_EXPIRY: Duration = DAY.saturating_mul(30);
 /// How long a directory with no record and no lock is kept. It may be one that is being made this instant.
 const UNFINISHED_EXPIRY: Duration = Duration::from_secs(60);
 
-const DEFAULT_RETENTION: Retention = Retention { loose: DAY, cached: LOG_EXPIRY };
+pub(crate) const DEFAULT_RETENTION: Retention = Retention { loose: DAY, cached: LOG_EXPIRY };
 /// The retention for the collection that follows the removal of an image, which frees its files at once.
 pub const AFTER_REMOVAL: Retention = Retention { loose: Duration::ZERO, ..DEFAULT_RETENTION };
 
@@ -138,38 +136,6 @@ pub fn collect_layers(store: &Store) -> usize {
     collect_sandbox_layers(store) + collect_images(store, DEFAULT_RETENTION)
 }
 
-fn collect_sandbox_layers(store: &Store) -> usize {
-    store.collect_layers(|| {
-        let (records, snapshots) = all_records(store)?;
-        let of_records = records.iter().flat_map(Record::references);
-        Some(of_records.chain(snapshots.iter().flat_map(SavedState::references)).cloned().collect())
-    })
-}
-
-/// Looks after the baseline of a sandbox that has ended. If its start added a layer, earlier layers may now be of no use,
-/// and a large one is worth making durable, so that it need not be copied again after a reboot.
-pub(crate) fn maintain_baseline(store: &Store, baseline: &Baseline, started: Time) {
-    const MIN_COPY_TIME_WORTH_SYNCING: Duration = Duration::from_millis(300);
-    let Some(top_layer) = baseline.layers.first() else { return };
-    let Ok(stat) = rustix::fs::stat(store.baseline_layer(top_layer)) else { return };
-    // File times lag by up to a tick.
-    if Time::modified(&stat) < started.minus(Duration::from_millis(20)) {
-        return;
-    }
-    if baseline.taken.since(started) > MIN_COPY_TIME_WORTH_SYNCING {
-        let _ = store.sync_baseline(baseline);
-    }
-    collect_baselines(store);
-}
-
-fn collect_baselines(store: &Store) -> usize {
-    store.collect_baselines(|| {
-        let (records, snapshots) = all_records(store)?;
-        let of_records = records.iter().flat_map(Record::baseline_layers);
-        Some(of_records.chain(snapshots.iter().flat_map(SavedState::baseline_layers)).cloned().collect())
-    })
-}
-
 /// Removes the files of images that no name, sandbox or snapshot needs.
 pub fn collect_images(store: &Store, retention: Retention) -> usize {
     gabion_image::collect(store, retention, || {
@@ -177,29 +143,6 @@ pub fn collect_images(store: &Store, retention: Retention) -> usize {
         let of_records = records.into_iter().filter_map(|record| record.image);
         Some(of_records.chain(snapshots.into_iter().filter_map(|saved| saved.image)).collect())
     })
-}
-
-/// Reads the records of all sandboxes and snapshots. Returns `None` if one cannot be read, since it may name any layer.
-fn all_records(store: &Store) -> Option<(Vec<Record>, Vec<SavedState>)> {
-    let mut records = Vec::new();
-    // `apply` and `undo` move a sandbox from one directory to the other, so one of the two is read twice.
-    for (directory, inner) in [("sandboxes", ""), ("undo", "sandbox"), ("sandboxes", "")] {
-        for name in gabion_store::list(&store.path().join(directory)).ok()? {
-            let path = store.path().join(directory).join(name).join(inner);
-            if let Some(sandbox) = store.sandbox_at(&path, "") {
-                records.extend(sandbox.record().ok()?);
-            } else if path.try_exists().ok()? {
-                return None;
-            }
-        }
-    }
-    let mut snapshots = Vec::new();
-    for file in gabion_store::list(&store.path().join("snapshots")).ok()? {
-        if let Some(name) = file.strip_suffix(".json") {
-            snapshots.push(store.snapshot(name).ok()?);
-        }
-    }
-    Some((records, snapshots))
 }
 
 /// Removes the disposable sandboxes that ended at least `sandbox_age` ago, the caches that are at least `cache_age`
@@ -288,8 +231,7 @@ fn remove_expired_logs(store: &Store, existing_ids: &[String], damaged_names: &[
 }
 
 fn clean_caches(store: &Store, min_age: Duration) {
-    gabion_tiers::machine::forget_unused(&store.path().join("machines"), min_age);
-    gabion_tiers::light::forget_unused(store, min_age);
+    gabion_tiers::clean_caches(store, min_age);
     store.clean_cache(|name, age| {
         if name == "housekept" {
             false

@@ -12,8 +12,8 @@ pub use gabion_view::Explanation as PathVerdict;
 use gabion_view::View;
 use serde::Serialize;
 
-use crate::config::Config;
-use crate::presets;
+use gabion_sandbox::config::Config;
+use gabion_sandbox::presets;
 
 /// Whether a sandbox could reach a host, and why.
 #[derive(Serialize)]
@@ -126,7 +126,7 @@ pub fn path(store: &Store, config: &Config, path: &Path) -> Result<PathVerdict> 
     let path = Anchors { base: &current, home: &config.home }.resolve(path);
     let caller = Identity::for_caller()?;
     let mounts = MountTable::read()?;
-    let identity = if config.isolation().is_light() { config.identity()? } else { caller };
+    let identity = if config.capabilities().namespaces { caller } else { config.identity()? };
     config.enter_user_namespace(false)?;
     // What the host shares is the same whatever is in the image, so none is pulled.
     let image = config.settings.image.as_ref().map(|_| SandboxImage::default());

@@ -30,11 +30,12 @@ use rustix::thread::UnshareFlags;
 use serde::{Deserialize, Serialize};
 use tokio::sync::Semaphore;
 
-use crate::config::Config;
-use crate::images::build::Watcher;
-use crate::limits::allow_many_descriptors;
-use crate::link::Link;
+use crate::extensions::EXTENSIONS;
 use crate::operation::{self, Activity, Frontend, Operation, Outcome, WriteReport};
+use gabion_image_library::build::Watcher;
+use gabion_sandbox::config::Config;
+use gabion_sandbox::limits::allow_many_descriptors;
+use gabion_sandbox::link::Link;
 
 /// Further operations wait for one of these to end.
 const MAX_WORKERS: usize = 64;
@@ -240,7 +241,7 @@ fn prepare_and_execute(
         let own = pidfd_open(getpid(), PidfdFlags::empty()).cannot("begin the build")?;
         lock(&frontend.channel).send_with(&Message::BuildBegan, vec![own]).cannot("begin the build")?;
     }
-    operation::execute(store, operation, frontend)
+    operation::execute(store, EXTENSIONS, operation, frontend)
 }
 
 /// Passes what an operation says on to the front end's process.

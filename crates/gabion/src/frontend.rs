@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 
 use gabion_base::Result;
+use gabion_engine::EXTENSIONS;
 use gabion_engine::images::build::Watcher;
 use gabion_engine::operation::{self, Activity, Frontend, Operation, Outcome, WriteReport};
 use gabion_store::Store;
@@ -32,7 +33,7 @@ impl TerminalFrontend {
     }
 
     pub fn execute(&self, store: &Store, operation: Operation) -> Result<Outcome> {
-        operation::execute(store, operation, self)
+        operation::execute(store, EXTENSIONS, operation, self)
     }
 }
 

@@ -15,7 +15,7 @@ fn tier_not_built(tier: Isolation) -> Error {
 /// Becomes a light tier's guest, and does not return, if this process was started to be one. `main` has to call this before
 /// it does other work.
 pub fn run_guest_if_asked() {
-    let Some((tier, _wasm_directory)) = gabion_engine::light_guest_asked_for() else { return };
+    let Some((tier, _wasm_directory)) = gabion_engine::light_guest_arguments() else { return };
     gabion_light::main(|| -> Result<Box<dyn Runner>> {
         match tier {
             #[cfg(feature = "wasm")]

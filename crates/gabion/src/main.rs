@@ -16,7 +16,7 @@ use std::process::ExitCode;
 use clap::Parser;
 use gabion_base::Result;
 use gabion_engine::debug_log;
-use gabion_engine::doors::{self, Brokers};
+use gabion_engine::{Brokers, doors};
 
 /// The exit status when Gabion itself has failed or refused.
 const FAILED: u8 = 125;
@@ -50,7 +50,7 @@ fn run(command: arguments::Command) -> Result<u8> {
         print_dead_end_for_env();
         return Err(error);
     }
-    doors::register_brokers(Brokers {
+    gabion_engine::register_brokers(Brokers {
         for_children: commands::delegation::answer,
         for_tools: gabion_mcp::serve_gateway,
     });

@@ -27,3 +27,6 @@ mod user;
 
 pub use serve::main;
 pub use spawn::GVISOR_TERMINAL_FD;
+
+/// Where the guest's program is in the root of a sandbox that has a kernel of its own.
+pub const HOSTED_PATH: &str = "/dev/.guest";

@@ -1,5 +1,5 @@
 //! Stands in for the set-id bit of `sudo`, which gVisor ignores. That program asks to be run again as root,
-//! with its own streams, directory and environment. `crates/engine/sudo/elevate.rs` is the other end.
+//! with its own streams, directory and environment. `crates/core/sandbox/sudo/elevate.rs` is the other end.
 
 use std::ffi::OsStr;
 use std::fs::File;

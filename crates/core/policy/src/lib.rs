@@ -5,6 +5,7 @@ pub mod address;
 pub mod agent;
 mod binding;
 mod built_in_agents;
+mod capabilities;
 mod delegation;
 pub mod file;
 pub mod hide;
@@ -28,6 +29,7 @@ mod widening;
 
 pub use binding::{Binding, SecretSource, Source, placeholder};
 pub use built_in_agents::{BUILT_IN_AGENTS, BuiltInAgent};
+pub use capabilities::{Capabilities, MemoryGuard, Shell};
 pub use delegation::SerializedPolicy;
 pub use host::{Host, HostName};
 pub use narrowing::{HeaderRule, Narrowing};

@@ -46,15 +46,6 @@ impl Isolation {
     pub fn name(self) -> &'static str {
         Self::NAMES[self as usize].0
     }
-
-    /// Whether this tier runs no Linux programs.
-    pub fn is_light(self) -> bool {
-        matches!(self, Self::Simulated | Self::Wasm)
-    }
-
-    pub fn has_own_kernel(self) -> bool {
-        matches!(self, Self::Gvisor | Self::Microvm)
-    }
 }
 
 /// How a microVM's processor is run.

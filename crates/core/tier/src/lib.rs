@@ -1,10 +1,16 @@
-//! The ways to isolate a sandbox, which are called tiers. A tier starts a guest, and shows it the files that
-//! `gabion_view` has chosen.
+//! The interface to a tier, which is a way to isolate a sandbox, and the default tier itself.
 //!
-//! [`process`] turns a view into the plan of a jail. [`machine`] runs another kernel in that jail, and [`light`] starts
-//! a guest that needs no namespaces, and reads the plan itself.
+//! A [`Tier`] starts a guest and states its capabilities. Every tier shows the files that `gabion_view` has chosen, by the
+//! plan of mounts that a [`Layout`] makes of them. The tiers other than [`ProcessTier`] are in `gabion_tiers`.
 
-pub mod differences;
-pub mod light;
-pub mod machine;
-pub mod process;
+mod layout;
+mod machine;
+mod process;
+mod support;
+mod tier;
+
+pub use layout::{AreaStorage, Layout, SizeLimits};
+pub use machine::{Machine, MachineRequest, RestoreConditions};
+pub use process::{ProcessTier, spawn_in_namespaces};
+pub use support::{check_support, lacks};
+pub use tier::{GuestFacts, Tier};

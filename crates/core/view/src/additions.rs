@@ -98,7 +98,7 @@ fn add_program(view: &mut View, request: &Request<'_>, resolver: &LinkResolver<'
     // A script from npm needs the packages beside it.
     let packages = resolved.path.ancestors().filter(|ancestor| ancestor.ends_with("node_modules")).last();
     let source = match packages {
-        Some(packages) if !request.is_light() => packages,
+        Some(packages) if request.runs_linux_programs() => packages,
         _ => &resolved.path,
     };
     let is_shared = view.share_showing(&resolved.path).is_some();

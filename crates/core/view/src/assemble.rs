@@ -38,7 +38,7 @@ impl View {
         }
         if let Some(base) = request.image {
             image::add(&mut self, request, base, &resolver)?;
-        } else if !request.is_light() {
+        } else if request.runs_linux_programs() {
             tools::add(&mut self, &resolver);
             dotfiles::add(&mut self, request, &resolver);
         }

@@ -56,7 +56,7 @@ pub fn host_certificates() -> (Vec<u8>, Vec<PathBuf>) {
 
 /// Records the host's CAs in the view, and adds the files through which programs come to trust the sandbox's CA.
 pub(crate) fn add(view: &mut View, request: &Request<'_>) {
-    if request.is_light() {
+    if !request.runs_linux_programs() {
         // A light tier's guest cannot open the directories later, so they are read now.
         let mut files = Vec::new();
         for directory in certificate_directories(&view.shares) {

@@ -68,7 +68,7 @@ pub(crate) fn build(request: &Request<'_>, view: &View) -> Vec<OsString> {
     }
     builder.add_account_and_image_variables();
     builder.set("GABION_SANDBOX", request.name);
-    if !request.is_light() {
+    if request.runs_linux_programs() {
         builder.add_certificate_variables();
         builder.set_all(&request.additions.variables);
         builder.add_package_manager_settings();
@@ -110,10 +110,10 @@ impl<'a> EnvironmentBuilder<'a> {
 
     fn add_host_variables(&mut self) {
         let request = self.request;
-        let has_host_tools = self.view.image.is_none() && !request.is_light();
+        let has_host_tools = self.view.image.is_none() && request.runs_linux_programs();
         for (name, value) in kept_variables() {
             if has_host_tools
-                || (MIRRORS.contains(&name) && !request.is_light())
+                || (MIRRORS.contains(&name) && request.runs_linux_programs())
                 || (PASSED_TO_IMAGE.contains(&name) && request.is_personal())
             {
                 self.set(name, value);

@@ -33,9 +33,9 @@ pub struct Request<'a> {
 }
 
 impl Request<'_> {
-    /// Whether the tier is a light one. That runs none of the host's programs, so it needs none of their files.
-    pub(crate) fn is_light(&self) -> bool {
-        self.identity.kernel == Kernel::None
+    /// Whether the tier runs Linux programs. One that does not needs none of their files.
+    pub(crate) fn runs_linux_programs(&self) -> bool {
+        self.identity.kernel != Kernel::None
     }
 
     /// Whether the sandbox works for the user in person, so that it may have their git settings and terminal.

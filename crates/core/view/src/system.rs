@@ -33,7 +33,7 @@ const CPU_DIRECTORY: &str = "/sys/devices/system/cpu";
 
 /// Adds as much of the host's system as the sandbox's tier and image need.
 pub(crate) fn add(view: &mut View, request: &Request<'_>) {
-    if request.is_light() {
+    if !request.runs_linux_programs() {
         view.user = if request.additions.is_served { FALLBACK_USER.to_owned() } else { user_name() };
         return;
     }

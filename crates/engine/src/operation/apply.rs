@@ -15,7 +15,7 @@ use super::interruption::InterruptGuard;
 use super::preparation::open_expected;
 use super::{Activity, Frontend, Outcome, paths_in_project, review, take_turn};
 use crate::report::ApplyReport;
-use crate::sandboxes::{State, StoredSandbox};
+use gabion_sandbox::sandboxes::{State, StoredSandbox};
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct ApplyRequest {

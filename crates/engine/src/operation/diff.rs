@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::preparation::open_expected;
 use super::{Frontend, paths_in_project};
 use crate::report::{self, Colours, DiffReport};
-use crate::sandboxes::StoredSandbox;
+use gabion_sandbox::sandboxes::StoredSandbox;
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct DiffRequest {

@@ -6,11 +6,11 @@ use gabion_store::{Store, StoredPath};
 use serde::{Deserialize, Serialize};
 
 use super::{Activity, Frontend};
-use crate::config::{Config, SandboxOptions};
+use crate::new_sandbox::prepare;
 use crate::report;
-use crate::sandboxes::{self, StoredSandbox};
-use crate::saving::prepare;
-use crate::supervisor::{Run, start_lasting_with};
+use gabion_sandbox::config::{Config, Extensions, SandboxOptions};
+use gabion_sandbox::sandboxes::{self, StoredSandbox};
+use gabion_sandbox::supervisor::{Run, start_lasting_with};
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct CreateRequest {
@@ -44,13 +44,19 @@ impl CreateRequest {
     }
 }
 
-pub(super) fn create(store: &Store, request: CreateRequest, frontend: &dyn Frontend) -> Result<NewSandbox> {
+pub(super) fn create(
+    store: &Store,
+    extensions: &'static dyn Extensions,
+    request: CreateRequest,
+    frontend: &dyn Frontend,
+) -> Result<NewSandbox> {
     let mut options =
         SandboxOptions { workspace: request.workspace.map(|path| path.0), ..SandboxOptions::default() };
     for (name, value) in request.flags {
         options.flags.push((Key::named(&name)?, value));
     }
-    let (config, past) = prepare(store, options, request.snapshot.as_deref(), frontend.image_watcher())?;
+    let (config, past) =
+        prepare(store, extensions, options, request.snapshot.as_deref(), frontend.image_watcher())?;
     warn_of_settings(&config, frontend);
 
     let mut run = Run::lasting(config, request.name, request.workdir.map(|path| path.0), past);
@@ -70,8 +76,13 @@ pub(super) fn create(store: &Store, request: CreateRequest, frontend: &dyn Front
 }
 
 /// Does nothing if the sandbox is running already.
-pub(super) fn start(store: &Store, name: &str, frontend: &dyn Frontend) -> Result<()> {
-    let Some((run, started)) = StoredSandbox::open(store, name)?.start()? else { return Ok(()) };
+pub(super) fn start(
+    store: &Store,
+    extensions: &'static dyn Extensions,
+    name: &str,
+    frontend: &dyn Frontend,
+) -> Result<()> {
+    let Some((run, started)) = StoredSandbox::open(store, name)?.start(extensions)? else { return Ok(()) };
     warn_of_settings(&run.config, frontend);
     frontend.notice(report::banner(&run.config, &started));
     for variable in &run.config.settings.env {
@@ -98,13 +109,14 @@ pub(super) fn remove(store: &Store, name: &str, force: bool, frontend: &dyn Fron
 
 pub(super) fn change_rules(
     store: &Store,
+    extensions: &'static dyn Extensions,
     name: &str,
     rules: &[String],
     allows: bool,
     frontend: &dyn Frontend,
 ) -> Result<()> {
     let rules = rules.iter().map(|rule| NetworkRule::parse(rule)).collect::<Result<Vec<_>>>()?;
-    let needless = StoredSandbox::open(store, name)?.change_rules(&rules, allows)?;
+    let needless = StoredSandbox::open(store, name)?.change_rules(extensions, &rules, allows)?;
     let rules: Vec<String> = rules.iter().map(ToString::to_string).collect();
     let verb = if allows { "allows" } else { "denies" };
     let mut lines = vec![format!("{name} now {verb} {}", rules.join(", "))];

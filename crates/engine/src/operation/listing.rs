@@ -8,10 +8,10 @@ use gabion_store::Store;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::limits::Limit;
-use crate::messages::Status;
 use crate::report::lossy_path;
-use crate::sandboxes::{self, State, StoredSandbox};
+use gabion_sandbox::limits::Limit;
+use gabion_sandbox::messages::Status;
+use gabion_sandbox::sandboxes::{self, State, StoredSandbox};
 
 /// The time between the two readings that give the use of the CPU.
 const SAMPLE_TIME: Duration = Duration::from_millis(250);

@@ -39,14 +39,16 @@ pub use review::Review;
 pub use snapshots::SnapshotRequest;
 pub use undo::{UndoJson, UndoRequest};
 
-use crate::config::Config;
-use crate::images::Library;
-use crate::images::build::Watcher;
-use crate::images::parcels::ParcelItem;
-use crate::images::template::{self, Recipe, TemplateSource};
-use crate::sandboxes::{self, StoredSandbox};
-use crate::served::{self, NoProgress, ServedSandboxSpec};
-use crate::{prune, report};
+use crate::report;
+use gabion_image_library::build::Watcher;
+use gabion_image_library::parcels::ParcelItem;
+use gabion_image_library::served as served_images;
+use gabion_image_library::template::{self, Recipe, TemplateSource};
+use gabion_image_library::{Library, NoProgress};
+use gabion_sandbox::config::{Config, Extensions};
+use gabion_sandbox::garbage;
+use gabion_sandbox::sandboxes::{self, StoredSandbox};
+use gabion_sandbox::served::{self, ServedSandboxSpec};
 
 /// Something to be done. Each `name` is that of a sandbox.
 #[derive(Serialize, Deserialize, strum::IntoStaticStr)]
@@ -219,10 +221,15 @@ pub trait Frontend {
 }
 
 /// Does the operation in this process, which must have only one thread.
-pub fn execute(store: &Store, operation: Operation, frontend: &dyn Frontend) -> Result<Outcome> {
+pub fn execute(
+    store: &Store,
+    extensions: &'static dyn Extensions,
+    operation: Operation,
+    frontend: &dyn Frontend,
+) -> Result<Outcome> {
     let kind: &str = (&operation).into();
     log::debug!("{kind} begins");
-    let outcome = dispatch(store, operation, frontend);
+    let outcome = dispatch(store, extensions, operation, frontend);
     match &outcome {
         Ok(_) => log::debug!("{kind} is done"),
         Err(error) => log::debug!("{kind} failed: {error}"),
@@ -230,33 +237,42 @@ pub fn execute(store: &Store, operation: Operation, frontend: &dyn Frontend) -> 
     outcome
 }
 
-fn dispatch(store: &Store, operation: Operation, frontend: &dyn Frontend) -> Result<Outcome> {
+fn dispatch(
+    store: &Store,
+    extensions: &'static dyn Extensions,
+    operation: Operation,
+    frontend: &dyn Frontend,
+) -> Result<Outcome> {
     match operation {
         Operation::List => return Ok(Outcome::Sandboxes(listing::list_all(store))),
         Operation::Stats => return Ok(Outcome::Stats(listing::stats_of_running(store))),
         Operation::Create(request) => {
-            return lifecycle::create(store, request, frontend).map(Outcome::Created);
+            return lifecycle::create(store, extensions, request, frontend).map(Outcome::Created);
         }
-        Operation::Start { name } => lifecycle::start(store, &name, frontend)?,
+        Operation::Start { name } => lifecycle::start(store, extensions, &name, frontend)?,
         Operation::Stop { name, grace } => sandboxes::stop(store, &name, grace)?,
         Operation::Pause { name } => StoredSandbox::open(store, &name)?.set_paused(true)?,
         Operation::Resume { name } => StoredSandbox::open(store, &name)?.set_paused(false)?,
         Operation::CatchUp { name } => {
-            StoredSandbox::open(store, &name)?.catch_up()?;
+            StoredSandbox::open(store, &name)?.catch_up(extensions)?;
         }
         Operation::Remove { name, force } => lifecycle::remove(store, &name, force, frontend)?,
         Operation::CollectLayers => {
-            prune::collect_layers(store);
+            garbage::collect_layers(store, extensions);
         }
-        Operation::Allow { name, rules } => lifecycle::change_rules(store, &name, &rules, true, frontend)?,
-        Operation::Deny { name, rules } => lifecycle::change_rules(store, &name, &rules, false, frontend)?,
+        Operation::Allow { name, rules } => {
+            lifecycle::change_rules(store, extensions, &name, &rules, true, frontend)?
+        }
+        Operation::Deny { name, rules } => {
+            lifecycle::change_rules(store, extensions, &name, &rules, false, frontend)?
+        }
 
-        Operation::Snapshot(request) => snapshots::snapshot(store, &request, frontend)?,
+        Operation::Snapshot(request) => snapshots::snapshot(store, extensions, &request, frontend)?,
         Operation::Rollback { name, snapshot, force } => {
-            snapshots::roll_back(store, &name, snapshot.as_deref(), force, frontend)?;
+            snapshots::roll_back(store, extensions, &name, snapshot.as_deref(), force, frontend)?;
         }
         Operation::Fork { name, new_names, lists } => {
-            return snapshots::fork(store, &name, new_names, lists, frontend);
+            return snapshots::fork(store, extensions, &name, new_names, lists, frontend);
         }
 
         Operation::Diff(request) => diff::diff(store, &request, frontend)?,
@@ -266,31 +282,50 @@ fn dispatch(store: &Store, operation: Operation, frontend: &dyn Frontend) -> Res
         Operation::Apply(request) => return apply::apply(store, &request, frontend),
         Operation::Undo(request) => return undo::undo(store, &request, frontend).map(Outcome::Undone),
 
-        Operation::CreateServed { order, snapshot } => served::create(store, order, snapshot.as_deref())?,
-        Operation::RebootServed(order) => StoredSandbox::open(store, &order.name)?.reboot(order)?,
+        Operation::CreateServed { order, snapshot } => {
+            served_images::create(store, extensions, order, snapshot.as_deref())?
+        }
+        Operation::RebootServed(order) => {
+            StoredSandbox::open(store, &order.name)?.reboot(extensions, order)?
+        }
         Operation::AmendServed { name, service } => {
-            if !StoredSandbox::open(store, &name)?.amend(service)? {
+            if !StoredSandbox::open(store, &name)?.amend(extensions, service)? {
                 return Ok(Outcome::Busy);
             }
         }
         Operation::ForkServed { name, orders } => {
-            return StoredSandbox::open(store, &name)?.fork_for(orders).map(Outcome::ForkedServed);
+            let mut source = StoredSandbox::open(store, &name)?;
+            return served_images::fork(&mut source, extensions, orders).map(Outcome::ForkedServed);
         }
-        Operation::BuildTemplate(recipe) => template::build(store, &recipe, frontend.image_watcher())?,
-        Operation::ReleaseTemplates(sources) => template::release(store, &sources),
+        Operation::BuildTemplate(recipe) => {
+            template::build(store, extensions, &recipe, frontend.image_watcher())?
+        }
+        Operation::ReleaseTemplates(sources) => template::release(store, extensions, &sources),
         Operation::Send(transfer) => {
-            transfer.library(store)?.send(&transfer.cargo, &Reference::parse(&transfer.reference)?)?;
+            transfer.library(store, extensions)?.send(
+                extensions,
+                &transfer.cargo,
+                &Reference::parse(&transfer.reference)?,
+            )?;
         }
         Operation::Receive(transfer) => {
-            transfer.library(store)?.receive(transfer.cargo, &Reference::parse(&transfer.reference)?)?;
+            transfer.library(store, extensions)?.receive(
+                extensions,
+                transfer.cargo,
+                &Reference::parse(&transfer.reference)?,
+            )?;
         }
     }
     Ok(Outcome::Done)
 }
 
 impl Transfer {
-    fn library<'a>(&self, store: &'a Store) -> Result<Library<'a>> {
-        let config = Config::load(store, &served::sandbox_options(store, &self.flags, Service::default())?)?;
+    fn library<'a>(&self, store: &'a Store, extensions: &'static dyn Extensions) -> Result<Library<'a>> {
+        let config = Config::load(
+            store,
+            extensions,
+            &served::sandbox_options(store, &self.flags, Service::default())?,
+        )?;
         Library::open(store, &config.settings, &NoProgress)
     }
 }

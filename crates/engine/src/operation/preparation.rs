@@ -8,9 +8,9 @@ use gabion_review::JournalLock;
 use gabion_store::Store;
 
 use super::Frontend;
-use crate::limits::allow_many_descriptors;
-use crate::moved;
-use crate::sandboxes::StoredSandbox;
+use gabion_sandbox::limits::allow_many_descriptors;
+use gabion_sandbox::moved;
+use gabion_sandbox::sandboxes::StoredSandbox;
 
 pub fn current_directory() -> Result<PathBuf> {
     std::env::current_dir().cannot("find the current directory")

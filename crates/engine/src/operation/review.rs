@@ -8,7 +8,7 @@ use gabion_review::{Change, Content, FilePatch, HistoryPlan, Hold, Line, PatchFo
 use serde::{Deserialize, Serialize};
 
 use crate::report::{ChangeInfo, RefInfo, commit_heading, lossy_path, object_lines, ref_line};
-use crate::sandboxes::StoredSandbox;
+use gabion_sandbox::sandboxes::StoredSandbox;
 
 const MAX_FILES: usize = 2000;
 const MAX_LINES_PER_FILE: usize = 5000;

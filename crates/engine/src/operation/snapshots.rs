@@ -1,14 +1,15 @@
 //! Takes snapshots of sandboxes, rolls them back and forks them.
 
 use gabion_base::{Error, Result};
+use gabion_sandbox::Extensions;
 use gabion_store::Store;
 use serde::{Deserialize, Serialize};
 
 use super::lifecycle::warn_of_settings;
 use super::{Frontend, NewSandbox, Outcome};
 use crate::report;
-use crate::sandboxes::StoredSandbox;
-use crate::saving::ProcessRetention;
+use gabion_sandbox::sandboxes::StoredSandbox;
+use gabion_sandbox::saving::ProcessRetention;
 
 #[derive(Serialize, Deserialize)]
 pub struct SnapshotRequest {
@@ -27,10 +28,20 @@ fn describe_contents(has_memory: bool) -> &'static str {
     if has_memory { "files, processes and memory" } else { "files, and no processes or memory" }
 }
 
-pub(super) fn snapshot(store: &Store, request: &SnapshotRequest, frontend: &dyn Frontend) -> Result<()> {
+pub(super) fn snapshot(
+    store: &Store,
+    extensions: &'static dyn Extensions,
+    request: &SnapshotRequest,
+    frontend: &dyn Frontend,
+) -> Result<()> {
     let SnapshotRequest { name, snapshot, with_project, may_replace, processes } = request;
-    let (saved, lost_memory) =
-        StoredSandbox::open(store, name)?.snapshot(snapshot, *with_project, *may_replace, *processes)?;
+    let (saved, lost_memory) = StoredSandbox::open(store, name)?.snapshot(
+        extensions,
+        snapshot,
+        *with_project,
+        *may_replace,
+        *processes,
+    )?;
     if let Some(reason) = &lost_memory {
         frontend.notice(vec![report::lost_memory(reason)]);
     }
@@ -45,6 +56,7 @@ pub(super) fn snapshot(store: &Store, request: &SnapshotRequest, frontend: &dyn 
 /// Losing changes is the point of a rollback, so it goes ahead where nobody can be asked.
 pub(super) fn roll_back(
     store: &Store,
+    extensions: &'static dyn Extensions,
     name: &str,
     snapshot: Option<&str>,
     force: bool,
@@ -62,7 +74,7 @@ pub(super) fn roll_back(
     {
         return Err(Error::new(format!("{name} stays as it is")));
     }
-    if let Some(reason) = stored.roll_back(snapshot)? {
+    if let Some(reason) = stored.roll_back(extensions, snapshot)? {
         frontend.notice(vec![report::lost_memory(&reason)]);
     }
 
@@ -83,13 +95,14 @@ pub(super) fn roll_back(
 
 pub(super) fn fork(
     store: &Store,
+    extensions: &'static dyn Extensions,
     name: &str,
     new_names: Vec<Option<String>>,
     lists: bool,
     frontend: &dyn Frontend,
 ) -> Result<Outcome> {
     let mut forks = Vec::new();
-    let forked = StoredSandbox::open(store, name)?.fork(new_names, |run, started| {
+    let forked = StoredSandbox::open(store, name)?.fork(extensions, new_names, |run, started| {
         if let Some(reason) = &started.lost_memory {
             frontend.notice(vec![report::lost_memory(reason)]);
         }

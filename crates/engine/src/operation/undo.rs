@@ -15,9 +15,9 @@ use serde::{Deserialize, Serialize};
 
 use super::interruption::InterruptGuard;
 use super::{Activity, Frontend, current_directory, take_turn};
-use crate::prune::EXPIRY;
 use crate::report::{lossy_path, short_ref};
-use crate::{moved, sandboxes};
+use gabion_sandbox::remains::EXPIRY;
+use gabion_sandbox::{moved, sandboxes};
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct UndoRequest {

@@ -3,12 +3,11 @@
 use std::collections::BTreeSet;
 
 use gabion_base::{Error, text};
-use gabion_policy::{Binding, Isolation, Key, NetworkRule, Rule, Settings, VmAccel, WorkspaceMode};
+use gabion_policy::{Binding, Key, NetworkRule, Rule, Settings, VmAccel, WorkspaceMode};
 
 use super::{error_lines, some_of};
-use crate::agents::Agent;
-use crate::config::Config;
-use crate::messages::Started;
+use gabion_sandbox::config::Config;
+use gabion_sandbox::messages::Started;
 
 /// Names at most `limit` of `all`, and counts the rest.
 fn at_most(limit: usize, all: &[String]) -> String {
@@ -23,7 +22,7 @@ fn unless_empty((first, total): &(Vec<String>, usize)) -> Option<String> {
 /// The notices about a sandbox's settings that the user gets even when quiet.
 pub fn settings_warnings(config: &Config) -> Vec<Vec<String>> {
     let mut warnings: Vec<Vec<String>> = config.warnings.iter().map(error_lines).collect();
-    if config.has_flag(Key::VmAccel) && config.isolation() != Isolation::Microvm {
+    if config.has_flag(Key::VmAccel) && !config.capabilities().virtual_processor {
         let tier = config.isolation().name();
         warnings.push(vec![format!("--vm-accel does nothing in the {tier} tier; add --isolation microvm")]);
     }
@@ -55,7 +54,7 @@ pub fn banner(config: &Config, started: &Started) -> Vec<String> {
     let rules = network_rules(&config.settings, started);
     let mut lines = vec![first_line(config, started, &rules)];
     add_credentials(&mut lines, config);
-    if config.isolation() == Isolation::Microvm && config.settings.vm_accel == Some(VmAccel::Emulated) {
+    if config.capabilities().virtual_processor && config.settings.vm_accel == Some(VmAccel::Emulated) {
         let line =
             "the microVM is emulated, so it is slow, and no security boundary beyond the process tier's";
         lines.push(line.to_owned());
@@ -134,14 +133,14 @@ fn first_line(config: &Config, started: &Started, rules: &[String]) -> String {
 
 fn add_credentials(lines: &mut Vec<String>, config: &Config) {
     let mut secrets: Vec<String> = config.settings.secrets.iter().map(ToString::to_string).collect();
-    secrets.extend(config.agents.iter().filter_map(Agent::credential_name));
+    secrets.extend(config.agents.iter().filter_map(|agent| agent.credential_name()));
     if !secrets.is_empty() {
         lines.push(format!("it has only placeholders for {}", at_most(4, &secrets)));
     }
-    for agent in config.agents.iter().filter(|agent| agent.has_login_inside()) {
+    for agent in config.agents.iter().filter(|agent| agent.inside_login().is_some()) {
         lines.push(format!(
             "your {} login is inside, where any program can read its tokens",
-            agent.profile.name
+            agent.profile().name
         ));
     }
 }

@@ -5,8 +5,8 @@ use gabion_policy::units::show_duration;
 use gabion_review::ChangeCounts;
 
 use super::some_of;
-use crate::prune::EXPIRY;
-use crate::remains::{self, LeftBehind};
+use gabion_sandbox::remains::EXPIRY;
+use gabion_sandbox::remains::{self, LeftBehind};
 
 /// Counts the changes, as in `2 deleted, 9 changed, 3 added, 2 commits`.
 pub fn describe_tally(tally: &ChangeCounts) -> String {

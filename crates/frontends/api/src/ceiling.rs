@@ -4,6 +4,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use gabion_base::{Error, Result};
+use gabion_engine::EXTENSIONS;
 use gabion_engine::served;
 use gabion_http::{Failure, Outcome};
 use gabion_policy::image::Registry;
@@ -77,13 +78,13 @@ pub fn flag(key: Key, value: impl ToString) -> (String, String) {
 }
 
 impl Ceiling {
-    pub fn is_light(&self) -> bool {
-        self.settings.isolation.unwrap_or_default().is_light()
+    pub fn runs_linux_programs(&self) -> bool {
+        self.settings.isolation.unwrap_or_default().capabilities().linux_programs
     }
 
     pub fn new(store: &Store, given: &[(Key, String)], pulls_from: &[String]) -> Result<Self> {
         let given: Vec<_> = given.iter().map(|(key, value)| flag(*key, value)).collect();
-        let (settings, network) = served::ceiling(store, &given)?;
+        let (settings, network) = served::ceiling(store, EXTENSIONS, &given)?;
         let defaults = served::default_limits(store, &settings);
         let is_kept = |(name, _): &(String, String)| {
             ![Key::Allow, Key::Deny, Key::Timeout, Key::Image].iter().any(|key| key.name() == name)

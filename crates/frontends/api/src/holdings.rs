@@ -1,6 +1,7 @@
 //! Counts what a key owns, and removes a key with all of that.
 
 use gabion_base::{Context, Result};
+use gabion_engine::EXTENSIONS;
 use gabion_engine::sandboxes;
 use gabion_protocol::key::Key;
 use gabion_store::Store;
@@ -37,7 +38,7 @@ pub fn remove_key(store: &Store, key: &Key) -> Result<()> {
     }
     let all = templates::table(store, Some(&key.name)).all();
     let sources: Vec<_> = all.iter().flat_map(|template| template.sources()).collect();
-    gabion_engine::images::template::release(store, &sources);
+    gabion_engine::images::template::release(store, EXTENSIONS, &sources);
     let path = store.key_path(&key.name);
     if path.exists() {
         store.discard(&path).cannot_on("remove", &path)?.delete()?;

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use gabion_base::{Result, Time};
+use gabion_engine::EXTENSIONS;
 use gabion_engine::images::build::Watcher;
 use gabion_engine::images::template::{self, BaseImage, Recipe};
 use gabion_engine::{SupervisorReply, SupervisorRequest};
@@ -69,7 +70,7 @@ pub fn prepare(store: &Store, flags: &[(Key, String)], watcher: &impl Watcher) -
         uses_cache: false,
         owner: String::new(),
     };
-    template::build(store, &recipe, watcher)?;
+    template::build(store, EXTENSIONS, &recipe, watcher)?;
     let build = Build {
         status: Status::Ready,
         finished: Some(Time::now()),
@@ -81,7 +82,7 @@ pub fn prepare(store: &Store, flags: &[(Key, String)], watcher: &impl Watcher) -
     let earlier =
         table.get(INTERPRETER_TEMPLATE).ok().flatten().map(|template| template.sources()).unwrap_or_default();
     table.put(INTERPRETER_TEMPLATE, &Template::of_all_keys(INTERPRETER_TEMPLATE, build))?;
-    template::release(store, &earlier);
+    template::release(store, EXTENSIONS, &earlier);
     Ok(())
 }
 

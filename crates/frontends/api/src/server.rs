@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 
 use gabion_base::{Context, Error, Result};
 use gabion_engine::images::Library;
+use gabion_engine::images::NoProgress;
 use gabion_engine::link::watch_descriptor;
-use gabion_engine::served::NoProgress;
 use gabion_engine::worker::{Role, Workers};
 use gabion_http::allowance::Allowance;
 use gabion_http::observe::{self, Gauges};
@@ -135,7 +135,7 @@ pub fn serve(store: Store, options: Options, progress: &dyn Progress) -> Result<
         Some(node) => (node.trust.acceptor.clone(), None),
         None => certificate::acceptor(&store, split_port(&domain).0, options.tls.as_ref())?,
     };
-    if !ceiling.is_light() {
+    if ceiling.runs_linux_programs() {
         entered_namespace?;
         prepare_base(&store, &ceiling, progress)?;
     }

@@ -10,7 +10,7 @@ use gabion_base::text::{self, count};
 use gabion_base::{Context, Error, Result};
 use gabion_engine::{Resource, Summary, Task};
 use gabion_guest::protocol::{Stdio, Work};
-use gabion_policy::{Isolation, Settings, WorkspaceMode};
+use gabion_policy::{Settings, WorkspaceMode};
 use gabion_store::StoredPath;
 use hyper::http::request::Parts;
 use serde_json::{Value, json};
@@ -275,8 +275,7 @@ async fn run(client: &SandboxClient<'_>, task: Task) -> Result<(Summary, String)
 async fn run_code(client: &SandboxClient<'_>, language: Language, code: String) -> Result<String> {
     let (interpreter, flag) = match language {
         Language::Python => ("python3", "-c"),
-        Language::Javascript if client.tier() == Isolation::Wasm => ("js", "-e"),
-        Language::Javascript => ("node", "-e"),
+        Language::Javascript => (client.tier().capabilities().javascript, "-e"),
         Language::Bash => ("bash", "-c"),
     };
     // Node would take a leading minus for an option.
@@ -296,7 +295,7 @@ async fn run_in_shell(
     };
     let (summary, text) = run(client, task_for("bash")?).await?;
     // Status 127 with an error of Gabion's own means that the shell itself is missing, so nothing has run.
-    if summary.code == 127 && summary.error.is_some() && !client.tier().is_light() {
+    if summary.code == 127 && summary.error.is_some() && client.tier().capabilities().linux_programs {
         let (_, text) = run(client, task_for("sh")?).await?;
         return Ok(text);
     }
@@ -311,7 +310,7 @@ async fn start_in_background(
     has_timeout: bool,
 ) -> Result<String> {
     const CHOOSE_SHELL: &str = r#"command -v bash > /dev/null && exec bash -c "$0"; exec sh -c "$0""#;
-    let words = if client.tier().is_light() {
+    let words = if !client.tier().capabilities().linux_programs {
         &["sh", "-c", command][..]
     } else {
         &["sh", "-c", CHOOSE_SHELL, command]

@@ -62,8 +62,11 @@ impl Attachment {
     /// Uses this process's terminal, if it has one. A light tier has no terminals, so there the user's own is left as it is,
     /// and goes on editing lines.
     pub fn new(tier: gabion_policy::Isolation) -> Result<Self> {
-        let terminal =
-            if tier.is_light() { None } else { Terminal::find().cannot("read the terminal's settings")? };
+        let terminal = if tier.capabilities().terminals {
+            Terminal::find().cannot("read the terminal's settings")?
+        } else {
+            None
+        };
         Ok(Self { terminal, is_resumed: false, is_quiet: true })
     }
 

@@ -180,6 +180,7 @@ impl Relay {
             SupervisorReply::SignInPage(url) => gabion_engine::agents::login::open_in_browser(&url),
             SupervisorReply::Note(_)
             | SupervisorReply::Stale
+            | SupervisorReply::NeedsAuthority
             | SupervisorReply::Synced(..)
             | SupervisorReply::Status(_)
             | SupervisorReply::Carried(_)

@@ -2,10 +2,12 @@
 
 use std::ffi::OsString;
 use std::path::Path;
+use std::sync::Arc;
 
 use gabion_base::{Error, Result, text};
+use gabion_engine::EXTENSIONS;
 use gabion_engine::agents::login::{self, InsideLogin};
-use gabion_engine::agents::{self, Agent};
+use gabion_engine::agents::{self, ConfiguredAgent};
 use gabion_engine::operation::BlockedInterrupts;
 use gabion_engine::{Afterwards, Config, Run, SandboxOptions};
 use gabion_policy::Key;
@@ -102,7 +104,7 @@ fn log_in_inside(
     let selection = SandboxOptions {
         workspace: Some(store.path().to_owned()),
         flags: vec![(Key::WorkspaceMode, "none".to_owned())],
-        signing_in: Some((profile.clone(), signing_in.login.clone())),
+        signing_in: Some(Arc::new(ConfiguredAgent::signing_in(profile.clone(), signing_in.login.clone())?)),
         ..SandboxOptions::default()
     };
     let login_arguments = profile.login.iter().flat_map(|login| &login.arguments).map(OsString::from);
@@ -135,7 +137,8 @@ fn explain_login_inside(profile: &Profile) {
 
 /// Runs the agent's own login command in a sandbox, which is removed afterwards.
 fn run_login(store: &Store, selection: SandboxOptions, command: Vec<OsString>) -> Result<()> {
-    let (config, past) = gabion_engine::prepare(store, selection, None, &ImageProgress { is_quiet: true })?;
+    let (config, past) =
+        gabion_engine::prepare(store, EXTENSIONS, selection, None, &ImageProgress { is_quiet: true })?;
     summary::warn_about_settings(&config);
     let attachment = Attachment::new(config.isolation())?;
     let run = Run {
@@ -163,13 +166,13 @@ pub fn offer_login(store: &Store, config: &Config, command: &[OsString]) -> Resu
     if needs_no_login {
         return Ok(false);
     }
-    let needs_login = |agent: &&Agent| {
-        agent.lacks_credential()
-            && agent.profile.login.is_some()
-            && command.first().is_some_and(|program| Path::new(program).ends_with(&agent.profile.command))
-            && agents::program(&agent.profile).is_some()
+    let needs_login = |profile: &&Profile| {
+        profile.login.is_some()
+            && command.first().is_some_and(|program| Path::new(program).ends_with(&profile.command))
+            && agents::program(profile).is_some()
     };
-    let Some(Agent { profile, .. }) = config.agents.iter().find(needs_login) else {
+    let without_credential = config.agents.iter().filter(|agent| agent.lacks_credential());
+    let Some(profile) = without_credential.map(|agent| agent.profile()).find(needs_login) else {
         return Ok(false);
     };
     let arguments = arguments::Login { agent: profile.name.clone(), yes: false, arguments: Vec::new() };

@@ -11,6 +11,7 @@ use std::time::Duration;
 use gabion_base::channel::Channel;
 use gabion_base::transfer::{self, Sender};
 use gabion_base::{Context, Error, Result, text, tree};
+use gabion_engine::EXTENSIONS;
 use gabion_engine::remains;
 use gabion_engine::sandboxes::{State, StoredSandbox};
 use gabion_engine::{Summary, SupervisorReply, Task};
@@ -87,7 +88,7 @@ fn with_running_sandbox(
     copy: impl FnOnce(&mut StoredSandbox) -> Result<()>,
 ) -> Result<()> {
     let mut stored = StoredSandbox::open(store, name)?;
-    let was_stopped = stored.state() == State::Stopped && stored.wake()?;
+    let was_stopped = stored.state() == State::Stopped && stored.wake(EXTENSIONS)?;
     let copied = copy(&mut stored);
     if was_stopped {
         let stopped = stored.stop(Duration::ZERO);
@@ -217,7 +218,7 @@ impl CopyTask {
             user: None,
             is_detached: false,
         };
-        let (channel, _started) = stored.run(task, summary::warn_about_settings)?;
+        let (channel, _started) = stored.run(EXTENSIONS, task, summary::warn_about_settings)?;
         Ok(Self { channel, output: VecDeque::new(), is_input_taken: true, end: None })
     }
 

@@ -5,6 +5,7 @@ use std::io::Write;
 
 use gabion_base::channel::Channel;
 use gabion_base::{Error, Result, text};
+use gabion_engine::EXTENSIONS;
 use gabion_engine::sandboxes::StoredSandbox;
 use gabion_engine::{CommandStatus, Started, Task};
 use gabion_guest::protocol::Work;
@@ -85,7 +86,7 @@ pub fn exec(store: &Store, arguments: arguments::Exec) -> Result<u8> {
     let options = &arguments.options;
     let (task, attachment) = prepare_task(&arguments, stored.record.isolation)?;
     let agent = arguments.command.first().and_then(|program| gabion_engine::agents::for_command(program));
-    let (channel, started) = stored.run(task, summary::warn_about_settings)?;
+    let (channel, started) = stored.run(EXTENSIONS, task, summary::warn_about_settings)?;
     summary::warn_stale(&started, options.quiet);
     if let Some(agent) = agent
         && !started.agents.contains(&agent)

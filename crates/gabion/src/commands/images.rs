@@ -1,6 +1,7 @@
 //! `image`: pulls, builds, imports, pushes, lists and removes images.
 
 use gabion_base::{Result, Time, text};
+use gabion_engine::EXTENSIONS;
 use gabion_engine::images::build::{Build, build};
 use gabion_engine::images::{Library, new_name};
 use gabion_engine::{Config, SandboxOptions, prune};
@@ -90,7 +91,7 @@ fn with_library(
     work: impl FnOnce(&Library<'_>) -> Result<Image>,
 ) -> Result<()> {
     let progress = ImageProgress { is_quiet: common.quiet };
-    let config = Config::load(store, &common.registries.into())?;
+    let config = Config::load(store, EXTENSIONS, &common.registries.into())?;
     summary::warn_about_settings(&config);
     gabion_engine::allow_many_descriptors();
     let image = work(&Library::open(store, &config.settings, &progress)?)?;
@@ -122,7 +123,7 @@ fn build_image(store: &Store, arguments: arguments::Build) -> Result<()> {
     };
     let progress = ImageProgress { is_quiet: common.quiet };
     gabion_engine::allow_many_descriptors();
-    let image = build(store, &request, &progress)?;
+    let image = build(store, EXTENSIONS, &request, &progress)?;
     report_done(&progress, "built", &request.names[0], &image, common.format.json)
 }
 

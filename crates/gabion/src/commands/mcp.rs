@@ -1,7 +1,8 @@
 //! `mcp`: offers sandboxes as tools, or with `--server` runs one MCP server in a sandbox.
 
 use gabion_base::Result;
-use gabion_engine::doors::server_named;
+use gabion_engine::EXTENSIONS;
+use gabion_engine::server_named;
 use gabion_engine::{Afterwards, Run, SandboxOptions};
 use gabion_mcp::Options;
 use gabion_policy::Key;
@@ -27,7 +28,8 @@ pub fn mcp(store: Store, arguments: arguments::Mcp) -> Result<u8> {
 fn run_server(store: &Store, name: &str) -> Result<u8> {
     let flags = vec![(Key::Timeout, "0".to_owned())];
     let selection = SandboxOptions { mcp_server: Some(name.to_owned()), flags, ..SandboxOptions::default() };
-    let (config, past) = gabion_engine::prepare(store, selection, None, &ImageProgress { is_quiet: true })?;
+    let (config, past) =
+        gabion_engine::prepare(store, EXTENSIONS, selection, None, &ImageProgress { is_quiet: true })?;
     summary::warn_about_settings(&config);
     let words = server_named(&config.settings.mcp_servers, name)?.command.iter().map(Into::into).collect();
     let attachment = Attachment::without_terminal();

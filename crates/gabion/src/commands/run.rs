@@ -1,6 +1,7 @@
 //! `run`: runs a command in a new sandbox, and then deals with its changes.
 
 use gabion_base::Result;
+use gabion_engine::EXTENSIONS;
 use gabion_engine::operation::prepare_to_read_sandboxes;
 use gabion_engine::{Afterwards, Run, SandboxOptions, report, sandboxes};
 use gabion_store::Store;
@@ -15,7 +16,8 @@ pub fn run(store: &Store, arguments: arguments::Run) -> Result<u8> {
     let arguments::New { name, workdir: directory, snapshot, quiet, policy } = arguments.new;
     let selection = SandboxOptions { program: arguments.command.first().cloned(), ..policy.into() };
     let progress = ImageProgress { is_quiet: quiet };
-    let prepare = || gabion_engine::prepare(store, selection.clone(), snapshot.as_deref(), &progress);
+    let prepare =
+        || gabion_engine::prepare(store, EXTENSIONS, selection.clone(), snapshot.as_deref(), &progress);
     let (mut config, mut past) = prepare()?;
     if !quiet {
         let has_logged_in = agents::offer_login(store, &config, &arguments.command)?;

@@ -4,6 +4,7 @@ use std::io::Write;
 use std::path::Path;
 
 use gabion_base::{Error, Result, text};
+use gabion_engine::EXTENSIONS;
 use gabion_engine::{Config, why};
 use gabion_policy::{Host, Request, RequestPath, split_port};
 use gabion_store::Store;
@@ -13,7 +14,7 @@ use crate::{arguments, say};
 
 pub fn why(arguments: arguments::Why) -> Result<()> {
     let store = super::store()?;
-    let config = Config::load(&store, &arguments.policy.into())?;
+    let config = Config::load(&store, EXTENSIONS, &arguments.policy.into())?;
     summary::warn_about_settings(&config);
     let subject = Path::new(&arguments.subject);
     let is_json = arguments.format.json;

@@ -1,6 +1,7 @@
 //! `workstation` and `prepare workstation`: a lasting sandbox with a browser, JupyterLab and VS Code.
 
 use gabion_base::{Error, Result, text};
+use gabion_engine::EXTENSIONS;
 use gabion_engine::report;
 use gabion_engine::sandboxes::{State, StoredSandbox};
 use gabion_engine::workstation::{self, Addresses};
@@ -16,7 +17,7 @@ use crate::{arguments, say};
 /// Builds the workstation's image.
 pub fn prepare(store: &Store, flags: Vec<(Key, String)>, progress: &ImageProgress) -> Result<()> {
     gabion_engine::allow_many_descriptors();
-    let packed = say::size(workstation::prepare(store, flags, progress)?.size());
+    let packed = say::size(workstation::prepare(store, EXTENSIONS, flags, progress)?.size());
     progress.note(&format!("the image workstation is ready, {packed} packed; start one: gabion workstation"));
     Ok(())
 }
@@ -27,7 +28,7 @@ pub fn workstation(store: &Store, arguments: arguments::Create) -> Result<()> {
         Some(stored) => reuse(stored, arguments.new)?,
         None => create(store, arguments.new)?,
     };
-    let addresses = workstation::start_services(store, &name)?;
+    let addresses = workstation::start_services(store, EXTENSIONS, &name)?;
     if arguments.format.json {
         return say::json(&addresses);
     }
@@ -47,7 +48,8 @@ fn create(store: &Store, new: arguments::New) -> Result<String> {
         selection.flags.push((Key::Image, workstation::IMAGE.to_owned()));
     }
     workstation::add_port(&mut selection)?;
-    let (config, past) = gabion_engine::prepare(store, selection, snapshot.as_deref(), &progress)?;
+    let (config, past) =
+        gabion_engine::prepare(store, EXTENSIONS, selection, snapshot.as_deref(), &progress)?;
     summary::warn_about_settings(&config);
     let mut run = Run::lasting(config, name, workdir, past);
     let started = gabion_engine::start_lasting(store, &mut run)?;
@@ -71,7 +73,7 @@ fn reuse(mut stored: StoredSandbox, new: arguments::New) -> Result<String> {
             "leave that out, or choose another name; `gabion allow` and `gabion deny` change its rules",
         ));
     }
-    if let Some((run, started)) = stored.start()? {
+    if let Some((run, started)) = stored.start(EXTENSIONS)? {
         summary::warn_about_settings(&run.config);
         if !quiet {
             say::lines(report::banner(&run.config, &started));

@@ -167,7 +167,9 @@ pub fn order(
 
 fn create_operation(server: &Server, mut order: ServedSandboxSpec, source: &TemplateSource) -> Operation {
     match source {
-        TemplateSource::Image(name) if server.ceiling.is_light() && name == templates::BASE_IMAGE => {
+        TemplateSource::Image(name)
+            if !server.ceiling.runs_linux_programs() && name == templates::BASE_IMAGE =>
+        {
             Operation::CreateServed { order, snapshot: None }
         }
         TemplateSource::Snapshot(name) => Operation::CreateServed { order, snapshot: Some(name.clone()) },

@@ -5,8 +5,9 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use gabion_base::{Time, lock};
+use gabion_engine::EXTENSIONS;
+use gabion_engine::images::NoProgress;
 use gabion_engine::images::template::{BaseImage, Recipe};
-use gabion_engine::served::NoProgress;
 use gabion_http::{Empty, Failure, Outcome, Reply};
 use gabion_image::Images;
 use gabion_policy::image::Reference;
@@ -123,7 +124,7 @@ pub fn fail_interrupted_builds(store: &Store) {
                 left.push(TemplateSource::Image(image_of(&build.id)));
             }
             if !left.is_empty() {
-                gabion_engine::images::template::release(store, &left);
+                gabion_engine::images::template::release(store, EXTENSIONS, &left);
                 let _ = template.save(&Records { store, library: None, owner: Some(&key.name) }, &key);
             }
         }

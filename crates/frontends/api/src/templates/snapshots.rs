@@ -39,7 +39,7 @@ pub async fn take(call: &Call, id: &str) -> Outcome<SnapshotInfo> {
     let server = &call.server;
     let RequestBody { name, memory } = call.json()?;
     let (_guard, served) = ServedSandbox::lock_for_change(call, id).await?;
-    if memory == Some(true) && !served.stored.record.isolation.has_own_kernel() {
+    if memory == Some(true) && !served.stored.record.isolation.capabilities().saves_memory {
         return Err(Failure::unsupported(
             "snapshots of memory in the process tier; they hold the sandbox's files",
         ));

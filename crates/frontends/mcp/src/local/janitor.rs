@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use gabion_base::channel::{Channel, frame};
 use gabion_base::{Context, Result};
-use gabion_engine::prune;
+use gabion_engine::EXTENSIONS;
 use gabion_engine::sandboxes::{self, StoredSandbox};
 use gabion_jail::sys;
 use gabion_store::Store;
@@ -90,5 +90,5 @@ fn clean_up(store: &Store, creations: &[Creation]) {
             Creation::Snapshot(name) => store.remove_snapshot(name),
         };
     }
-    prune::collect_layers(store);
+    gabion_engine::garbage::collect_layers(store, EXTENSIONS);
 }

@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use gabion_audit::Reader;
 use gabion_base::{Context, Error, Result, text};
+use gabion_engine::EXTENSIONS;
 use gabion_engine::operation::{
     ApplyRequest, CreateRequest, DiffRequest, Operation, Outcome, SnapshotRequest,
 };
@@ -54,7 +55,7 @@ pub fn serve_stdio(store: Store, options: Options, warn: impl FnOnce(&Config)) -
     // process that has had them in its memory.
     let janitor = Janitor::start(&store)?;
     let workers = Workers::start(&store, Role::Mcp { input: janitor.clone_socket()? })?;
-    let config = Config::load(&store, &options.selection)?;
+    let config = Config::load(&store, EXTENSIONS, &options.selection)?;
     config.check_before_start()?;
     warn(&config);
     let mut images = Vec::new();

@@ -12,9 +12,10 @@ use clap::{ColorChoice, Parser};
 use gabion_base::channel::{Channel, wait};
 use gabion_base::text::count;
 use gabion_base::{Context, Error, Result};
+use gabion_engine::EXTENSIONS;
 use gabion_engine::family::Parent;
 use gabion_engine::sandboxes::State;
-use gabion_engine::{Afterwards, Run, Started, SupervisorReply, Task, VERSION, prune};
+use gabion_engine::{Afterwards, Run, Started, SupervisorReply, Task, VERSION};
 use gabion_guest::protocol::{Control, Work};
 use gabion_jail::sys;
 use gabion_policy::Key;
@@ -110,7 +111,7 @@ fn start_child(parent: &Parent<'_>, request: ChildRequest, client: &mut Channel)
     let sent = client.send(&redact_started(started));
     if sent.is_ok() && !run.is_lasting() {
         let _ = relay(client, child);
-        prune::collect_layers(parent.store);
+        gabion_engine::garbage::collect_layers(parent.store, EXTENSIONS);
     }
     Ok(())
 }
@@ -144,7 +145,7 @@ fn exec(parent: &Parent<'_>, name: &str, task: Task, client: &mut Channel) -> Re
         is_detached,
         label: None,
     };
-    let (child, started) = parent.descendant(name)?.run(task, |_| {})?;
+    let (child, started) = parent.descendant(name)?.run(EXTENSIONS, task, |_| {})?;
     send_reply(client, &Reply::Attached)?;
     let sent = client.send(&redact_started(started));
     if sent.is_ok() && !is_detached {
@@ -223,7 +224,7 @@ fn offer_changes(parent: &Parent<'_>, request: &ChangesRequest, client: &mut Cha
         && child.child_with_work().is_none();
     if is_spent {
         child.retire(None)?;
-        prune::collect_layers(parent.store);
+        gabion_engine::garbage::collect_layers(parent.store, EXTENSIONS);
     }
     send_reply(client, &Reply::Settled(is_spent))
 }

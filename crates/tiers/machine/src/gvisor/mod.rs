@@ -34,7 +34,7 @@ use calls::Handling;
 use trace::Trace;
 
 /// The guest's program, as a path inside the sandbox. The jail's view has a file there to mount it on.
-pub const GUEST: &str = "/dev/.guest";
+pub(crate) const GUEST: &str = gabion_guest::HOSTED_PATH;
 
 // These paths are in the jail's outer root.
 pub const RUNSC: &str = "/runsc";
