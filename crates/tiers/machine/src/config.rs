@@ -19,6 +19,8 @@ pub struct RelayConfig {
     /// The mounts whose files the host may change.
     #[serde(with = "raw::list")]
     pub shared: Vec<PathBuf>,
+    /// Whether a mount is all that keeps some file from being removed, such as a hook in a live project.
+    pub guards_mount_points: bool,
     pub is_lasting: bool,
     /// Whether the machine is restored from a sandbox's saved memory.
     pub resumes: bool,

@@ -90,8 +90,9 @@ impl Listener {
     }
 
     /// Does the same as [`Self::install`] for runsc, which has allow-lists of its own.
-    pub fn install_around_gvisor(confinement: Confinement) -> io::Result<Self> {
-        sys::install_notifying_filter(&bpf::compile(&rules::around_gvisor(confinement))).map(Self)
+    pub fn install_around_gvisor(confinement: Confinement, audits_unlink: bool) -> io::Result<Self> {
+        sys::install_notifying_filter(&bpf::compile(&rules::around_gvisor(confinement, audits_unlink)))
+            .map(Self)
     }
 
     /// Takes the next call. Returns `None` if its caller was interrupted or killed first.

@@ -279,11 +279,11 @@ pub(super) fn unaudited(confinement: Confinement) -> Table {
 
 /// Returns the table for runsc itself. It has allow-lists of its own, so this one mainly hands its calls on
 /// files to the listener.
-pub(super) fn around_gvisor(confinement: Confinement) -> Table {
+pub(super) fn around_gvisor(confinement: Confinement, audits_unlink: bool) -> Table {
     let mut rules: Vec<(c_long, Rule)> =
         AUDITED_FILE_CALLS.iter().map(|call| (*call, Notify.into())).collect();
     rules.push((SYS_fgetxattr, Notify.into()));
-    if confinement.forbid_set_id {
+    if audits_unlink {
         rules.push((SYS_unlinkat, Notify.into()));
     }
     // gVisor punches holes all the time, to give memory back.

@@ -218,7 +218,9 @@ impl Machine for JailedKernel {
         let is_restoring = self.restore_from.is_some();
         let timeout =
             if is_restoring { self.boot_timeout.max(MIN_RESTORE_TIMEOUT) } else { self.boot_timeout };
+        let has_fixed_link = plan.entries.iter().any(|entry| matches!(entry.content, Content::FixedLink(_)));
         let message = RelayConfig {
+            guards_mount_points: plan.forbid_set_id || has_fixed_link,
             name: name.to_owned(),
             setup: self.setup,
             mounts: mounts::describe(plan),

@@ -89,7 +89,8 @@ pub(crate) fn start(config: &RelayConfig, confinement: Confinement) -> Result<St
     command.args(if config.resumes { &["restore", "--image-path=/saved"][..] } else { &["run"] });
     command.args(["--bundle=/tmp", CONTAINER_ID]).stdin(stdin).stdout(stdout).stderr(stderr);
     let _high_descriptor = open_high_descriptor();
-    let (listener, runsc) = spawn_filtered(command, confinement).cannot("start runsc")?;
+    let (listener, runsc) =
+        spawn_filtered(command, confinement, config.guards_mount_points).cannot("start runsc")?;
     seccomp::restrict().cannot("install the seccomp filter")?;
     let machine = Gvisor {
         flags,
@@ -141,9 +142,13 @@ fn open_high_descriptor() -> Option<OwnedFd> {
 
 /// Spawns runsc under a seccomp filter, from a thread of its own. A filter covers only the thread that installs it and
 /// what that thread starts, so the relay stays free to answer the filter's notifications.
-fn spawn_filtered(mut command: Command, confinement: Confinement) -> io::Result<(Listener, Child)> {
+fn spawn_filtered(
+    mut command: Command,
+    confinement: Confinement,
+    guards_mount_points: bool,
+) -> io::Result<(Listener, Child)> {
     let thread = std::thread::Builder::new().spawn(move || -> io::Result<_> {
-        let listener = Listener::install_around_gvisor(confinement)?;
+        let listener = Listener::install_around_gvisor(confinement, guards_mount_points)?;
         Ok((listener, command.spawn()?))
     })?;
     thread.join().map_err(|_| io::ErrorKind::Other)?
