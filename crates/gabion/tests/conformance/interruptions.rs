@@ -97,9 +97,11 @@ try:
         client.connect('/tmp/full')
 except TimeoutError:
     print('expired')
+except BlockingIOError:
+    print('refused')
 ";
     let Some(outcome) = python(&World::new(), program) else { return };
-    assert_eq!(outcome.ok(), "expired\n");
+    assert_eq!(outcome.ok(), if differs(Difference::FullBacklog) { "refused\n" } else { "expired\n" });
 }
 
 #[test]

@@ -28,10 +28,12 @@ pub enum Difference {
     EagerTerminal,
     /// `/proc` shows each process's environment and descriptors to all.
     OpenProc,
+    /// Connecting to a Unix socket whose backlog is full fails, and does not wait.
+    FullBacklog,
 }
 
 /// Each difference, with its name in `docs/concepts/tiers.md`, and the tiers that have it.
-const ALL: [(Difference, &str, &[Isolation]); 11] = [
+const ALL: [(Difference, &str, &[Isolation]); 12] = [
     (Difference::OwnKernel, "own-kernel", &[Gvisor, Microvm]),
     (Difference::SavesMemory, "saves-memory", &[Gvisor, Microvm]),
     (Difference::RootOwnsKernel, "root-owns-kernel", &[Microvm]),
@@ -43,6 +45,7 @@ const ALL: [(Difference, &str, &[Isolation]); 11] = [
     (Difference::MissingCalls, "missing-calls", &[Gvisor]),
     (Difference::EagerTerminal, "eager-terminal", &[Gvisor]),
     (Difference::OpenProc, "open-proc", &[Gvisor]),
+    (Difference::FullBacklog, "full-backlog", &[Gvisor]),
 ];
 
 /// Yields the differences that a tier has, each with its name.
