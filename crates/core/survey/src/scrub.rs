@@ -171,8 +171,17 @@ pub fn scrub_urls(text: &str) -> String {
 /// `url` is the part of a URL that follows `://`.
 fn without_login(url: &str, is_ssh: bool) -> &str {
     let authority_end = url.find('/').unwrap_or(url.len());
-    let has_password =
-        url[..authority_end].split_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_err());
+    let authority = &url[..authority_end];
+    let has_password = authority.split_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_err());
+    // A password such as `123/abc` looks like a port and a path. Only the host that follows it tells them apart.
+    let may_have_password =
+        authority.contains(':') && !url.starts_with('[') && !(is_ssh && authority.contains('@'));
+    if may_have_password
+        && !has_password
+        && let Some(host_start) = find_host_after_at_sign(url, authority_end)
+    {
+        return &url[host_start..];
+    }
     // A password may hold a slash, and an npm scope puts `/@` in the path.
     let search_end = if has_password && !url.starts_with('[') {
         url.find("/@").unwrap_or(url.len())
@@ -183,6 +192,28 @@ fn without_login(url: &str, is_ssh: bool) -> &str {
         Some(at) if has_password || !is_ssh => &url[at + 1..],
         _ => url,
     }
+}
+
+/// Returns the position of the last host that follows an `@` in `url`, from `start` on. An npm scope does not count.
+fn find_host_after_at_sign(url: &str, start: usize) -> Option<usize> {
+    for (at, _) in url.rmatch_indices('@') {
+        let name = url[at + 1..].split(['/', '?', '#']).next().unwrap_or_default();
+        if at > start && !url[..at].ends_with('/') && looks_like_host(name) {
+            return Some(at + 1);
+        }
+    }
+    None
+}
+
+/// Whether `text` is an address, `localhost`, a dotted name that ends in letters, or any name with a port.
+fn looks_like_host(text: &str) -> bool {
+    let has_port =
+        text.rsplit_once(':').is_some_and(|(name, port)| !name.is_empty() && port.parse::<u16>().is_ok());
+    let is_domain = text.trim_end_matches('.').rsplit_once('.').is_some_and(|(name, last)| {
+        !name.is_empty() && !last.is_empty() && last.chars().all(char::is_alphabetic)
+    });
+    let is_address = text.trim_matches(['[', ']']).parse::<std::net::IpAddr>().is_ok();
+    has_port || is_domain || is_address || text.eq_ignore_ascii_case("localhost")
 }
 
 #[cfg(test)]
@@ -223,6 +254,29 @@ mod tests {
         for (name, text) in files {
             let result = scrubbed(name, text);
             assert!(!result.contains("HU") && result.contains("https://m.test/"), "{name}: {result}");
+        }
+    }
+
+    #[test]
+    fn a_password_that_looks_like_a_port_and_a_path_goes() {
+        for host in ["host.test", "host.test/a@1.2", "10.0.0.1/a", "[::1]/", "localhost/", "nexus:8081/a"] {
+            for login in ["me:123/abc", "me:123/a@b/c", "me@corp.test:1/abc"] {
+                assert_eq!(scrub_urls(&format!("https://{login}@{host}")), format!("https://{host}"));
+            }
+        }
+    }
+
+    #[test]
+    fn an_at_sign_in_a_path_stays() {
+        for url in [
+            "https://host:8080/_packaging/feed@Release/npm/",
+            "https://host:8080/@scope/",
+            "https://host:8080/@my.scope/",
+            "https://host:8080/pkg@1.2.3",
+            "https://host.test/people/me@corp.test/",
+            "ssh://git@host:22/team/a@b.git",
+        ] {
+            assert_eq!(scrub_urls(url), url);
         }
     }
 

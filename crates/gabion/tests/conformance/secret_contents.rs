@@ -260,3 +260,10 @@ fn patterns_are_written_as_in_gitignore_and_those_that_match_nothing_are_reporte
     world.write(".gabion.toml", "hide = ['private']");
     world.run("-q", "true").exits(0).says("rename it to gabion.toml");
 }
+
+#[test]
+fn a_password_that_looks_like_a_port_and_a_path_is_taken_out_of_a_url() {
+    let world = World::with_repository();
+    world.host("git remote add origin https://me:123/abc@host.test/a.git").ok();
+    assert_eq!(world.run("", "git config remote.origin.url").ok(), "https://host.test/a.git\n");
+}
