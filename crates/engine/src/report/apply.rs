@@ -279,6 +279,8 @@ impl<'a> ApplyReport<'a> {
                 lines.push(format!(
                     "{short} stays where it is, because {why}; to take the sandbox's commits: {merge}"
                 ));
+            } else if let Action::Kept(why) = &change.action {
+                lines.push(format!("{short} is kept although the sandbox deleted it, because {why}"));
             } else if let Action::Rescued(what) = &change.action {
                 lines.push(format!("the branch {short} keeps {what}"));
             }

@@ -100,6 +100,7 @@ fn describe_action(change: &RefChange) -> String {
         Action::Rescued(what) => format!("created for {what}, {commits}"),
         Action::Rewritten => format!("rewritten from {from}, {commits}"),
         Action::Deleted => format!("deleted, at {from}"),
+        Action::Kept(why) => format!("deleted in the sandbox, and kept because {why}"),
         Action::Diverted(name, why) => format!("{commits} on {}, because {why}", short_ref(name)),
         Action::Switched => format!("from {from} to {to}"),
         Action::Stashed | Action::Nothing => "added".to_owned(),

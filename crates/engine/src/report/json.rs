@@ -127,6 +127,11 @@ impl RefInfo {
                 subject: commit.subject.clone(),
             });
         }
+        let reason = match (&change.hold, &change.action) {
+            (Some((reason, _)), _) => Some(reason.clone()),
+            (None, Action::Kept(why)) => Some((*why).to_owned()),
+            (None, _) => None,
+        };
         Self {
             repository: lossy_path(&change.repository),
             name: change.name.clone(),
@@ -139,7 +144,7 @@ impl RefInfo {
                 None
             },
             held_back: change.hold.is_some(),
-            reason: change.hold.as_ref().map(|(reason, _)| reason.clone()),
+            reason,
             commits,
         }
     }

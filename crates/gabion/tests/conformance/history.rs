@@ -324,3 +324,26 @@ fn undo_leaves_a_repository_that_is_in_use() {
         assert_eq!(world.subjects("-1"), "inside");
     }
 }
+
+#[test]
+fn a_deleted_branch_that_the_user_needs_is_kept_and_reported() {
+    for (outside, why) in [
+        (
+            "git switch -q topic; git commit -qm mine --allow-empty; git switch -q main",
+            "you moved it meanwhile",
+        ),
+        ("git switch -q topic", "you have it checked out"),
+        ("git worktree add -q ../other topic", "another working tree has it checked out"),
+    ] {
+        let world = World::with_repository();
+        world.host("git branch topic").ok();
+        world.run("", "git branch -qD topic").ok();
+        let tip = world.host(&format!("{outside}; git rev-parse topic")).ok();
+        world.gabion("diff").says(&format!("topic: deleted in the sandbox, and kept because {why}"));
+        let listed = world.gabion("diff --json").json()["history"][0].clone();
+        assert_eq!((listed["action"].as_str(), listed["reason"].as_str()), (Some("kept"), Some(why)));
+        let applied = world.gabion("apply").exits(0).says("removed the sandbox");
+        applied.says(&format!("topic is kept although the sandbox deleted it, because {why}"));
+        assert_eq!(world.host("git rev-parse topic").ok(), tip);
+    }
+}

@@ -81,7 +81,7 @@ impl Checkout<'_> {
             refs.iter_mut().find(|change| self.host_head.strip_prefix("ref: ") == Some(&change.name));
         let mut update = IndexUpdate::default();
         match branch.filter(|branch| branch.moves()) {
-            Some(branch) if branch.to.is_none() => branch.action = Action::Nothing,
+            Some(branch) if branch.to.is_none() => branch.action = Action::Kept("you have it checked out"),
             Some(branch) => update = self.check_out(branch, branch.to.clone())?,
             None => {}
         }
@@ -121,8 +121,9 @@ impl Checkout<'_> {
             return false;
         }
         let head = if switch.is_some_and(RefChange::moves) { self.sandbox_head } else { &self.host_head };
-        let is_merged =
-            branch.is_some_and(|branch| matches!(branch.action, Action::Replayed | Action::Nothing));
+        let is_merged = branch.is_some_and(|branch| {
+            matches!(branch.action, Action::Replayed | Action::Kept(_) | Action::Nothing)
+        });
         if head == self.sandbox_head && is_merged {
             return false;
         }

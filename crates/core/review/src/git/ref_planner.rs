@@ -23,6 +23,8 @@ pub enum Action {
     Replayed,
     Rewritten,
     Deleted,
+    /// The sandbox has deleted the ref, and the host's stays for this reason.
+    Kept(&'static str),
     /// The commits arrive on this other branch, for this reason.
     Diverted(String, &'static str),
     /// The branch is new, and holds the described work of the sandbox's that no ref leads to.
@@ -43,6 +45,7 @@ impl Action {
             Self::Rescued(_) => "rescued",
             Self::Rewritten => "rewritten",
             Self::Deleted => "deleted",
+            Self::Kept(_) => "kept",
             Self::Diverted(..) => "diverted",
             Self::Switched => "switched",
             Self::Stashed => "stashed",
@@ -85,7 +88,8 @@ impl RefChange {
 
     /// Whether the ref of this very name gets the sandbox's value.
     pub(super) fn moves(&self) -> bool {
-        self.hold.is_none() && !matches!(self.action, Action::Diverted(..) | Action::Nothing)
+        self.hold.is_none()
+            && !matches!(self.action, Action::Diverted(..) | Action::Kept(_) | Action::Nothing)
     }
 }
 
@@ -163,10 +167,8 @@ impl RefPlanner<'_> {
         let now = self.host.refs.get(name).map(String::as_str);
         let mut change = self.change(name, now, sandbox_tip)?;
         let (action, reason) = match (sandbox_tip, now) {
-            (None, Some(now)) if before == Some(now) && !self.host.pinned.contains_key(name) => {
-                (Action::Deleted, None)
-            }
-            (None, _) => (Action::Nothing, None),
+            (None, Some(now)) => self.decide_deletion(name, before, now),
+            (None, None) => (Action::Nothing, None),
             (Some(_), Some(_)) if name.starts_with(TAGS) => {
                 (Action::Rewritten, Some("the host has a tag of that name"))
             }
@@ -189,6 +191,17 @@ impl RefPlanner<'_> {
             self.hold(&mut change, reason);
         }
         Ok(change)
+    }
+
+    /// Returns the action for a ref that the sandbox has deleted, with any reason to hold it back.
+    fn decide_deletion(&self, name: &str, before: Option<&str>, now: &str) -> (Action, Option<&'static str>) {
+        if before != Some(now) {
+            return (Action::Kept("you moved it meanwhile"), None);
+        }
+        if let Some(why) = self.host.pinned.get(name) {
+            return (Action::Kept(why), None);
+        }
+        (Action::Deleted, None)
     }
 
     /// Returns the action, with any reason to hold it back. Returns `None` if both sides have moved the branch, each
