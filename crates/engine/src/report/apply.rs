@@ -259,7 +259,7 @@ impl<'a> ApplyReport<'a> {
         }
     }
 
-    /// Adds the refs that were held back, or whose commits arrived on another branch.
+    /// Adds the refs that were held back, or that did not end up as the sandbox has them.
     fn add_refs(&self, lines: &mut Vec<String>) {
         let name = self.name;
         for change in self.history.refs() {
@@ -283,6 +283,11 @@ impl<'a> ApplyReport<'a> {
                 lines.push(format!("{short} is kept although the sandbox deleted it, because {why}"));
             } else if let Action::Rescued(what) = &change.action {
                 lines.push(format!("the branch {short} keeps {what}"));
+            } else if let Some(branch) = &change.replayed_onto {
+                let branch = short_ref(branch);
+                lines.push(format!(
+                    "the tag {short} stays on the sandbox's own commit, and not on its replayed copy on {branch}"
+                ));
             }
         }
     }

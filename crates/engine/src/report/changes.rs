@@ -83,6 +83,9 @@ pub fn ref_line(change: &RefChange) -> String {
         line += &format!(" in {}", text::path(&change.repository));
     }
     line += &format!(": {}", describe_action(change));
+    if let Some(branch) = &change.replayed_onto {
+        line += &format!("  (stays on the original of a commit that is replayed onto {})", short_ref(branch));
+    }
     if let Some((reason, _)) = &change.hold {
         line += &format!("  (held back: {reason})");
     }

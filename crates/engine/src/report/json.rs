@@ -68,6 +68,7 @@ pub struct RefInfo {
     from: Option<String>,
     to: Option<String>,
     diverted_to: Option<String>,
+    replayed_onto: Option<String>,
     held_back: bool,
     reason: Option<String>,
     commits: Vec<CommitInfo>,
@@ -143,6 +144,7 @@ impl RefInfo {
             } else {
                 None
             },
+            replayed_onto: change.replayed_onto.clone(),
             held_back: change.hold.is_some(),
             reason,
             commits,

@@ -276,3 +276,21 @@ fn undo_gives_a_merged_rename_back_also_after_a_sync() {
     world.host("sed -i s/^19$/user/ file; $GABION apply; $GABION sync; $GABION undo; $GABION sync; $GABION apply").ok();
     assert_eq!(world.host("ls; grep [a-z] moved").ok(), "moved\nouter\nsub\nagent\nuser\n");
 }
+
+#[test]
+fn a_tag_on_a_replayed_commit_stays_on_the_original_and_is_reported() {
+    let world = World::with_repository();
+    let script = "git tag old; echo 1 > outer; git commit -qam one; git tag light
+        echo 2 > outer; git commit -qam two; git tag -m note heavy; git rev-parse light heavy";
+    let tags = world.run("", script).ok();
+    world.host("echo mine > sub/inner; git commit -qam user").ok();
+    world.gabion("diff").says("(stays on the original of a commit that is replayed onto main)");
+    let history = world.gabion("diff --json").json()["history"].clone();
+    let marked = history.as_array().unwrap().iter().filter(|item| item["replayed_onto"] == "refs/heads/main");
+    let marked: Vec<_> = marked.map(|item| item["ref"].as_str().unwrap()).collect();
+    assert_eq!(marked, ["refs/tags/heavy", "refs/tags/light"]);
+    let applied = world.gabion("apply").exits(0).never_says("the tag old");
+    applied.says("the tag light stays on the sandbox's own commit").says("the tag heavy stays");
+    assert_eq!(world.host("git rev-parse light heavy").ok(), tags);
+    assert_eq!(world.subjects("main"), "two one user start");
+}

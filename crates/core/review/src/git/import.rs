@@ -95,6 +95,7 @@ impl Import {
         for (name, tip) in &repo_diff.refs {
             refs.push(planner.decide(name, tip.as_deref())?);
         }
+        planner.mark_tags_on_replayed_commits(&mut refs)?;
         let mut after = repo_diff.agreed.clone();
         let common = StoredPath(repo_diff.agreed.common.clone());
         let checkouts = plan_checkouts(&planner, trees, &mut refs, &mut after)?;

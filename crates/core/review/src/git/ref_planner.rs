@@ -78,6 +78,8 @@ pub struct RefChange {
     pub hold: Option<(String, Vec<PathBuf>)>,
     /// The named files that it would have been held back for.
     pub approved_by: Vec<PathBuf>,
+    /// For a tag, the branch that gets a copy of its commit. The tag stays on the original.
+    pub replayed_onto: Option<String>,
 }
 
 impl RefChange {
@@ -132,6 +134,7 @@ impl RefPlanner<'_> {
             commits,
             hold: None,
             approved_by: Vec::new(),
+            replayed_onto: None,
         })
     }
 

@@ -10,10 +10,11 @@ use std::path::{Path, PathBuf};
 use gabion_base::Result;
 use gabion_policy::paths::is_within;
 use gabion_survey::git_objects::ObjectReader;
+use gabion_survey::git_refs::TAGS;
 
 use super::attributes;
 use super::checkout::Differences;
-use super::ref_planner::RefPlanner;
+use super::ref_planner::{Action, RefChange, RefPlanner};
 use super::reverted_edits::RevertedEdits;
 use super::scratch::{TreeItem, split_item};
 use crate::merge;
@@ -50,6 +51,31 @@ impl RefPlanner<'_> {
             }
         }
         Ok(Some(tip))
+    }
+
+    /// Marks each tag among `refs` whose commit is replayed. As after `git rebase`, it stays on the original.
+    pub fn mark_tags_on_replayed_commits(&self, refs: &mut [RefChange]) -> Result<()> {
+        let is_new_tag = |change: &RefChange| change.name.starts_with(TAGS) && !change.commits.is_empty();
+        if !refs.iter().any(is_new_tag) {
+            return Ok(());
+        }
+        let mut branch_of_original = BTreeMap::new();
+        // A replay comes to nothing if the branch has all of its changes already.
+        for branch in refs.iter().filter(|change| matches!(change.action, Action::Replayed | Action::Nothing))
+        {
+            if let Some(before) = self.repo_diff.agreed.branches.get(&branch.name)
+                && let Some(Some(sandbox_tip)) = self.repo_diff.refs.get(&branch.name)
+                && let Some(tip) = branch.to.as_ref().filter(|tip| *tip != sandbox_tip)
+            {
+                for original in self.commits(sandbox_tip, &[before.commit.clone(), tip.clone()])? {
+                    branch_of_original.insert(original.id, branch.name.clone());
+                }
+            }
+        }
+        for tag in refs.iter_mut().filter(|change| is_new_tag(change)) {
+            tag.replayed_onto = branch_of_original.get(&tag.commits[0].id).cloned();
+        }
+        Ok(())
     }
 }
 
