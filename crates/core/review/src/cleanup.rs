@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use gabion_base::{Context, Result, tree};
 use gabion_store::{Repository, Stack};
+use gabion_survey::git_refs::{NOTES, TAGS};
 use rustix::fs::FileType;
 
 use crate::change::ComparedTrees;
@@ -59,7 +60,9 @@ pub fn plan_cleanup(reviewed: ReviewedSandbox<'_>, lower_layers: LowerLayers) ->
                 .cannot_on("read the sandbox's", &repository.common)?;
         }
         let Some(mut paths) = bookkeeping else {
-            plan.repositories_with_work.push(repository);
+            let kept = git::without_baseline(reviewed, &ledger, &repository)
+                .cannot_on("read the sandbox's", &repository.common)?;
+            plan.repositories_with_work.push(kept);
             continue;
         };
         // The sandbox keeps its own files of refs that it has applied, so that `undo` can give the commits back to it.
@@ -67,6 +70,8 @@ pub fn plan_cleanup(reviewed: ReviewedSandbox<'_>, lower_layers: LowerLayers) ->
         if lower_layers == LowerLayers::NewBaseline && !has_packed_refs && git::host_has_refs_of(&repository)
         {
             paths.retain(|path| *path != repository.common.join("refs"));
+            // A whiteout among these would hide a tag that the user makes later, which would then look deleted.
+            paths.extend([TAGS, NOTES].map(|prefix| repository.common.join(prefix)));
         }
         plan.obsolete.extend(paths);
         plan.is_behind |= has_moved;

@@ -222,6 +222,12 @@ pub struct Repository {
     /// The host's blobs that hold those secrets. The sandbox may know their ids, but no ref of its may lead to one.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub withheld_blobs: Vec<String>,
+    /// The sandbox got its tags and notes from its present baseline, so it has deleted each of those that it lacks.
+    #[serde(default)]
+    pub has_refs_of_baseline: bool,
+    /// The tags and notes whose deletion an `apply` has dealt with.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub deleted_refs: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -347,3 +347,85 @@ fn a_deleted_branch_that_the_user_needs_is_kept_and_reported() {
         assert_eq!(world.host("git rev-parse topic").ok(), tip);
     }
 }
+
+/// The ways in which git keeps refs, each as the commands before and after the refs are made.
+fn ref_storages() -> Vec<(&'static str, &'static str)> {
+    let mut storages = vec![("git init -q", "true"), ("git init -q", "git pack-refs --all")];
+    // The git of the tests' image is too old for a reftable.
+    if !is_in_image() {
+        storages.push(("git init -q --ref-format=reftable", "true"));
+    }
+    storages
+}
+
+fn world_with_tags((before, after): (&str, &str)) -> World {
+    let world = World::new();
+    let refs = "git tag v1; git tag -m note old/v2; git tag stays; git notes add -m note";
+    world.host(&format!("{before}; echo a > file; git add .; git commit -qm start; {refs}; {after}")).ok();
+    world
+}
+
+/// `action ref` for each ref that `diff` lists.
+fn listed_refs(world: &World, name: &str) -> Vec<String> {
+    let diff = world.gabion(&format!("diff {name} --json")).json();
+    let describe = |item: &serde_json::Value| format!("{} {}", item["action"], item["ref"]).replace('"', "");
+    diff["history"].as_array().unwrap().iter().map(describe).collect()
+}
+
+#[test]
+fn a_deleted_tag_or_note_is_held_back_until_named() {
+    for storage in ref_storages() {
+        let world = world_with_tags(storage);
+        world.run("--name box", "git tag -d v1 old/v2; git update-ref -d refs/notes/commits").ok();
+        world.host("git tag later").ok();
+        let deleted = ["deleted refs/notes/commits", "deleted refs/tags/old/v2", "deleted refs/tags/v1"];
+        assert_eq!(listed_refs(&world, "box"), deleted, "{storage:?}");
+        world.gabion("apply").exits(0).says("gabion apply box -- .git/refs/tags/v1");
+        assert_eq!(world.host("git tag | xargs").ok(), "later old/v2 stays v1\n");
+        world.gabion("apply box -- .git/refs/tags/v1 .git/refs/notes/commits").ok();
+        assert_eq!(world.host("git tag | xargs; git notes list").ok(), "later old/v2 stays\n");
+        world.gabion("undo").ok();
+        assert_eq!(listed_refs(&world, "box"), deleted, "{storage:?}");
+
+        world.gabion("apply box -- .git/refs/tags/v1 .git/refs/notes/commits").ok();
+        world.host("git tag v1; git tag -f old/v2").ok();
+        assert_eq!(listed_refs(&world, "box"), ["kept refs/tags/old/v2"]);
+        world.gabion("apply").exits(0).says("removed the sandbox");
+        assert_eq!(world.host("git tag | xargs").ok(), "later old/v2 stays v1\n");
+    }
+}
+
+#[test]
+fn a_tag_that_the_user_made_later_never_looks_deleted() {
+    for storage in ref_storages() {
+        let world = world_with_tags(storage);
+        world.create("box", "");
+        world.exec("box", "git pack-refs --all").ok();
+        world
+            .host("git tag synced; git tag -d stays; git pack-refs --all; $GABION sync box; git tag stays")
+            .ok();
+        assert_eq!(listed_refs(&world, "box"), [""; 0], "{storage:?}");
+        world.host("$GABION stop box; git tag restarted; git pack-refs --all; $GABION start box").ok();
+        world.exec("box", "git tag -d v1; git pack-refs --all").ok();
+        world.host("$GABION snapshot box saved; git tag later; git pack-refs --all").ok();
+        world.create("copy", "--snapshot saved");
+        world.host("$GABION stop box; $GABION start box").ok();
+        for name in ["box", "copy"] {
+            assert_eq!(listed_refs(&world, name), ["deleted refs/tags/v1"], "{name} {storage:?}");
+        }
+        world.gabion("rollback box saved --force").ok();
+        assert_eq!(listed_refs(&world, "box"), ["deleted refs/tags/v1"], "{storage:?}");
+    }
+}
+
+#[test]
+fn a_tag_that_is_made_again_after_its_deletion_was_applied_is_back_inside() {
+    let world = world_with_tags(("git init -q", "true"));
+    world.create("box", "--no-follow");
+    world.exec("box", "rm .git/refs/tags/v1").ok();
+    world
+        .host("$GABION apply box -- .git/refs/tags/v1; $GABION stop box; git tag v1; $GABION start box")
+        .ok();
+    assert_eq!(listed_refs(&world, "box"), [""; 0]);
+    assert_eq!(world.exec("box", "git tag -l v1").ok(), "v1\n");
+}

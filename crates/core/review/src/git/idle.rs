@@ -51,6 +51,18 @@ pub(crate) fn has_git_work_in(
     Ok(discardable.is_none())
 }
 
+/// Returns what is known of `repository` in a form that holds over any baseline.
+pub(crate) fn without_baseline(
+    reviewed: ReviewedSandbox<'_>,
+    ledger: &Ledger,
+    repository: &Repository,
+) -> io::Result<Repository> {
+    Ok(match RepositoryDiff::find(reviewed, ledger, repository.clone())? {
+        Some(repo_diff) => repo_diff.agreed_without_baseline(),
+        None => Repository { has_refs_of_baseline: false, ..repository.clone() },
+    })
+}
+
 /// Whether the sandbox has made a directory at this path of the host, or put anything else there.
 pub(crate) fn has_sandbox_directory(reviewed: ReviewedSandbox<'_>, path: &Path) -> Result<bool> {
     let layers = sandbox_layers_at(reviewed, path).cannot_on("read the sandbox's", path)?;

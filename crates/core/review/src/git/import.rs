@@ -106,6 +106,12 @@ impl Import {
                 Some(commit) => after.branches.insert(change.name.clone(), Branch { commit, packed: false }),
                 None => after.branches.remove(&change.name),
             };
+            if change.to.is_none()
+                && !change.name.starts_with(BRANCHES)
+                && !after.deleted_refs.contains(&change.name)
+            {
+                after.deleted_refs.push(change.name.clone());
+            }
         }
         if !repo_diff.unreferenced.is_empty() || !checkouts.branch_only.unreferenced.is_empty() {
             planner.rescue(

@@ -7,6 +7,7 @@ mod attributes;
 mod branch_only;
 mod checkout;
 mod contents;
+mod deleted_refs;
 mod idle;
 mod import;
 mod lock;
@@ -37,6 +38,7 @@ pub use contents::Content;
 pub use idle::has_git_work;
 pub(crate) use idle::{
     discardable_bookkeeping, has_git_work_in, has_sandbox_directory, host_has_moved, host_has_refs_of,
+    without_baseline,
 };
 pub(crate) use import::Import;
 pub use mergetool::run_merge_tool;

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use gabion_base::Result;
-use gabion_survey::git_refs::{NOTES, TAGS, is_object_id};
+use gabion_survey::git_refs::{BRANCHES, NOTES, TAGS, is_object_id};
 
 use super::repository_diff::RepositoryDiff;
 use super::reverted_edits::RevertedEdits;
@@ -166,7 +166,7 @@ impl RefPlanner<'_> {
     /// Decides what becomes of the ref `name`, which the sandbox has moved to `sandbox_tip` or deleted. Here and below,
     /// `before` is the commit that the two sides agreed on, and `now` is the host's.
     pub fn decide(&self, name: &str, sandbox_tip: Option<&str>) -> Result<RefChange> {
-        let before = self.repo_diff.agreed.branches.get(name).map(|branch| branch.commit.as_str());
+        let before = self.repo_diff.agreed_value(name);
         let now = self.host.refs.get(name).map(String::as_str);
         let mut change = self.change(name, now, sandbox_tip)?;
         let (action, reason) = match (sandbox_tip, now) {
@@ -204,7 +204,10 @@ impl RefPlanner<'_> {
         if let Some(why) = self.host.pinned.get(name) {
             return (Action::Kept(why), None);
         }
-        (Action::Deleted, None)
+        if name.starts_with(BRANCHES) {
+            return (Action::Deleted, None);
+        }
+        (Action::Deleted, Some("no reflog would keep it"))
     }
 
     /// Returns the action, with any reason to hold it back. Returns `None` if both sides have moved the branch, each
@@ -251,7 +254,7 @@ impl RefPlanner<'_> {
             return Ok(RefChange { action: Action::Advanced, ..change });
         }
         // A note is attached to a commit's id, and a replay gives the commit another.
-        let has_notes = self.repo_diff.refs.keys().any(|name| name.starts_with(NOTES));
+        let has_notes = self.repo_diff.refs.iter().any(|(name, id)| name.starts_with(NOTES) && id.is_some());
         let mut replayed = None;
         if let Some(before) = start
             && !has_notes
@@ -316,7 +319,9 @@ impl RefPlanner<'_> {
         let arriving = refs.iter().filter(|change| change.hold.is_none() && change.action != Action::Nothing);
         let tips: Vec<String> =
             kept.map(|(_, id)| id).chain(arriving.filter_map(|change| change.to.as_ref())).cloned().collect();
-        for change in refs.iter_mut().filter(|change| change.action == Action::Deleted) {
+        for change in
+            refs.iter_mut().filter(|change| change.action == Action::Deleted && change.hold.is_none())
+        {
             let is_merged = change
                 .from
                 .as_ref()

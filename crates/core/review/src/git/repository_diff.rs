@@ -9,12 +9,13 @@ use std::path::{Path, PathBuf};
 
 use gabion_base::{Context, Result, tree};
 use gabion_policy::paths::{below, is_within};
-use gabion_store::{Repository, Stack, Worktree};
+use gabion_store::{Branch, Repository, Stack, Worktree};
 use gabion_survey::git_index;
 use gabion_survey::git_refs::{self, BRANCHES, MAX_LIST_SIZE, NOTES, STASH, TAGS};
 use gabion_survey::reftable::{Sections, Tables};
 use rustix::fs::FileType;
 
+use super::deleted_refs;
 use super::sandbox_view::{GitDirectory, LayeredFile, sandbox_layers_at};
 use super::unreferenced::{self, StagedWork, UnreferencedWork};
 use super::worktrees::{self, AddedWorktree};
@@ -39,6 +40,8 @@ pub(crate) struct RepositoryDiff {
     pub is_ignored: bool,
     /// The branches, tags and notes that the sandbox changed, with `None` for one that it deleted.
     pub refs: BTreeMap<String, Option<String>>,
+    /// The value that each deleted tag or note had at the start, unless `agreed` lists it.
+    pub deleted_from_baseline: BTreeMap<String, String>,
     /// The sandbox's `HEAD` for each working tree of `agreed`.
     pub heads: Vec<String>,
     /// The sandbox has checked out another branch or commit than the host has.
@@ -141,6 +144,7 @@ impl RepositoryDiff {
             is_new: host.is_none(),
             is_ignored: false,
             refs: BTreeMap::new(),
+            deleted_from_baseline: BTreeMap::new(),
             heads: Vec::new(),
             has_switched: false,
             unfinished: Vec::new(),
@@ -152,6 +156,12 @@ impl RepositoryDiff {
             obstacle: None,
             agreed,
         };
+        // Over anything but its own baseline, a tag that the sandbox lacks may be one that the user has made since.
+        if repo_diff.agreed.has_refs_of_baseline && reviewed.record.baseline.is_some() {
+            let mut deleted = deleted_refs::find(&repo_diff.common)?;
+            deleted.retain(|name, _| !repo_diff.is_recorded(name));
+            repo_diff.deleted_from_baseline = deleted;
+        }
         repo_diff.read_refs(host.as_ref())?;
         repo_diff.read_stashes(host.as_ref());
         for worktree in repo_diff.agreed.worktrees.clone() {
@@ -302,6 +312,9 @@ impl RepositoryDiff {
         for prefix in [TAGS, NOTES] {
             self.drop_inherited(prefix, &mut now);
         }
+        for name in self.deleted_from_baseline.keys() {
+            now.insert(name.clone(), None);
+        }
         if let Some(host) = host
             && !now.is_empty()
         {
@@ -312,11 +325,31 @@ impl RepositoryDiff {
         Ok(())
     }
 
+    /// Whether `agreed` says what the two sides last had for this ref, so that the baseline no longer does.
+    fn is_recorded(&self, name: &String) -> bool {
+        self.agreed.branches.contains_key(name) || self.agreed.deleted_refs.contains(name)
+    }
+
+    /// Returns the value that the two sides last agreed on for a ref that the sandbox has changed.
+    pub fn agreed_value(&self, name: &str) -> Option<&str> {
+        let listed = self.agreed.branches.get(name).map(|branch| &branch.commit);
+        listed.or(self.deleted_from_baseline.get(name)).map(String::as_str)
+    }
+
+    /// Returns `agreed` for use over another baseline. It lists the deleted tags and notes, so that they stay deleted.
+    pub fn agreed_without_baseline(&self) -> Repository {
+        let mut agreed = Repository { has_refs_of_baseline: false, ..self.agreed.clone() };
+        for (name, id) in &self.deleted_from_baseline {
+            let packed = matches!(LayeredFile::read(&self.common.layers, name, 0), LayeredFile::Untouched);
+            agreed.branches.insert(name.clone(), Branch { commit: id.clone(), packed });
+        }
+        agreed
+    }
+
     /// Drops from `now` the refs below `prefix` that the sandbox started with. A record lists only branches, and any
     /// other ref that the sandbox started with is not its work, even if the user has deleted it.
     fn drop_inherited(&self, prefix: &str, now: &mut BTreeMap<String, Option<String>>) {
-        let is_unlisted =
-            |name: &String| name.starts_with(prefix) && !self.agreed.branches.contains_key(name);
+        let is_unlisted = |name: &String| name.starts_with(prefix) && !self.is_recorded(name);
         if !now.keys().any(is_unlisted) {
             return;
         }

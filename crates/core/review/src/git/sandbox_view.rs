@@ -82,7 +82,7 @@ pub(crate) struct GitDirectory {
     /// The sandbox's own layers.
     pub layers: Stack,
     /// What the sandbox started with.
-    start: Stack,
+    pub start: Stack,
 }
 
 impl GitDirectory {

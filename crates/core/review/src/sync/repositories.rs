@@ -361,7 +361,7 @@ impl<'a> GitStateUpdate<'a> {
             let _ = self.stage.remove(path, &ExpectedFile::Anything, || false);
         }
         // The sandbox's own layers now have the host's tags and notes, which must not be taken for its work.
-        let mut agreed = self.repository.clone();
+        let mut agreed = Repository { has_refs_of_baseline: false, ..self.repository.clone() };
         agreed.branches.extend(self.other_refs);
         ledger.set_repository(agreed);
         for (directory, digest) in self.indexes {

@@ -22,6 +22,9 @@ pub(crate) fn pin_heads(view: &mut View, request: &Request<'_>, dot_gits: &[DotG
         let worktrees = project_worktrees(view, request, dot_gits);
         let bounds: Vec<&Path> = view.outer_git_directory().into_iter().chain([request.workspace]).collect();
         view.git = git_refs::read_repositories(worktrees.into_iter(), &bounds);
+        for repository in &mut view.git {
+            repository.has_refs_of_baseline = true;
+        }
     }
     for earlier in request.past.repositories {
         view.git.retain(|current| current.common != earlier.common);
