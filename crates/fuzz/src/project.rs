@@ -3,7 +3,7 @@
 use gabion_base::text;
 use gabion_policy::paths::Anchors;
 use gabion_policy::{Destination, Host, NetworkPolicy, NetworkRule, Request, RequestPath, Settings, file};
-use gabion_survey::git_index::Index;
+use gabion_survey::git_index::{Index, IndexFile};
 use gabion_survey::{git_refs, reftable, scrub};
 
 use crate::input::messages;
@@ -63,6 +63,10 @@ pub fn git(input: &[u8]) {
     index.for_each_path(|_| {});
     index.entries();
     index.is_a_known_tree();
+    let second_half = input[input.len() / 2..].to_vec();
+    IndexFile::with_config(input.to_vec(), Vec::new())
+        .with_shared_index(|_| Some(second_half))
+        .entries_digest();
     if let Some(marked) = index.skipping(|path| path.len() % 2 == 0) {
         assert_eq!(Index::parse(&marked, b"").unwrap().paths(|_| true), index.paths(|_| true));
     }

@@ -429,3 +429,43 @@ fn a_tag_that_is_made_again_after_its_deletion_was_applied_is_back_inside() {
     assert_eq!(listed_refs(&world, "box"), [""; 0]);
     assert_eq!(world.exec("box", "git tag -l v1").ok(), "v1\n");
 }
+
+#[test]
+fn content_that_is_only_staged_in_a_split_index_gets_a_branch() {
+    let stage = "echo staged > f7; echo new > added; git add f7 added; git rm -q f9";
+    let never_shared = "git config splitIndex.maxPercentChange 100; git update-index --split-index";
+    for (outside, inside) in [
+        ("git init -q", format!("{stage}; git update-index --split-index")),
+        ("git init -q", format!("git update-index --index-version 4 --split-index; {stage}")),
+        ("git init -q --object-format=sha256; git config core.splitIndex true", stage.to_owned()),
+        (&format!("git init -q; {never_shared}"), format!("touch f1*; git add f1*; {stage}")),
+    ] {
+        let world = World::new();
+        let files = "for n in $(seq 200); do echo $n > f$n; done; git add .; git commit -qm start";
+        world.host(&format!("{outside}; {files}; git update-index -q --refresh")).ok();
+        world.run("--name box", &format!("{inside}; echo 7 > f7; rm added")).ok();
+        world.gabion("apply").exits(0).says("gabion/box/staged").says("removed the sandbox");
+        let rescued = world.host("git show gabion/box/staged:f7 gabion/box/staged:added").ok();
+        assert_eq!(rescued, "staged\nnew\n", "{outside}; {inside}");
+    }
+}
+
+#[test]
+fn a_split_index_whose_shared_index_is_damaged_keeps_the_sandbox() {
+    let world = World::with_repository();
+    let script = "echo staged > outer; git add outer; git update-index --split-index; echo a > outer
+        truncate -s 50 .git/sharedindex.*";
+    world.run("", script).ok();
+    world.gabion("apply").never_says("removed the sandbox").says("stays in the sandbox");
+    assert_eq!(world.sandboxes().len(), 1);
+}
+
+#[test]
+fn a_hidden_file_in_a_split_index_does_not_look_deleted() {
+    let world = World::with_repository();
+    world.host("git update-index --split-index").ok();
+    assert_eq!(
+        world.run("--hide outer", "git status --short; git ls-files | xargs").ok(),
+        "file outer sub/inner\n"
+    );
+}

@@ -154,12 +154,18 @@ impl GitDirectory {
     /// Reads the index, if the sandbox has written it. `config` is that of the repository.
     pub fn index(&self, config: &[u8]) -> Option<git_index::IndexFile> {
         let bytes = LayeredFile::read(&self.layers, "index", git_index::MAX_SIZE).content()?;
-        Some(git_index::IndexFile::with_config(bytes, config.to_vec()))
+        Some(
+            git_index::IndexFile::with_config(bytes, config.to_vec())
+                .with_shared_index(|name| self.read(name)),
+        )
     }
 
     pub fn index_at_start(&self, config: &[u8]) -> Option<git_index::IndexFile> {
         let bytes = LayeredFile::read(&self.start, "index", git_index::MAX_SIZE).content()?;
-        Some(git_index::IndexFile::with_config(bytes, config.to_vec()))
+        Some(
+            git_index::IndexFile::with_config(bytes, config.to_vec())
+                .with_shared_index(|name| self.at_start(name)),
+        )
     }
 }
 

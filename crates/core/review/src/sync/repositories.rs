@@ -308,7 +308,8 @@ impl<'a> GitStateUpdate<'a> {
             let stored = git_index::IndexFile::with_bytes(
                 read.cannot_on("read", &host_path)?,
                 &self.repository.common,
-            );
+            )
+            .with_shared_index_in(&worktree.directory);
             if let Some(digest) = stored.entries_digest() {
                 self.indexes.push((worktree.directory.clone(), digest));
             }

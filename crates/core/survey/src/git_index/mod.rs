@@ -3,6 +3,9 @@
 //! A tracked file that is hidden would look deleted, and `git add -A` would commit that. Git leaves alone
 //! an entry that has the skip-worktree bit.
 
+mod ewah;
+mod split;
+
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -46,7 +49,23 @@ impl IndexFile {
     /// Reads the index of the host's working tree that has the git directory `directory`.
     pub fn read(directory: &Path, common: &Path) -> Option<Self> {
         let bytes = tree::read(tree::open_absolute(directory).ok()?, "index", MAX_SIZE).ok()?;
-        Some(Self::with_bytes(bytes, common))
+        Some(Self::with_bytes(bytes, common).with_shared_index_in(directory))
+    }
+
+    /// Joins a split index with its shared index, which `read` gets by its file name. An index stays as it is if it is
+    /// not split, or if either part cannot be read.
+    #[must_use]
+    pub fn with_shared_index(self, read: impl FnOnce(&str) -> Option<Vec<u8>>) -> Self {
+        match self.index().and_then(|index| split::join(&index, &self.config, read)) {
+            Some(bytes) => Self { bytes, ..self },
+            None => self,
+        }
+    }
+
+    /// Does the same with the shared index in the host's git directory `directory`.
+    #[must_use]
+    pub fn with_shared_index_in(self, directory: &Path) -> Self {
+        self.with_shared_index(|name| tree::read(tree::open_absolute(directory).ok()?, name, MAX_SIZE).ok())
     }
 
     /// Takes an index from elsewhere that belongs to the host's repository at `common`.
@@ -131,6 +150,7 @@ pub struct Index<'a> {
     hash_length: usize,
 }
 
+#[derive(Clone, Copy)]
 struct Entry<'a> {
     /// The file's times and size, and its object id.
     fixed: &'a [u8],
@@ -190,7 +210,7 @@ impl<'a> Index<'a> {
         found
     }
 
-    /// Returns `None` if the index is damaged, or split, so that most of its entries are in another file.
+    /// Returns `None` if the index is damaged, or is split and has not been joined with its shared index.
     pub fn entries(&self) -> Option<BTreeMap<PathBuf, StagedFile>> {
         let mut entries = BTreeMap::new();
         let rest = self.walk(|path, entry| {
@@ -206,10 +226,15 @@ impl<'a> Index<'a> {
             };
             entries.insert(PathBuf::from(OsStr::from_bytes(path)), staged);
         })?;
-        if self.extensions(rest).any(|extension| extension.starts_with(b"link")) {
+        if self.link_extension(rest).is_some() {
             return None;
         }
         Some(entries)
+    }
+
+    /// Returns the content of the extension that a split index has.
+    fn link_extension(&self, rest: &'a [u8]) -> Option<&'a [u8]> {
+        self.extensions(rest).find(|extension| extension.starts_with(b"link"))?.get(8..)
     }
 
     /// Returns the paths that have the skip-worktree bit.
@@ -266,7 +291,8 @@ impl<'a> Index<'a> {
         let is_valid = |extension: &[u8]| {
             extension.starts_with(b"TREE") && extension.get(9).is_some_and(u8::is_ascii_digit)
         };
-        self.count == 0 || self.extensions(rest).any(is_valid)
+        let is_empty = self.count == 0 && self.link_extension(rest).is_none();
+        is_empty || self.extensions(rest).any(is_valid)
     }
 
     /// Returns each extension in `rest`, starting with its name and length.
