@@ -1,5 +1,5 @@
 //! Merges a file that one side has renamed and the other has edited, as git would. Path by path, that looks like an
-//! edit on one side and a deletion on the other.
+//! edit on one side and a deletion on the other. A file that both sides have renamed alike looks like two new files.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::os::fd::BorrowedFd;
@@ -14,6 +14,8 @@ use rustix::fs::FileType;
 use crate::change::{Change, ComparedTrees, Kind};
 use crate::content::{self, Fingerprint, MAX_READ_SIZE};
 use crate::databases;
+use crate::git::LayeredFile;
+use crate::ledger::BaseEntry;
 use crate::merge::{self, Ancestor, AncestorFinder, SideContent};
 use crate::merge_base::{HostDirectory, MergeBase};
 use crate::renames::{self, Candidate};
@@ -125,11 +127,7 @@ fn follow_host_renames(
 ) -> Result<()> {
     let ancestors =
         merge::ancestors(base, &all.iter().filter(|change| is_gone_from_host(change)).collect::<Vec<_>>())?;
-    let record = base.reviewed.record;
-    let rules = IgnoreRules::new(project, &record.workspace, &record.repositories);
-    let mut search = HostSearch { base, rules, gone: Vec::new(), new: Vec::new() };
-    search.search_directory(Path::new(""), &base.host_directory_at(project, Path::new("")));
-    let HostSearch { gone: others, new, .. } = search;
+    let HostSearch { gone: others, new, .. } = HostSearch::run(base, project);
 
     // A file that the sandbox has left alone may be what a new one was renamed from, however like another's it is.
     let finder = AncestorFinder::new(base)?;
@@ -139,11 +137,7 @@ fn follow_host_renames(
         let read = || finder.in_baseline(path).map(|ancestor| ancestor.bytes);
         gone.push(Candidate { path, size: *size, read: Box::new(read) });
     }
-    let mut arrived = Vec::new();
-    for (path, file) in &new {
-        let read = move || content::read(project, path, MAX_READ_SIZE).ok();
-        arrived.push(Candidate { path, size: file.size, read: Box::new(read) });
-    }
+    let arrived = host_candidates(project, &new);
     let pairs = without_ambiguous(renames::pair(&gone, &arrived), &arrived);
     let new_paths: BTreeMap<&Path, _> =
         pairs.into_iter().map(|(old, renamed)| (gone[old].path, &new[renamed])).collect();
@@ -174,6 +168,75 @@ fn follow_host_renames(
     Ok(())
 }
 
+fn host_candidates<'a>(project: BorrowedFd<'a>, files: &'a [(PathBuf, Fingerprint)]) -> Vec<Candidate<'a>> {
+    let mut candidates = Vec::new();
+    for (path, file) in files {
+        let read = move || content::read(project, path, MAX_READ_SIZE).ok();
+        candidates.push(Candidate { path, size: file.size, read: Box::new(read) });
+    }
+    candidates
+}
+
+/// Returns the base of each file that both sides have renamed to the same path, by that path.
+pub(crate) fn ancestors_of_equal_renames(
+    base: &MergeBase<'_>,
+    trees: &ComparedTrees,
+    all: &[Change],
+) -> Result<BTreeMap<PathBuf, Ancestor>> {
+    let mut found = BTreeMap::new();
+    let is_added = |change: &&Change| {
+        change.kind == Kind::Added && change.ignored.is_none() && change.own.is_some_and(Fingerprint::is_file)
+    };
+    let added: Vec<&Change> = all.iter().filter(is_added).collect();
+    let Ok(project) = trees.project() else { return Ok(found) };
+    if base.lacks_baseline() || !added.iter().any(|change| change.host.is_some()) {
+        return Ok(found);
+    }
+    let HostSearch { gone, new, .. } = HostSearch::run(base, project);
+    // The baseline lacks the files that were synced or applied since.
+    let in_ledger =
+        base.ledger.origins.iter().filter(|(_, entry)| entry.file().is_some()).map(|(path, _)| &path.0);
+    let old_paths: BTreeSet<&PathBuf> = gone.iter().map(|(path, _)| path).chain(in_ledger).collect();
+
+    let finder = AncestorFinder::new(base)?;
+    let mut ancestors = Vec::new();
+    for path in old_paths {
+        let text = base.ledger.base_entry(path).and_then(BaseEntry::file).and_then(|file| file.text.as_ref());
+        if tree::stat(project, path).is_err()
+            && is_gone_from_sandbox(base, trees, path)
+            && let Some(ancestor) = finder.find(path, text).or_else(|| finder.in_baseline(path))
+        {
+            ancestors.push((path, ancestor));
+        }
+    }
+
+    let old: Vec<Candidate<'_>> =
+        ancestors.iter().map(|(path, ancestor)| candidate_for(path, ancestor)).collect();
+    let renamed_to = |new: Vec<Candidate<'_>>| -> BTreeMap<usize, PathBuf> {
+        let pairs = without_ambiguous(renames::pair(&old, &new), &new);
+        pairs.into_iter().map(|(old, renamed)| (old, new[renamed].path.to_owned())).collect()
+    };
+    let in_sandbox = renamed_to(added.iter().map(|change| Candidate::of(change, trees)).collect());
+    let on_host = renamed_to(host_candidates(project, &new));
+    drop(old);
+    for (index, (_, ancestor)) in ancestors.into_iter().enumerate() {
+        if let Some(path) = in_sandbox.get(&index).filter(|path| on_host.get(&index) == Some(path)) {
+            found.insert(path.clone(), ancestor);
+        }
+    }
+    Ok(found)
+}
+
+/// Whether the sandbox no longer has the base's file at `path`.
+fn is_gone_from_sandbox(base: &MergeBase<'_>, trees: &ComparedTrees, path: &Path) -> bool {
+    let Ok((area, rest)) = trees.area(path) else { return false };
+    match LayeredFile::read(area, rest, MAX_READ_SIZE) {
+        LayeredFile::Gone => true,
+        LayeredFile::Untouched => base.is_only_in_sandbox_layers(path),
+        LayeredFile::Content(_) => false,
+    }
+}
+
 /// Whether a change at `path` would be applied with no questions asked. Any other stays a conflict at its old place.
 fn is_ordinary_path(base: &MergeBase<'_>, project: BorrowedFd<'_>, path: &Path) -> bool {
     let is_special = |above: &Path| {
@@ -197,7 +260,15 @@ struct HostSearch<'a> {
     new: Vec<(PathBuf, Fingerprint)>,
 }
 
-impl HostSearch<'_> {
+impl<'a> HostSearch<'a> {
+    fn run(base: &'a MergeBase<'a>, project: BorrowedFd<'a>) -> Self {
+        let record = base.reviewed.record;
+        let rules = IgnoreRules::new(project, &record.workspace, &record.repositories);
+        let mut search = Self { base, rules, gone: Vec::new(), new: Vec::new() };
+        search.search_directory(Path::new(""), &base.host_directory_at(project, Path::new("")));
+        search
+    }
+
     fn search_directory(&mut self, path: &Path, host: &HostDirectory) {
         let entries = host.directory.as_ref().and_then(|directory| tree::entries(directory).ok());
         let on_host: BTreeMap<_, _> = entries.unwrap_or_default().into_iter().collect();

@@ -61,7 +61,8 @@ fn find_changes(base: &MergeBase<'_>, trees: &ComparedTrees, project: BorrowedFd
             change.conflict = false;
         }
     }
-    let unmerged = merge::reconcile(base, trees, &mut all)?;
+    let renamed_ancestors = across_renames::ancestors_of_equal_renames(base, trees, &all)?;
+    let unmerged = merge::reconcile(base, trees, &mut all, renamed_ancestors)?;
     mark_files_in_use(project, &mut all);
     across_renames::merge(base, trees, project, &mut all)?;
     Ok(Changes { all, repo_diffs, unmerged, has_unfinished_rename, ..Changes::default() })

@@ -125,11 +125,12 @@ impl Changes {
 }
 
 /// Merges the conflicts in `all`, and removes the changes that turn out to change nothing. Returns the conflicts that
-/// remain between two versions of a text.
+/// remain between two versions of a text. `renamed_ancestors` has the bases that lay at another path.
 pub(crate) fn reconcile(
     base: &MergeBase<'_>,
     trees: &ComparedTrees,
     all: &mut Vec<Change>,
+    renamed_ancestors: BTreeMap<PathBuf, Ancestor>,
 ) -> Result<BTreeMap<PathBuf, Unmerged>> {
     let may_be_merged = |change: &Change| {
         change.conflict
@@ -144,7 +145,8 @@ pub(crate) fn reconcile(
     }
     let on_both_sides = conflicts.iter().filter(|change| change.host.is_some() && change.own.is_some());
     let attributes = attributes_of(base, on_both_sides.map(|change| change.path.as_path()));
-    let ancestors = ancestors(base, &conflicts)?;
+    let mut ancestors = ancestors(base, &conflicts)?;
+    ancestors.extend(renamed_ancestors);
     all.retain_mut(|change| {
         if !may_be_merged(change) {
             return true;

@@ -294,3 +294,35 @@ fn a_tag_on_a_replayed_commit_stays_on_the_original_and_is_reported() {
     assert_eq!(world.host("git rev-parse light heavy").ok(), tags);
     assert_eq!(world.subjects("main"), "two one user start");
 }
+
+#[test]
+fn a_file_that_both_sides_renamed_alike_is_merged() {
+    for commit in ["true", "git add -A; git commit -qm renamed"] {
+        for (edit, expected) in [("s/^2$/sandbox/", "sandbox\nuser\n"), ("s/^none$//", "user\n")] {
+            let world = World::with_repository();
+            world
+                .run("", &format!("mv file sub/moved; sed -i '{edit}' sub/moved; echo b > outer; {commit}"))
+                .ok();
+            world.host(&format!("mv file sub/moved; sed -i s/^19$/user/ sub/moved; {commit}")).ok();
+            world.gabion("apply").exits(0).says("removed the sandbox").never_says("gabion/");
+            assert_eq!(world.host("grep [a-z] sub/moved; test ! -e file").ok(), expected);
+            if commit != "true" {
+                assert_eq!(world.host(CLEAN).ok() + &world.subjects("main"), "renamed renamed start");
+            }
+        }
+    }
+}
+
+#[test]
+fn equal_names_merge_only_if_they_come_from_one_file_and_the_edits_fit() {
+    for (inside, outside) in [
+        ("mv file new; sed -i s/^2$/sandbox/ new", "mv file new; sed -i s/^2$/user/ new"),
+        ("cp file new; sed -i s/^2$/sandbox/ new", "mv file new; sed -i s/^19$/user/ new"),
+    ] {
+        let world = World::with_repository();
+        world.run("", inside).ok();
+        world.host(outside).ok();
+        world.gabion("apply").exits(125).says("conflict: new");
+        assert_eq!(world.host("grep [a-z] new").ok(), "user\n");
+    }
+}

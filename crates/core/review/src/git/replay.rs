@@ -172,6 +172,20 @@ impl Replay<'_> {
                     edits.insert(path.clone(), None);
                     merges.push((place, [old, current, new.clone()]));
                 }
+                // Both sides may have renamed one file to this place.
+                (None, Some(current), Some(new)) => {
+                    let is_origin = |origin: &PathBuf| {
+                        sandbox_renames.get(origin) == Some(path) && host_renames.get(origin) == Some(path)
+                    };
+                    let Some((origin, [old, _])) = differences.iter().find(|(origin, _)| is_origin(origin))
+                    else {
+                        return Ok(None);
+                    };
+                    let Some(old) = old.clone().filter(|_| !self.files.contains_key(origin)) else {
+                        return Ok(None);
+                    };
+                    merges.push((path, [old, current, new]));
+                }
                 _ => return Ok(None),
             }
         }
