@@ -190,7 +190,7 @@ impl View {
     }
 }
 
-/// Says what a baseline stores for a masked path. A pinned ref is left out, as each start lays it over the baseline.
+/// Says what a baseline stores for a masked path. A pinned file is left out, as each start lays it over the baseline.
 fn exception_for(mask: &Mask) -> Option<Exception<'_>> {
     let key = match mask {
         Mask::Pinned(_) => return None,

@@ -23,7 +23,7 @@ pub enum Mask {
     Scrubbed(Vec<u8>),
     /// The file is a git index, and is shown with the entries of masked files marked.
     GitIndex(IndexPatch),
-    /// The file is a git ref, and keeps this content, which it had at the start.
+    /// The file is one of git's, such as a ref, and has this content whether or not the host has it.
     Pinned(Vec<u8>),
 }
 

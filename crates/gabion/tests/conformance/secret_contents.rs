@@ -267,3 +267,21 @@ fn a_password_that_looks_like_a_port_and_a_path_is_taken_out_of_a_url() {
     world.host("git remote add origin https://me:123/abc@host.test/a.git").ok();
     assert_eq!(world.run("", "git config remote.origin.url").ok(), "https://host.test/a.git\n");
 }
+
+#[test]
+fn git_ignores_a_redacted_file_in_a_repository_without_an_exclude_file() {
+    for missing in [".git/info", ".git/info/exclude"] {
+        let world = World::with_repository();
+        let token = format!("ghp_{}", "a1B2c3D4e5F6".repeat(3));
+        world.write(".mcp.json", format!("{{\"env\": {{\"GITHUB_TOKEN\": \"{token}\"}}}}\n"));
+        world.host(&format!("rm -rf {missing}")).ok();
+        let script = "cat .mcp.json; echo y >> outer; git add -A; git commit -qm inside";
+        world.run("", script).exits(0).says("GITHUB_TOKEN").never_says(&token);
+        world.gabion("apply").exits(0).says("removed the sandbox");
+        assert_eq!(
+            world.host("git show --name-only --format=; git status --short").ok(),
+            "outer\n?? .mcp.json\n"
+        );
+        assert!(!world.has(missing));
+    }
+}

@@ -206,8 +206,14 @@ fn extended_exclude_file(worktree: &Path, excluded: &[PathBuf], is_live: bool) -
         // If the repository is read-only, then `git add` cannot work in it either way.
         create_exclude_file(directory.as_fd()).ok()?;
     }
-    let original = tree::read(&directory, EXCLUDE_FILE, git_refs::MAX_LIST_SIZE).ok()?;
-    Some((common.join(EXCLUDE_FILE), Mask::Scrubbed([&original, &lines, &b"\n"[..]].concat())))
+    lines.push(b'\n');
+    let mask = match tree::read(&directory, EXCLUDE_FILE, git_refs::MAX_LIST_SIZE) {
+        Ok(original) => Mask::Scrubbed([original, lines].concat()),
+        // A baseline can only replace a file that the host has, but a layer above it can add one.
+        Err(error) if error.kind() == std::io::ErrorKind::NotFound => Mask::Pinned(lines),
+        Err(_) => return None,
+    };
+    Some((common.join(EXCLUDE_FILE), mask))
 }
 
 /// Creates an empty `info/exclude` for the mask to be mounted on. A repository lacks one if it was made from a
