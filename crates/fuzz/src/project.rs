@@ -19,7 +19,7 @@ pub fn policy(input: &[u8]) {
     assert!(untrusted.allow.is_empty() && untrusted.mounts.is_empty() && untrusted.secrets.is_empty());
     assert_eq!(untrusted.deny, settings.deny);
     for pattern in &settings.hide {
-        let _ = pattern.covers("/project/a/b.c".as_ref());
+        let _ = pattern.covers("/project/a/b.c".as_ref(), true);
     }
 
     let mut allowing = NetworkPolicy::default();

@@ -17,11 +17,13 @@ pub const MATCH_OPTIONS: MatchOptions = MatchOptions {
 
 /// A glob pattern for files to hide or to show.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum HidePattern {
-    /// A pattern with no slash, which matches a name at any depth of the workspace and of mounts.
-    Name(Pattern),
-    /// A pattern that is matched against the whole absolute path.
-    Path(Pattern),
+pub struct HidePattern {
+    glob: Pattern,
+    /// The pattern is matched against the whole absolute path. One with no slash matches a name at any depth of the
+    /// workspace and of mounts instead.
+    pub is_path: bool,
+    /// The pattern ended in a slash, so it matches no file. It does match a link, which may lead to a directory.
+    pub is_for_directories: bool,
 }
 
 /// A value of `--hide` or `--show` as the user wrote it, kept so that one that matches nothing can be
@@ -64,36 +66,35 @@ impl HidePattern {
         if trimmed.contains('{') && trimmed.contains(',') {
             return Err(invalid("braces are not expanded, so give each alternative by itself"));
         }
+        let is_for_directories = value.ends_with('/');
         if !trimmed.contains('/') && trimmed != "~" {
-            return compile(trimmed).map(Self::Name);
+            return Ok(Self { glob: compile(trimmed)?, is_path: false, is_for_directories });
         }
         // The directories that anchor a pattern are literal, even if their names hold `*` or `[`.
         let base = Pattern::escape(&anchors.base.to_string_lossy());
         let home = Pattern::escape(&anchors.home.to_string_lossy());
         let absolute = Anchors { base: Path::new(&base), home: Path::new(&home) }.resolve(trimmed);
-        compile(&absolute.to_string_lossy()).map(Self::Path)
+        Ok(Self { glob: compile(&absolute.to_string_lossy())?, is_path: true, is_for_directories })
     }
 
-    /// Whether the pattern matches an absolute path. A name that is not UTF-8 is matched with its stray bytes
-    /// replaced.
-    pub fn matches(&self, path: &Path) -> bool {
-        match self {
-            Self::Name(pattern) => {
-                pattern.matches_with(&path.file_name().unwrap_or_default().to_string_lossy(), MATCH_OPTIONS)
-            }
-            Self::Path(pattern) => pattern.matches_with(&path.to_string_lossy(), MATCH_OPTIONS),
+    /// Whether the pattern matches an absolute path. `is_file` says that this is known to be neither a directory nor a
+    /// link. A name that is not UTF-8 is matched with its stray bytes replaced.
+    pub fn matches(&self, path: &Path, is_file: bool) -> bool {
+        if is_file && self.is_for_directories {
+            return false;
         }
+        let matched = if self.is_path { path.as_os_str() } else { path.file_name().unwrap_or_default() };
+        self.glob.matches_with(&matched.to_string_lossy(), MATCH_OPTIONS)
     }
 
     /// Whether the pattern matches `path` or a directory above it.
-    pub fn covers(&self, path: &Path) -> bool {
-        path.ancestors().any(|ancestor| self.matches(ancestor))
+    pub fn covers(&self, path: &Path, is_file: bool) -> bool {
+        self.matches(path, is_file) || path.ancestors().skip(1).any(|above| self.matches(above, false))
     }
 }
 
 impl fmt::Display for HidePattern {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (Self::Name(pattern) | Self::Path(pattern)) = self;
-        pattern.fmt(formatter)
+        write!(formatter, "{}{}", self.glob, if self.is_for_directories { "/" } else { "" })
     }
 }

@@ -239,7 +239,7 @@ impl Settings {
     #[must_use]
     pub fn overlaid_with(mut self, upper: Self) -> Self {
         // First drop the entries of lists that `upper` overrides.
-        self.show.retain(|path| !upper.hide.iter().any(|pattern| pattern.covers(path)));
+        self.show.retain(|path| !upper.hide.iter().any(|pattern| pattern.covers(path, false)));
         self.mounts.retain(|mount| upper.mounts.iter().all(|other| other.target != mount.target));
         self.publish.retain(|port| upper.publish.iter().all(|other| other.host_port != port.host_port));
         self.env.retain(|variable| upper.env.iter().all(|other| other.name != variable.name));

@@ -30,9 +30,10 @@ fn encodings_and_line_ends_do_not_change_a_file() {
 
 #[test]
 fn hide_patterns_are_anchored_like_ignore_rules() {
-    let hides = |pattern, path| HidePattern::parse(pattern, anchors()).unwrap().covers(Path::new(path));
+    let hides = |pattern, path| HidePattern::parse(pattern, anchors()).unwrap().covers(Path::new(path), true);
     assert!(hides("*.db", "/p[1]/a/b/.x.db"));
     assert!(hides("data/", "/p[1]/a/data/file"));
+    assert!(!hides("data/", "/p[1]/a/data"));
     assert!(hides("a/*.db", "/p[1]/a/x.db"));
     assert!(!hides("a/*.db", "/p[1]/a/b/x.db"));
     assert!(!hides("a/*.db", "/p1/a/x.db"));

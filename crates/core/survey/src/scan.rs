@@ -166,7 +166,8 @@ impl SurveyScope<'_> {
         let mut settled = is_settled(Time::changed(&stat), now);
         for (name, kind) in &entries {
             let mut note = |found| findings.push(Finding { name: name.into(), kind: *kind, found });
-            if self.hide.iter().any(|pattern| pattern.matches(&absolute.join(name))) {
+            if self.hide.iter().any(|pattern| pattern.matches(&absolute.join(name), *kind == EntryKind::File))
+            {
                 note(FindingKind::Hidden);
                 continue;
             }

@@ -164,9 +164,10 @@ impl View {
         }
         for (root, tree) in kept.roots.iter().zip(&manifest.trees) {
             for (parent, directory) in tree.directories() {
-                for name in directory.files.iter().map(|file| &file.name).chain(&directory.directories) {
+                let files = directory.files.iter().map(|file| (&file.name, !file.stamp.is_symlink()));
+                for (name, is_file) in files.chain(directory.directories.iter().map(|name| (name, false))) {
                     let path = root.0.join(parent).join(name);
-                    if patterns.iter().any(|pattern| pattern.matches(&path))
+                    if patterns.iter().any(|pattern| pattern.matches(&path, is_file))
                         && path.symlink_metadata().is_err()
                     {
                         self.masks.insert(path, Mask::Hidden(HideReason::Requested));

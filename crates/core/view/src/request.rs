@@ -45,7 +45,7 @@ impl Request<'_> {
 
     /// Whether a `--hide` pattern matches `path` or a directory above it.
     pub(crate) fn asks_to_hide(&self, path: &Path) -> bool {
-        self.settings.hide.iter().any(|pattern| pattern.covers(path))
+        self.settings.hide.iter().any(|pattern| pattern.covers(path, path.is_file()))
     }
 }
 

@@ -180,3 +180,15 @@ fn hide_holds_inside_a_secret_directory_that_is_shown() {
     assert_eq!(world.run("--show .aws --hide cred*", "cat .aws/config").ok(), "plain");
     assert_eq!(world.run("--show .aws", "cat .aws/credentials").ok(), SECRET);
 }
+
+#[test]
+fn a_pattern_that_ends_in_a_slash_hides_directories_and_no_files() {
+    let world = World::new();
+    world.host("mkdir -p one/a.log two; touch a.log one/a.log/inner two/a.log").ok();
+    let list = "find . -name a.log | sort | xargs";
+    for pattern in ["a.log/", "*/a.log/", "**/a.log/"] {
+        assert_eq!(world.run(&format!("--hide {pattern}"), list).ok(), "./a.log ./two/a.log\n", "{pattern}");
+    }
+    world.run("--hide two/a.log/", "test -f two/a.log").exits(0).says("--hide two/a.log/");
+    assert_eq!(world.run("--hide a.log", list).ok(), "\n");
+}

@@ -348,7 +348,7 @@ impl Classifier<'_> {
     fn is_shown(&self, path: &Path) -> bool {
         let absolute = self.search.worktree.join(path);
         self.search.show.iter().any(|shown| is_within(&absolute, shown))
-            || self.search.show_patterns.iter().any(|pattern| pattern.covers(&absolute))
+            || self.search.show_patterns.iter().any(|pattern| pattern.covers(&absolute, true))
     }
 
     /// Whether the name of `path`, or of a directory above it, makes this blob a secret.
@@ -358,8 +358,8 @@ impl Classifier<'_> {
         for (depth, part) in path.ancestors().enumerate() {
             let Some(name) = part.file_name() else { break };
             let absolute = worktree.join(part);
-            let is_listed =
-                hide.iter().any(|pattern| pattern.matches(&absolute)) || link_targets.contains(&absolute);
+            let is_listed = hide.iter().any(|pattern| pattern.matches(&absolute, depth == 0))
+                || link_targets.contains(&absolute);
             if is_listed && !show.contains(&absolute) {
                 return true;
             }

@@ -93,7 +93,7 @@ fn apply_verdicts(
 ) -> BTreeSet<PathBuf> {
     let is_shown = |path: &Path| {
         request.settings.show.iter().any(|shown| is_within(path, shown))
-            || request.settings.show_patterns.iter().any(|pattern| pattern.covers(path))
+            || request.settings.show_patterns.iter().any(|pattern| pattern.covers(path, true))
     };
     let mut visible = BTreeSet::new();
     for (path, verdict) in verdicts {

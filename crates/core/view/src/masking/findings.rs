@@ -4,7 +4,6 @@ use std::path::{Path, PathBuf};
 
 use gabion_base::Result;
 use gabion_policy::Access;
-use gabion_policy::hide::HidePattern;
 use gabion_policy::paths::is_within;
 use gabion_survey::{Depth, EntryKind, FindingKind, SurveyScope};
 
@@ -153,16 +152,18 @@ impl Findings {
     /// Adds what the `--hide` patterns with a path match beyond the workspace and the mounts, or through a link.
     fn expand_path_patterns(&mut self, view: &View, request: &Request<'_>) -> Result<()> {
         for pattern in &request.settings.hide {
-            if !matches!(pattern, HidePattern::Path(_)) {
+            if !pattern.is_path {
                 continue;
             }
-            let pattern = pattern.to_string();
+            let text = pattern.to_string();
             // Only a pattern that is costly to expand is left to the surveys.
-            if pattern.contains("**") && is_within_surveys(view, &pattern) {
+            if text.contains("**") && is_within_surveys(view, &text) {
                 continue;
             }
-            for path in expand(&pattern)? {
-                self.hide(path, EntryKind::Symlink, HideReason::Requested);
+            for path in expand(&text)? {
+                if !pattern.is_for_directories || path.is_dir() || path.is_symlink() {
+                    self.hide(path, EntryKind::Symlink, HideReason::Requested);
+                }
             }
         }
         Ok(())

@@ -83,10 +83,12 @@ pub(crate) fn add(view: &mut View, request: &Request<'_>) -> Result<()> {
 fn matched_by_show_patterns(request: &Request<'_>, findings: &Findings) -> Vec<PathBuf> {
     let secrets = findings.hidden.iter().filter(|hidden| hidden.reason == HideReason::Secret);
     secrets
-        .map(|hidden| &hidden.path)
-        .chain(findings.paths_to_replace())
-        .filter(|path| request.settings.show_patterns.iter().any(|pattern| pattern.covers(path)))
-        .cloned()
+        .map(|hidden| (&hidden.path, hidden.kind == EntryKind::File))
+        .chain(findings.paths_to_replace().map(|path| (path, true)))
+        .filter(|(path, is_file)| {
+            request.settings.show_patterns.iter().any(|pattern| pattern.covers(path, *is_file))
+        })
+        .map(|(path, _)| path.clone())
         .collect()
 }
 
@@ -94,8 +96,11 @@ fn matched_by_show_patterns(request: &Request<'_>, findings: &Findings) -> Vec<P
 fn unmatched_patterns(request: &Request<'_>, findings: &Findings) -> Vec<String> {
     let has_match = |pattern: &HidePattern| {
         request.workspace.join(pattern.to_string()).symlink_metadata().is_ok()
-            || findings.hidden.iter().any(|hidden| pattern.covers(&hidden.path))
-            || findings.paths_to_replace().any(|path| pattern.covers(path))
+            || findings
+                .hidden
+                .iter()
+                .any(|hidden| pattern.covers(&hidden.path, hidden.kind == EntryKind::File))
+            || findings.paths_to_replace().any(|path| pattern.covers(path, true))
     };
     let mut unmatched = Vec::new();
     for PatternArgument { is_to_hide, text: typed_text, meanings } in &request.settings.pattern_arguments {
