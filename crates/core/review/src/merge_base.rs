@@ -314,7 +314,7 @@ impl<'a> MergeBase<'a> {
             (Some(entry), _, StartingTree::Baseline { baseline, .. }) => is_as_listed(entry, now, baseline),
             (_, Some(BaseEntry::File(known)), _) => known.stamp == Some(Stamp::of(now)),
             (_, None, StartingTree::Survey(_)) => {
-                Time::changed(now) < self.reviewed.record.since && !host.replaced
+                is_older(Time::changed(now), self.reviewed.record.since) && !host.replaced
             }
             (_, None, StartingTree::Baseline { .. }) => self.withheld.contains(path),
             (_, Some(_), _) => false,
@@ -362,6 +362,12 @@ impl<'a> MergeBase<'a> {
         all.filter(|(_, tree)| is_within(&path, &tree.root))
             .max_by_key(|(_, tree)| tree.root.as_os_str().len())
     }
+}
+
+/// Whether a file with this change time was last written before the start at `since`. A start waits out the kernel's
+/// tick, but not that of a filesystem which counts in seconds.
+fn is_older(changed: Time, since: Time) -> bool {
+    if changed.is_whole_second() { gabion_survey::is_settled(changed, since) } else { changed < since }
 }
 
 /// Whether `now` describes the very file that a baseline lists, with nothing written to it since.

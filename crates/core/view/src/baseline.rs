@@ -12,7 +12,7 @@ use gabion_survey::contents::is_in_dependency;
 use gabion_survey::{Depth, EntryKind, FindingKind};
 use serde::{Deserialize, Serialize};
 
-use crate::{HideReason, Mask, Request, Role, Share, View, dotfiles, masking};
+use crate::{HideReason, Mask, Request, Role, Share, View, dotfiles, file_clock, masking};
 
 /// A baseline with the list of its files.
 pub struct ProjectBaseline {
@@ -52,6 +52,7 @@ impl View {
         }
         if request.workspace == Path::new("/") {
             view.not_copied = Some("it is the whole machine".to_owned());
+            file_clock::wait_for_next_tick();
             return Ok(view);
         }
 
@@ -70,6 +71,7 @@ impl View {
             match capture.step(view.project(request), &report_copy)? {
                 CaptureStep::Ready(baseline, manifest) => return Ok(view.with_baseline(baseline, manifest)),
                 CaptureStep::TooLarge(reason) => {
+                    file_clock::wait_for_next_tick();
                     return Ok(Self { not_copied: Some(reason), git_secrets: Vec::new(), ..view });
                 }
                 CaptureStep::Again => view = Self::of_system(request).complete(request)?,

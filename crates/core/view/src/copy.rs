@@ -9,12 +9,13 @@ use gabion_base::{entry, text, tree};
 use gabion_store::copy_directory_metadata;
 use rustix::fs::{self, FileType, Mode, Stat};
 
-use crate::{Mask, View};
+use crate::{Mask, View, file_clock};
 
 impl View {
     /// Fills the empty directory `to` from the host's directory at `source`.
     pub fn copy_share(&self, source: &Path, to: BorrowedFd<'_>) -> io::Result<()> {
         let survey = self.surveys.get(source).ok_or(io::ErrorKind::NotFound)?;
+        file_clock::wait_for_next_tick();
         let copier = Copier { view: self, root: source, listing: survey.listing()? };
         copier.copy_directory(tree::open_root(source)?.as_fd(), to, Path::new(""))
     }

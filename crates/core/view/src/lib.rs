@@ -17,6 +17,7 @@ mod copy;
 mod dotfiles;
 mod environment;
 mod explain;
+mod file_clock;
 mod git;
 mod image;
 mod index_patch;

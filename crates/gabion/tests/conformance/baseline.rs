@@ -197,3 +197,14 @@ fn an_apply_can_be_undone_after_the_project_is_renamed() {
     world.gabion("apply box").ok();
     assert_eq!(world.read("outer") + &world.subjects("main"), "new\nagent start");
 }
+
+#[test]
+fn in_a_project_too_large_to_copy_edits_just_before_and_after_the_start_are_told_apart() {
+    let world = World::new();
+    world.host("truncate -s 200M $(seq -f sparse%g 90); echo old > before; echo old > after").ok();
+    let mut running = world.start("", "echo sandbox | tee before after; cat");
+    world.write("after", "new\n");
+    running.finish().exits(0).says("over 16 GiB");
+    world.gabion("apply").exits(125).says("conflict: after");
+    assert_eq!(world.read("before") + &world.read("after"), "sandbox\nnew\n");
+}
