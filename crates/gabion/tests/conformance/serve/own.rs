@@ -45,6 +45,20 @@ fn a_diff_has_what_changed_since_the_creation_and_follows_no_link() {
     assert!(!diff.text.contains(SECRET));
 }
 
+#[test]
+fn a_diff_sees_an_edit_that_keeps_the_size_and_the_time() {
+    let world = World::new();
+    let server = world.serve("");
+    let first = server.api.create(json!({}));
+    first.run("echo old > file; touch -d 2020-01-01 file");
+    first.call("POST", "/snapshots", json!({ "name": "start" })).is(201);
+    let sandbox = server.api.create(json!({ "templateID": "start" }));
+    sandbox.run("echo new > file; touch -d 2020-01-01 file");
+    let diff = server.api.get(&format!("/gabion/v1/sandboxes/{}/diff?patch=true&path=/home", sandbox.id));
+    let changes = diff.is(200).says(r"-old\n+new\n").json()["changes"].clone();
+    assert_eq!((&changes[0]["kind"], &changes[0]["path"]), (&json!("modified"), &json!("/home/user/file")));
+}
+
 fn required<'a>(description: &'a Value, schema: &'a Value) -> Vec<&'a str> {
     let schema = schema["$ref"].as_str().map_or(schema, |name| description.pointer(&name[1..]).unwrap());
     let list = |name: &str| schema[name].as_array().into_iter().flatten();
