@@ -160,6 +160,11 @@ impl FilePatch {
         self.contents().is_some()
     }
 
+    /// Returns a digest of the new content, if that could be read.
+    pub fn new_digest(&self) -> Option<String> {
+        content_of(self.new.as_ref()).map(gabion_base::digest)
+    }
+
     /// Returns a digest of both sides' content, if both could be read.
     pub fn digest(&self) -> Option<String> {
         Some(self.contents()?.map(gabion_base::digest).concat())

@@ -20,6 +20,7 @@ pub const FAMILY_DIRECTORY: &str = "family";
 /// The layer in a child's directory with what the child has applied to its parent.
 pub const HANDED_OVER_DIRECTORY: &str = "handed-over";
 const RECORD_FILE: &str = "record.json";
+const SHOWN_FILE: &str = "shown";
 
 /// A sandbox's open directory.
 pub struct Sandbox {
@@ -193,7 +194,7 @@ impl Sandbox {
         let mut needed: Vec<PathBuf> =
             uppers.filter_map(|upper| upper.0.iter().next().map(PathBuf::from)).collect();
         needed.extend(
-            [RECORD_FILE, FAMILY_DIRECTORY, HANDED_OVER_DIRECTORY, "busy", "copies", "socket"]
+            [RECORD_FILE, FAMILY_DIRECTORY, HANDED_OVER_DIRECTORY, SHOWN_FILE, "busy", "copies", "socket"]
                 .map(PathBuf::from),
         );
         let files = [self.survey_path(record.epoch), self.ledger_path(record.epoch), self.bases_path(record)];
@@ -203,6 +204,11 @@ impl Sandbox {
                 let _ = tree::remove(&self.directory, name.as_os_str());
             }
         }
+    }
+
+    /// Returns the file that says which versions of the sandbox's changes `diff` has shown on a terminal.
+    pub fn shown_path(&self) -> PathBuf {
+        self.path.join(SHOWN_FILE)
     }
 
     /// Returns the time since the sandbox's directory was last changed.

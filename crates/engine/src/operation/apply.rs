@@ -1,10 +1,10 @@
 //! Brings a sandbox's changes into the project.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 
 use gabion_base::text::{self, count};
-use gabion_base::{Result, raw};
+use gabion_base::{Error, Result, raw};
 use gabion_review::{
     Change, Changes, Fingerprint, HistoryPlan, Hold, IgnoredFiles, Prefer, Request, Selection,
 };
@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::interruption::InterruptGuard;
 use super::preparation::open_expected;
+use super::shown::ShownChanges;
 use super::{Activity, Frontend, Outcome, paths_in_project, review, take_turn};
 use crate::report::ApplyReport;
 use gabion_sandbox::sandboxes::{State, StoredSandbox};
@@ -35,6 +36,8 @@ pub struct ApplyRequest {
     pub answers: Option<Answers>,
     /// The digest of a [`super::Review`]. Nothing is applied if the changes are no longer those that it showed.
     pub reviewed_digest: Option<String>,
+    /// The user is asked before anything is taken that has changed or appeared since a diff on a terminal.
+    pub asks_about_unseen: bool,
     pub output: ApplyOutput,
 }
 
@@ -173,12 +176,68 @@ impl ApplyRequest {
             }
         };
         changes.find_renames();
-        changes.resolve_conflicts(|changes, change| self.resolution.text_for(changes, change, &self.name));
         Ok((changes, history))
+    }
+
+    /// Returns the paths of what would be taken, and is not as the user's diff showed it.
+    fn find_unseen(
+        &self,
+        stored: &StoredSandbox,
+        selection: &Selection<'_>,
+        changes: &Changes,
+        history: &HistoryPlan,
+    ) -> BTreeSet<PathBuf> {
+        let Some(shown) = ShownChanges::load(stored) else { return BTreeSet::new() };
+        let mut files = changes.listed();
+        files.retain(|change| self.takes(selection, change));
+        shown.find_unseen(stored, changes, files, history)
     }
 }
 
+/// What came of one try at an apply.
+enum Attempt {
+    Done(Outcome),
+    /// Nothing was applied, because the user has yet to agree to these paths.
+    Unseen(BTreeSet<PathBuf>),
+}
+
 pub(super) fn apply(store: &Store, request: &ApplyRequest, frontend: &dyn Frontend) -> Result<Outcome> {
+    // No lock is held while the user is asked, so the sandbox may change more paths meanwhile.
+    let mut accepted = BTreeSet::new();
+    loop {
+        match try_to_apply(store, request, &accepted, frontend)? {
+            Attempt::Done(outcome) => return Ok(outcome),
+            Attempt::Unseen(paths) => {
+                ask_about_unseen(&request.name, &paths, frontend)?;
+                accepted.extend(paths);
+            }
+        }
+    }
+}
+
+/// Fails unless the user agrees to apply these paths unseen.
+fn ask_about_unseen(name: &str, paths: &BTreeSet<PathBuf>, frontend: &dyn Frontend) -> Result<()> {
+    const MAX_LISTED: usize = 20;
+    let mut lines =
+        vec![format!("{name}: since your diff, {} changed or appeared:", count(paths.len(), "path"))];
+    lines.extend(paths.iter().take(MAX_LISTED).map(|path| format!("  {}", text::path(path))));
+    if paths.len() > MAX_LISTED {
+        lines.push(format!("  and {} more", paths.len() - MAX_LISTED));
+    }
+    frontend.notice(lines);
+    if frontend.confirm("apply anyway?") == Some(true) {
+        return Ok(());
+    }
+    Err(Error::new("nothing was applied").fix(format!("look again: gabion diff {name}")))
+}
+
+/// `accepted` has the paths that the user has agreed to apply unseen.
+fn try_to_apply(
+    store: &Store,
+    request: &ApplyRequest,
+    accepted: &BTreeSet<PathBuf>,
+    frontend: &dyn Frontend,
+) -> Result<Attempt> {
     let name = &request.name;
     let mut stored = open_expected(store, name, request.id.as_deref())?;
     stored.refuse_child("apply")?;
@@ -200,7 +259,14 @@ pub(super) fn apply(store: &Store, request: &ApplyRequest, frontend: &dyn Fronte
             "the machine has restarted since {name} ran; after a crash, its last writes may be incomplete"
         )]);
     }
-    let (changes, mut history) = request.plan(&stored, &selection)?;
+    let (mut changes, mut history) = request.plan(&stored, &selection)?;
+    if request.asks_about_unseen {
+        let unseen = &request.find_unseen(&stored, &selection, &changes, &history) - accepted;
+        if !unseen.is_empty() {
+            return Ok(Attempt::Unseen(unseen));
+        }
+    }
+    changes.resolve_conflicts(|changes, change| request.resolution.text_for(changes, change, name));
 
     let choices = Request {
         wanted: &|change| request.takes(&selection, change),
@@ -216,7 +282,7 @@ pub(super) fn apply(store: &Store, request: &ApplyRequest, frontend: &dyn Fronte
             // The signal ends this process when the guard is dropped, so the error cannot be left to the caller.
             stored.log("apply-interrupted", Some(error.message.clone()));
             frontend.warn(&error.at(name));
-            return Ok(Outcome::Applied { is_complete: false });
+            return Ok(Attempt::Done(Outcome::Applied { is_complete: false }));
         }
         Err(error) => return Err(error),
     };
@@ -228,6 +294,11 @@ pub(super) fn apply(store: &Store, request: &ApplyRequest, frontend: &dyn Fronte
     } else {
         Some(stored.changes()?)
     };
+    if let Some(remaining) = &remaining
+        && let Err(error) = ShownChanges::forget_applied(&stored, remaining)
+    {
+        frontend.warn(&error);
+    }
     let mut report = ApplyReport::new(name, &project, &changes, &applied, &history, remaining.as_ref());
     report.is_removed = is_spent(&stored, remaining.as_ref(), frontend);
     report.has_markers = matches!(request.resolution, Resolution::Markers);
@@ -256,7 +327,7 @@ pub(super) fn apply(store: &Store, request: &ApplyRequest, frontend: &dyn Fronte
         ApplyOutput::Nothing => {}
     }
     conclude(&report, &history, frontend);
-    Ok(Outcome::Applied { is_complete: report.is_complete(&paths) })
+    Ok(Attempt::Done(Outcome::Applied { is_complete: report.is_complete(&paths) }))
 }
 
 /// Whether the sandbox ran one command and has nothing left, so that it can be removed.

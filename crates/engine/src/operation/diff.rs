@@ -1,14 +1,16 @@
 //! Shows what `apply` would do.
 
+use std::cell::RefCell;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use gabion_base::{Error, Result, raw, text};
-use gabion_review::{Changes, HistoryPlan, IgnoredFiles, Selection, names_history};
+use gabion_review::{Change, Changes, HistoryPlan, IgnoredFiles, Selection, names_history};
 use gabion_store::Store;
 use serde::{Deserialize, Serialize};
 
 use super::preparation::open_expected;
+use super::shown::{self, ShownChanges, Versions};
 use super::{Frontend, paths_in_project};
 use crate::report::{self, Colours, DiffReport};
 use gabion_sandbox::sandboxes::StoredSandbox;
@@ -26,7 +28,7 @@ pub struct DiffRequest {
     pub shows_ignored: bool,
     pub form: DiffForm,
     pub has_colours: bool,
-    /// The output is read by a person. Otherwise it has to be a patch that `git apply` accepts.
+    /// The output is read by a person, and what it shows is remembered for `apply`. Otherwise it has to be a patch that `git apply` accepts.
     pub is_for_terminal: bool,
 }
 
@@ -48,6 +50,9 @@ pub(super) fn diff(store: &Store, request: &DiffRequest, frontend: &dyn Frontend
     let paths = paths_in_project(&request.paths, &stored)?;
     let ignored = if request.shows_ignored { IgnoredFiles::All } else { IgnoredFiles::IfNamed };
     let selection = Selection { paths: &paths, ignored };
+    let is_whole = paths.is_empty() && !matches!(request.form, DiffForm::Patch | DiffForm::Names);
+    let remembered =
+        if request.is_for_terminal { Some(ShownChanges::load_or_begin(&stored, is_whole)?) } else { None };
     let mut changes = stored.changes()?;
     let history = plan_history(&stored, request, &paths, &mut changes);
     selection.check_paths(&request.name, &changes, &history)?;
@@ -61,19 +66,80 @@ pub(super) fn diff(store: &Store, request: &DiffRequest, frontend: &dyn Frontend
     if request.form != DiffForm::Json {
         report.fold_ignored_directories();
     }
+    let Some(mut remembered) = remembered else {
+        return show(&stored, request, &report, &changes, &history, frontend);
+    };
+    // This is saved first, since the user may apply from another terminal while the pager is open.
+    remember(&mut remembered, &stored, request, &report, &changes, &history);
+    save(&remembered, &stored, frontend);
+    report.written = Some(RefCell::default());
+    let outcome = show(&stored, request, &report, &changes, &history, frontend);
+
+    // A running sandbox may have changed a file again just before its patch was written.
+    let mut written = Versions::default();
+    for (change, digest) in report.written.unwrap_or_default().into_inner() {
+        written.add_file(&change, digest);
+    }
+    if remembered.add_contents(written) {
+        save(&remembered, &stored, frontend);
+    }
+    outcome
+}
+
+/// Adds to `remembered` what the `report` is about to show.
+fn remember(
+    remembered: &mut ShownChanges,
+    stored: &StoredSandbox,
+    request: &DiffRequest,
+    report: &DiffReport<'_>,
+    changes: &Changes,
+    history: &HistoryPlan,
+) {
+    let mut files = report.with_content();
+    if request.paths.is_empty() {
+        let is_only_counted = |change: &&Change| change.ignored.is_some() && !shown::is_known_by_time(change);
+        files.extend(changes.listed().into_iter().filter(is_only_counted));
+    }
+    let mut versions = Versions::of_files(stored, changes, &files);
+    for change in history.refs() {
+        versions.add_ref(change);
+    }
+    // A bare patch leaves some files out, so its contents count only once they are written.
+    if request.form == DiffForm::Full {
+        remembered.add_contents(versions);
+    } else {
+        remembered.add_names(versions);
+    }
+}
+
+/// A diff is still of use when it cannot be remembered, as on a full disk.
+fn save(remembered: &ShownChanges, stored: &StoredSandbox, frontend: &dyn Frontend) {
+    if let Err(error) = remembered.save(stored) {
+        frontend.warn(&error.at("apply will not know what this diff has shown"));
+    }
+}
+
+fn show(
+    stored: &StoredSandbox,
+    request: &DiffRequest,
+    report: &DiffReport<'_>,
+    changes: &Changes,
+    history: &HistoryPlan,
+    frontend: &dyn Frontend,
+) -> Result<()> {
     match request.form {
         DiffForm::Json => {
             frontend.output(false, &mut |mut out| text::write_json(&mut out, &report.json(&request.name)))
         }
         DiffForm::Names => frontend.output(false, &mut |out| report.write_names(out)),
-        DiffForm::Patch => show_patch(&report, frontend),
+        DiffForm::Patch => show_patch(report, frontend),
         DiffForm::Full | DiffForm::Stat => {
-            let overview = overview(&stored, &changes, &history);
+            let overview = overview(stored, changes, history);
             if !request.is_for_terminal {
                 frontend.notice(vec![overview.clone()]);
             }
             let may_page = !changes.count_changes().is_empty();
-            frontend.output(may_page, &mut |out| write_for_reading(out, &report, request, &overview))
+            frontend.output(may_page, &mut |out| write_for_reading(out, report, request, &overview))
         }
     }
 }

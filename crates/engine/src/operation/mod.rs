@@ -15,6 +15,7 @@ mod lifecycle;
 mod listing;
 mod preparation;
 mod review;
+mod shown;
 mod snapshots;
 mod undo;
 

@@ -1,12 +1,13 @@
 //! Writes the parts of a diff: the list of changes, their patches, and the content of commits.
 
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use gabion_base::text::{self, count};
 use gabion_policy::paths::is_within;
-use gabion_review::{Change, Changes, HistoryPlan, IgnoredFiles, Kind, PatchFormat, Selection};
+use gabion_review::{Change, Changes, FilePatch, HistoryPlan, IgnoredFiles, Kind, PatchFormat, Selection};
 use gabion_store::Record;
 
 use super::colours::{BOLD, CYAN, Colours, GREEN, PLAIN, RED, YELLOW};
@@ -25,6 +26,8 @@ pub(crate) struct DiffReport<'a> {
     listed: Vec<&'a Change>,
     /// The ignored directories that get one line for all of their files, and how many files each has.
     folded: BTreeMap<&'a Path, usize>,
+    /// If this is set, it gets each change whose patch is written, with the digest of the new content.
+    pub written: Option<RefCell<Vec<(Change, Option<String>)>>>,
 }
 
 impl<'a> DiffReport<'a> {
@@ -40,7 +43,7 @@ impl<'a> DiffReport<'a> {
         };
         let mut listed = changes.listed();
         listed.retain(|change| is_chosen(&change.path) || change.counterpart.as_ref().is_some_and(is_chosen));
-        Self { record, changes, history, selection, colours, listed, folded: BTreeMap::new() }
+        Self { record, changes, history, selection, colours, listed, folded: BTreeMap::new(), written: None }
     }
 
     /// Counts the files of each ignored directory that was not asked for, instead of listing them.
@@ -60,8 +63,14 @@ impl<'a> DiffReport<'a> {
             || self.selection.paths.iter().any(|path| is_within(path, root))
     }
 
+    fn note_written(&self, change: &Change, patch: &FilePatch) {
+        if let Some(written) = &self.written {
+            written.borrow_mut().push((change.clone(), patch.new_digest()));
+        }
+    }
+
     /// The changes whose content is shown.
-    fn with_content(&self) -> Vec<&'a Change> {
+    pub fn with_content(&self) -> Vec<&'a Change> {
         let is_shown = |change: &&Change| change.ignored.as_ref().is_none_or(|root| self.shows_ignored(root));
         self.listed.iter().copied().filter(is_shown).collect()
     }
@@ -124,7 +133,8 @@ impl<'a> DiffReport<'a> {
 
     /// Writes the patches for a person, with all control characters escaped.
     pub fn write_readable_patches(&self, out: &mut dyn Write) -> io::Result<()> {
-        for (_, patch) in self.changes.patches(self.record, &self.with_content()) {
+        for (change, patch) in self.changes.patches(self.record, &self.with_content()) {
+            self.note_written(change, &patch);
             writeln!(out)?;
             self.colours.write_patch(out, &patch, PatchFormat::Readable, "")?;
         }
@@ -157,6 +167,7 @@ impl<'a> DiffReport<'a> {
             if !self.is_applied(change) {
                 tell(format!("not in the patch: {}{}", text::path(&change.path), change_notes(change)));
             } else if patch.is_complete() {
+                self.note_written(change, &patch);
                 self.colours.write_patch(out, &patch, PatchFormat::Exact, "")?;
             } else {
                 too_large.push(text::path(&change.path));

@@ -10,7 +10,7 @@ use gabion_store::Store;
 use super::choose::{self, AskAbout};
 use super::merge_tool;
 use crate::frontend::TerminalFrontend;
-use crate::{FAILED, arguments, say};
+use crate::{FAILED, arguments, ask, say};
 
 pub fn apply(store: &Store, arguments: &arguments::Apply) -> Result<u8> {
     let stored = match &arguments.name {
@@ -32,6 +32,10 @@ pub fn apply(store: &Store, arguments: &arguments::Apply) -> Result<u8> {
         paths: arguments.paths.clone(),
         ignored: if arguments.ignored { IgnoredFiles::All } else { IgnoredFiles::IfNamed },
         dry_run: arguments.dry_run,
+        asks_about_unseen: ask::is_possible()
+            && !arguments.dry_run
+            && !arguments.interactive
+            && !arguments.format.json,
         prefer: arguments.prefer.map(Into::into),
         output: if arguments.format.json { ApplyOutput::Json } else { ApplyOutput::List },
         ..ApplyRequest::default()

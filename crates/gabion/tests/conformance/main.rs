@@ -51,3 +51,4 @@ mod sync;
 mod terminal;
 mod together;
 mod tools;
+mod unseen;

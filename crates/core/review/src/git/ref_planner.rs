@@ -72,6 +72,8 @@ pub struct RefChange {
     pub action: Action,
     pub from: Option<String>,
     pub to: Option<String>,
+    /// What the sandbox has, which is `to` unless the commits are replayed.
+    pub in_sandbox: Option<String>,
     /// The commits that the host lacks, newest first.
     pub commits: Vec<Commit>,
     /// Why the change is held back, and the paths whose naming approves it.
@@ -131,6 +133,7 @@ impl RefPlanner<'_> {
             action: Action::Nothing,
             from: from.map(str::to_owned),
             to: to.map(str::to_owned),
+            in_sandbox: to.map(str::to_owned),
             commits,
             hold: None,
             approved_by: Vec::new(),
@@ -275,7 +278,11 @@ impl RefPlanner<'_> {
             tip if tip == sandbox_tip => Action::Advanced,
             _ => Action::Replayed,
         };
-        Ok(RefChange { action, ..self.change(&change.name, Some(now), Some(&tip))? })
+        Ok(RefChange {
+            action,
+            in_sandbox: change.in_sandbox,
+            ..self.change(&change.name, Some(now), Some(&tip))?
+        })
     }
 
     /// Whether the user has dropped commits that the sandbox still has, and that must not return.
