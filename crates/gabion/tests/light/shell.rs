@@ -170,3 +170,17 @@ fn input_is_waited_for_only_by_a_script_that_reads_it() {
         r"printf 'a=1\nif true; then\necho $a\nfi\nexit 3\necho late\n' | $GABION exec box -- bash -i";
     assert_eq!(world.host(typed).exits(3).says("box$ > > ").stdout, "1\n");
 }
+
+#[test]
+fn what_was_printed_before_a_refusal_is_kept() {
+    let world = SHELL.world();
+    for script in [
+        "echo one; echo two; ls --author; echo three",
+        "for word in one two; do echo $word; done; ls --author 2>&1 | wc -l",
+        "f() { echo two; echo $(ls --author) three; }; echo one; f",
+    ] {
+        let outcome = world.run("-q", script).exits(125).says("does not have").never_says("cancelled");
+        assert_eq!(outcome.stdout, "one\ntwo\n", "{script}");
+    }
+    world.run("-q", "echo warning >&2; ls --author").exits(125).says("warning\n");
+}

@@ -1,8 +1,8 @@
 //! Runs the script of one command, or an interactive prompt, and turns the result into an exit status.
 
 use std::path::Path;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use bashkit::{Bash, ExecOptions};
 use gabion_base::{Context, Error, text};
@@ -80,7 +80,17 @@ impl Session<'_> {
         if let Some(error) = self.refusals.error() {
             return Err((125, error));
         }
-        let writer = |stream: Stream| move |bytes: Vec<u8>| self.write_output(stream, bytes);
+        // bashkit buffers a few KiB of each stream. After a refusal it still hands over one of those buffers, which has
+        // only earlier output in it, but it no longer awaits the write.
+        let last_output = &OnceLock::new();
+        let writer = |stream: Stream| {
+            move |bytes: Vec<u8>| {
+                if self.refusals.error().is_some() && !self.files.is_corrupted(&bytes) {
+                    last_output.get_or_init(|| (stream, bytes.clone()));
+                }
+                self.write_output(stream, bytes)
+            }
+        };
         let script = format!("{}{script}", self.prefix);
         let result = bash
             .execute(&script)
@@ -89,6 +99,9 @@ impl Session<'_> {
             .stderr_fn(writer(Stream::Stderr))
             .await;
         if let Some(error) = self.refusals.error() {
+            if let Some((stream, bytes)) = last_output.get() {
+                let _ = self.process.write(*stream, bytes).await;
+            }
             return Err((125, error));
         }
         match result {
