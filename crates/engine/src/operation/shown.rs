@@ -4,6 +4,7 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use gabion_base::{Context, Result, Time};
 use gabion_review::{Action, Change, Changes, HistoryPlan, Kind, RefChange};
@@ -11,6 +12,9 @@ use gabion_store::StoredPath;
 use serde::{Deserialize, Serialize};
 
 use crate::sandboxes::StoredSandbox;
+
+/// The times of files lag behind the clock by up to a tick.
+const FILE_CLOCK_LAG: Duration = Duration::from_millis(20);
 
 /// Which change at a path is meant.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -140,7 +144,7 @@ impl ShownChanges {
         history: &HistoryPlan,
     ) -> BTreeSet<PathBuf> {
         files.retain(|change| {
-            let is_old = change.written.is_none_or(|written| gabion_survey::is_settled(written, self.time));
+            let is_old = change.written.is_none_or(|written| written < self.time.minus(FILE_CLOCK_LAG));
             !(is_known_by_time(change) && is_old) || self.versions.0.contains_key(&key_of_file(change))
         });
         let mut now = Versions::of_files(stored, changes, &files);
