@@ -16,6 +16,9 @@ use super::{ChangeInfo, DiffJson, RefInfo, change_line, change_notes, commit_lin
 const MAX_BAR_WIDTH: usize = 40;
 const MAX_NAME_WIDTH: usize = 60;
 
+/// A change whose patch has been written, with the digest of its new content.
+type WrittenPatch = (Change, Option<String>);
+
 pub(crate) struct DiffReport<'a> {
     record: &'a Record,
     changes: &'a Changes,
@@ -26,8 +29,8 @@ pub(crate) struct DiffReport<'a> {
     listed: Vec<&'a Change>,
     /// The ignored directories that get one line for all of their files, and how many files each has.
     folded: BTreeMap<&'a Path, usize>,
-    /// If this is set, it gets each change whose patch is written, with the digest of the new content.
-    pub written: Option<RefCell<Vec<(Change, Option<String>)>>>,
+    /// If this is set, it gets each patch that is written.
+    pub written: Option<RefCell<Vec<WrittenPatch>>>,
 }
 
 impl<'a> DiffReport<'a> {
