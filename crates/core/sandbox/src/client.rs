@@ -1,19 +1,12 @@
 //! Talks to the supervisor of a sandbox that is up. These calls block; [`crate::link`] is for async code.
 
-use std::os::unix::net::UnixStream;
-use std::time::{Duration, Instant};
-
 use gabion_base::channel::Channel;
 use gabion_base::{Error, Result};
 use gabion_review::SyncReport;
 
-use crate::messages::{
-    CarriedSecrets, MAX_FRAME, Started, Status, SupervisorReply, SupervisorRequest, VERSION,
-};
+use crate::dial::{Dialer, LinkError, RETRY_INTERVAL};
+use crate::messages::{CarriedSecrets, Started, Status, SupervisorReply, SupervisorRequest};
 use crate::sandboxes::StoredSandbox;
-
-/// How long to wait for a supervisor that is starting or ending.
-const TIMEOUT: Duration = Duration::from_secs(120);
 
 impl StoredSandbox {
     /// Returns the error for a command that needs the sandbox to be running.
@@ -33,49 +26,49 @@ impl StoredSandbox {
     /// Returns `None` if the sandbox is stopped, or stops before it replies. It waits while another command has the
     /// sandbox down for a moment.
     pub(crate) fn ask(&self, request: &SupervisorRequest) -> Result<Option<(Channel, SupervisorReply)>> {
-        let name = &self.sandbox.name;
-        let mut waiting_since = Instant::now();
+        match self.ask_until_answered(request).map_err(|error| self.explain(error))? {
+            Some((_, SupervisorReply::Failed(error))) => Err(error),
+            answer => Ok(answer),
+        }
+    }
+
+    fn ask_until_answered(
+        &self,
+        request: &SupervisorRequest,
+    ) -> std::result::Result<Option<(Channel, SupervisorReply)>, LinkError> {
+        let mut dialer = Dialer::new(&self.sandbox);
         loop {
-            if let Some(answer) = self.ask_once(request)? {
-                return Ok(Some(answer));
+            if let Some(mut channel) = dialer.connect(true)? {
+                let _ = channel.send(request);
+                Dialer::check_version(channel.receive().unwrap_or(None))?;
+                match channel.receive() {
+                    Ok(Some(reply)) => return Ok(Some((channel, reply))),
+                    // A reply came but cannot be understood. Asking again would do the same thing twice.
+                    Err(error) if error.kind() == std::io::ErrorKind::Other => {
+                        return Err(LinkError::OtherVersion);
+                    }
+                    Ok(None) | Err(_) => {}
+                }
             }
             if self.busy_lock.is_none() && self.sandbox.is_busy() {
-                waiting_since = Instant::now();
-            } else if self.is_locked_here || !self.sandbox.is_locked() || !self.sandbox.is_in_place() {
+                dialer.restart_timeout();
+            } else if !dialer.should_retry(!self.is_locked_here && self.sandbox.is_locked())? {
                 return Ok(None);
-            } else if waiting_since.elapsed() > TIMEOUT {
-                return Err(Error::new(format!("{name} does not answer"))
-                    .fix(format!("end it: gabion rm --force {name}")));
             }
-            std::thread::sleep(Duration::from_millis(1));
+            std::thread::sleep(RETRY_INTERVAL);
         }
     }
 
-    /// Returns `None` if no supervisor listens, or if it goes away without a reply.
-    fn ask_once(&self, request: &SupervisorRequest) -> Result<Option<(Channel, SupervisorReply)>> {
-        let Ok(stream) = UnixStream::connect(self.sandbox.socket_path()) else { return Ok(None) };
-        let mut channel = Channel::new(stream, MAX_FRAME);
-        if channel.send(&VERSION).is_ok() {
-            let _ = channel.send(request);
-        }
-        if let Ok(Some(version)) = channel.receive::<u32>()
-            && version != VERSION
-        {
-            return Err(self.other_version());
-        }
-        match channel.receive() {
-            Ok(Some(SupervisorReply::Failed(error))) => Err(error),
-            Ok(Some(reply)) => Ok(Some((channel, reply))),
-            // A reply came but cannot be understood. Asking again would do the same thing twice.
-            Err(error) if error.kind() == std::io::ErrorKind::Other => Err(self.other_version()),
-            Ok(None) | Err(_) => Ok(None),
-        }
-    }
-
-    fn other_version(&self) -> Error {
+    fn explain(&self, error: LinkError) -> Error {
         let name = &self.sandbox.name;
-        Error::new(format!("another version of Gabion started {name}"))
-            .fix(format!("end it with `gabion stop {name}`, or wait for its command"))
+        match error {
+            LinkError::OtherVersion => Error::new(format!("another version of Gabion started {name}"))
+                .fix(format!("end it with `gabion stop {name}`, or wait for its command")),
+            LinkError::Silent => {
+                Error::new(format!("{name} does not answer")).fix(format!("end it: gabion rm --force {name}"))
+            }
+            LinkError::Broken(error) => error,
+        }
     }
 
     /// Returns `None` if the sandbox is stopped.

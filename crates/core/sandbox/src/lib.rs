@@ -7,7 +7,7 @@
 //! | --- | --- |
 //! | Limits, and the messages of a supervisor | `limits`, `watch`, `messages`, `remains` |
 //! | The settings of one sandbox | `config`, `secrets`, `served`, `presets`, `history` |
-//! | A stored sandbox, and the way to its supervisor | `sandboxes`, `client`, `link`, `moved`, `usage`, `garbage` |
+//! | A stored sandbox, and the way to its supervisor | `sandboxes`, `dial`, `client`, `link`, `moved`, `usage`, `garbage` |
 //! | The supervisor | `doors`, `supervisor` |
 //! | Starting again, saving, and starting children | `restart`, `rules`, `saving`, `family` |
 //!
@@ -15,6 +15,7 @@
 
 mod client;
 pub mod config;
+mod dial;
 pub mod doors;
 pub mod family;
 pub mod garbage;

@@ -3,21 +3,18 @@
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::net::UnixStream;
-use std::time::{Duration, Instant};
 
 use gabion_base::channel::Channel;
-use gabion_base::{Context, Error, Result};
+use gabion_base::{Context, Result};
 use gabion_store::Sandbox;
-use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::io::unix::AsyncFd;
 use tokio::io::{Interest, Ready};
 
-use crate::messages::{MAX_FRAME, SupervisorReply, SupervisorRequest, VERSION};
-
-/// How long to wait for a supervisor that is starting, or that another call has down for a moment.
-pub const TIMEOUT: Duration = Duration::from_secs(120);
+use crate::dial::{Dialer, RETRY_INTERVAL};
+pub use crate::dial::{LinkError, TIMEOUT};
+use crate::messages::{MAX_FRAME, SupervisorReply, SupervisorRequest};
 
 /// Registers a descriptor with the async runtime.
 #[expect(
@@ -26,32 +23,6 @@ pub const TIMEOUT: Duration = Duration::from_secs(120);
 )]
 pub fn watch_descriptor<T: AsFd + AsRawFd>(source: T) -> Result<AsyncFd<T>> {
     AsyncFd::new(source).cannot("watch a descriptor")
-}
-
-/// Why a supervisor has not replied to a request.
-pub enum LinkError {
-    /// Another version of Gabion started the sandbox.
-    OtherVersion,
-    /// No reply came within [`TIMEOUT`].
-    Silent,
-    /// This process could not make the connection.
-    Broken(Error),
-}
-
-impl From<Error> for LinkError {
-    fn from(error: Error) -> Self {
-        Self::Broken(error)
-    }
-}
-
-impl From<LinkError> for Error {
-    fn from(error: LinkError) -> Self {
-        match error {
-            LinkError::OtherVersion => Self::new("another version of Gabion started the sandbox"),
-            LinkError::Silent => Self::new("the sandbox does not answer"),
-            LinkError::Broken(error) => error,
-        }
-    }
 }
 
 /// A [`Channel`] that the async runtime waits on.
@@ -110,39 +81,20 @@ impl Link {
         sandbox: &Sandbox,
         request: &SupervisorRequest,
     ) -> std::result::Result<Option<(Self, SupervisorReply)>, LinkError> {
-        let began = Instant::now();
+        let dialer = Dialer::new(sandbox);
         loop {
-            if let Some(mut link) = Self::connect(sandbox)? {
-                let _ = link.0.get_mut().queue(&VERSION, Vec::new());
+            if let Some(channel) = dialer.connect(false)? {
+                let mut link = Self::of(channel)?;
                 link.post(request);
-                if let Some(version) = link.receive::<u32>().await
-                    && version != VERSION
-                {
-                    return Err(LinkError::OtherVersion);
-                }
+                Dialer::check_version(link.receive().await)?;
                 if let Some(reply) = link.receive().await {
                     return Ok(Some((link, reply)));
                 }
             }
-            if !sandbox.is_in_place() || !(sandbox.is_busy() || sandbox.is_locked()) {
+            if !dialer.should_retry(sandbox.is_busy() || sandbox.is_locked())? {
                 return Ok(None);
             }
-            if began.elapsed() > TIMEOUT {
-                return Err(LinkError::Silent);
-            }
-            tokio::time::sleep(Duration::from_millis(2)).await;
+            tokio::time::sleep(RETRY_INTERVAL).await;
         }
-    }
-
-    /// Returns `None` if no supervisor takes the connection at once.
-    fn connect(sandbox: &Sandbox) -> Result<Option<Self>> {
-        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-        let socket =
-            net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None).cannot("make a socket")?;
-        let Ok(address) = SocketAddrUnix::new(sandbox.socket_path()) else { return Ok(None) };
-        if net::connect(&socket, &address).is_err() {
-            return Ok(None);
-        }
-        Self::new(socket.into()).map(Some)
     }
 }
