@@ -24,6 +24,8 @@ pub(super) const STARTER: ClientId = 1;
 pub(super) struct Client {
     pub channel: Channel,
     pub role: Role,
+    /// Whether the client has asked for sockets that have not come yet.
+    awaits_sockets: bool,
 }
 
 /// Where a client is in its exchange with the supervisor.
@@ -102,7 +104,7 @@ impl Clients {
 
     pub fn add(&mut self, channel: Channel, role: Role) -> ClientId {
         self.last_id = self.last_id.wrapping_add(1);
-        self.by_id.insert(self.last_id, Client { channel, role });
+        self.by_id.insert(self.last_id, Client { channel, role, awaits_sockets: false });
         self.last_id
     }
 
@@ -177,9 +179,18 @@ impl Clients {
         }
     }
 
-    /// Sends a client the sockets that it has asked for.
-    pub fn send_sockets(&mut self, id: ClientId, sockets: Vec<OwnedFd>) {
+    pub fn expect_sockets(&mut self, id: ClientId) {
         if let Some(client) = self.by_id.get_mut(&id) {
+            client.awaits_sockets = true;
+        }
+    }
+
+    /// Sends a client the sockets that it has asked for. The guest names the client, so any other gets nothing.
+    pub fn send_sockets(&mut self, id: ClientId, sockets: Vec<OwnedFd>) {
+        if let Some(client) = self.by_id.get_mut(&id)
+            && client.awaits_sockets
+        {
+            client.awaits_sockets = false;
             let _ = client.channel.post_with(&SupervisorReply::Sockets(sockets.len()), sockets);
         }
     }

@@ -52,7 +52,7 @@ impl Supervisor<'_> {
         let Some(client) = self.clients.get_mut(id) else { return Ok(true) };
         client.channel.flush()?;
         let is_open = client.channel.fill()?;
-        while let Some(Client { channel, role }) = self.clients.get_mut(id) {
+        while let Some(Client { channel, role, .. }) = self.clients.get_mut(id) {
             match *role {
                 Role::AwaitingVersion => {
                     let Some(version) = channel.take::<u32>()? else { break };

@@ -97,6 +97,7 @@ impl Supervisor<'_> {
             reason: None,
         });
         self.clients.set_role(client, Role::Dismissed);
+        self.clients.expect_sockets(client);
         self.guest.send(&ToGuest::OpenSockets { id: FOR_CLIENT | u64::from(client), port });
     }
 }

@@ -97,7 +97,7 @@ pub fn with_run(test: impl FnOnce(Fixture<'_>)) {
 ///
 /// Only the environment can choose that directory, and a process with threads must not change its environment. So the
 /// calling test is run again in a process of its own. The test harness names each test's thread after the test.
-fn with_scratch_store(test: impl FnOnce(&Store)) {
+pub fn with_scratch_store(test: impl FnOnce(&Store)) {
     if std::env::var_os(IN_SCRATCH_STATE).is_some() {
         return test(&Store::open().unwrap());
     }
@@ -115,7 +115,7 @@ fn with_scratch_store(test: impl FnOnce(&Store)) {
 }
 
 impl<'a> Fixture<'a> {
-    fn new(store: &'a Store, run: &'a Run, isolation: Isolation) -> Self {
+    pub fn new(store: &'a Store, run: &'a Run, isolation: Isolation) -> Self {
         let (guest, to_guest) = channel_pair();
         let (starter, to_starter) = channel_pair();
         let (sandbox, id) = store.create_sandbox(Some("test")).unwrap();

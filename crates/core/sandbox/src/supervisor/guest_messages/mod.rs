@@ -9,6 +9,8 @@
 #[cfg(test)]
 mod fixture;
 #[cfg(test)]
+mod fuzz;
+#[cfg(test)]
 mod no_extensions;
 #[cfg(test)]
 mod tests;
