@@ -12,6 +12,7 @@ pub mod git_objects;
 pub mod git_refs;
 pub mod git_scratch;
 pub mod git_secrets;
+mod git_varint;
 mod listing;
 mod pem;
 pub mod reftable;

@@ -12,11 +12,8 @@ use gabion_light::Process;
 use gabion_light::files::{FileInfo, FinalLink, Handle, OFlags};
 use rustix::io::Errno;
 
+use crate::limits::DEVICE_READ_SIZE;
 use crate::refusals::Refusals;
-
-/// The number of bytes that an endless device such as `/dev/zero` gives, because the shell reads every file
-/// whole.
-pub const DEVICE_READ_SIZE: u64 = 1 << 20;
 
 const REPLACEMENT: char = char::REPLACEMENT_CHARACTER;
 

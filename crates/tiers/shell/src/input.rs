@@ -9,6 +9,8 @@ use bashkit::parser::{
 };
 use gabion_light::files::Files;
 
+use crate::limits::MAX_SCRIPT_SIZE;
+
 /// The tools that always read their input.
 const ALWAYS_READERS: &str = "mapfile read readarray tee tr xargs envsubst bc";
 /// The tools that read their input unless they are given a file. Each row has their names, the letters of
@@ -72,7 +74,7 @@ impl InputSearch<'_> {
     }
 
     fn file(&mut self, name: &str) -> bool {
-        match self.files.read(&self.directory.join(name), super::MAX_SCRIPT_SIZE) {
+        match self.files.read(&self.directory.join(name), MAX_SCRIPT_SIZE) {
             Ok(script) => self.script(&String::from_utf8_lossy(&script)),
             Err(_) => false,
         }

@@ -12,8 +12,9 @@ use gabion_base::text;
 use gabion_light::{Command, Process, http};
 
 use crate::files::ShellFiles;
+use crate::limits::{MAX_SCRIPT_SIZE, NO_TIMEOUT};
 use crate::refusals::Refusals;
-use crate::{MAX_SCRIPT_SIZE, NO_TIMEOUT, missing, network, options, tools};
+use crate::{missing, network, options, tools};
 
 /// The commands that are not logged. Bash has them built in, so no other tier logs them.
 const UNLOGGED: &str = ". : [ alias break builtin cd command continue declare dirs echo eval exec exit export false \

@@ -6,6 +6,7 @@ mod files;
 mod input;
 mod interpreter;
 mod invocation;
+mod limits;
 mod missing;
 mod network;
 mod options;
@@ -15,16 +16,11 @@ mod state;
 mod tools;
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use gabion_base::Context;
 use gabion_light::{Command, Outcome, Process, Runner, block_on};
 
 use invocation::Invocation;
-
-/// A time limit that is never reached. The supervisor enforces the real one.
-const NO_TIMEOUT: Duration = Duration::from_secs(10 * 365 * 86_400);
-const MAX_SCRIPT_SIZE: u64 = 10 << 20;
 
 /// The [`Runner`] of the simulated tier.
 pub struct Shell;

@@ -11,9 +11,9 @@ use gabion_base::{Error, text};
 use gabion_light::files::Files;
 use regex::bytes::{Regex, RegexBuilder};
 
-use crate::files::DEVICE_READ_SIZE;
+use crate::corrections;
+use crate::limits::{DEVICE_READ_SIZE, MAX_SCRIPT_SIZE};
 use crate::options::{self, matches};
-use crate::{MAX_SCRIPT_SIZE, corrections};
 
 // These three are bashkit's own limits, past which it leaves a range as it is or cuts the output short.
 const MAX_BRACE_ITEMS: f64 = 10_000.0;

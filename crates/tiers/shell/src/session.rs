@@ -9,11 +9,12 @@ use gabion_base::{Context, Error, text};
 use gabion_light::{Command, Outcome, Process, Stream};
 
 use crate::files::ShellFiles;
+use crate::input;
 use crate::interpreter::{self, HookFlags};
 use crate::invocation::{Invocation, ScriptSource};
+use crate::limits::MAX_SCRIPT_SIZE;
 use crate::refusals::Refusals;
 use crate::state::SavedState;
-use crate::{MAX_SCRIPT_SIZE, input};
 
 /// Runs `invocation` in a new interpreter. A lasting sandbox's shell state is restored before, and saved after.
 pub async fn run(process: &Arc<Process>, command: &Command, invocation: Invocation) -> Outcome {

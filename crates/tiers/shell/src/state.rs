@@ -9,6 +9,7 @@ use gabion_base::text;
 use gabion_light::{Command, Process};
 
 use crate::invocation::quoted;
+use crate::limits::MAX_SCRIPT_SIZE;
 
 const STATE_FILE: &str = ".gabion-shell";
 /// The variables that are not saved, because they belong to the shell or to one command.
@@ -48,7 +49,7 @@ impl<'a> SavedState<'a> {
         let defaults = &process.sandbox.config.usual;
         let home = defaults.environment.iter().find_map(|entry| entry.to_str()?.strip_prefix("HOME="))?;
         let path = PathBuf::from(home).join(STATE_FILE);
-        let script = process.files().read(&path, crate::MAX_SCRIPT_SIZE).unwrap_or_default();
+        let script = process.files().read(&path, MAX_SCRIPT_SIZE).unwrap_or_default();
         let mut state = Self {
             process,
             path,

@@ -15,6 +15,8 @@ use gabion_base::ids::Ids;
 use gabion_base::{Time, tree};
 use sha1::Digest;
 
+use crate::{git_refs, git_varint};
+
 pub const MAX_SIZE: u64 = 1 << 30;
 
 const HEADER_SIZE: usize = 12;
@@ -70,7 +72,7 @@ impl IndexFile {
 
     /// Takes an index from elsewhere that belongs to the host's repository at `common`.
     pub fn with_bytes(bytes: Vec<u8>, common: &Path) -> Self {
-        let config = tree::open_absolute(common).map(|common| crate::git_refs::read_list(common, "config"));
+        let config = tree::open_absolute(common).map(|common| git_refs::read_list(common, "config"));
         Self { bytes, config: config.unwrap_or_default() }
     }
 
@@ -168,7 +170,7 @@ impl<'a> Index<'a> {
         if &magic != b"DIRC" || !(2..=4).contains(&version) {
             return None;
         }
-        let hash_length = if crate::git_refs::uses_sha256(config) { 32 } else { 20 };
+        let hash_length = if git_refs::uses_sha256(config) { 32 } else { 20 };
         Some(Self { bytes, version, count: u32::from_be_bytes(count), hash_length })
     }
 
@@ -181,7 +183,8 @@ impl<'a> Index<'a> {
             let (flags, after) = take_u16(after)?;
             let (extended, after) = if flags & EXTENDED == 0 { (0, after) } else { take_u16(after)? };
             // Version 4 stores how many bytes to drop from the previous path, and then what to append.
-            let (dropped, suffix_at) = if self.version == 4 { varint(after)? } else { (path.len(), 0) };
+            let (dropped, suffix_at) =
+                if self.version == 4 { git_varint::decode(after)? } else { (path.len(), 0) };
             let suffix = after.get(suffix_at..)?;
             let suffix = &suffix[..memchr::memchr(0, suffix)?];
             path.truncate(path.len().checked_sub(dropped)?);
@@ -340,19 +343,6 @@ fn padded_length(before_path: usize, path: usize) -> usize {
 
 fn take_u16(bytes: &[u8]) -> Option<(u16, &[u8])> {
     bytes.split_first_chunk().map(|(value, rest)| (u16::from_be_bytes(*value), rest))
-}
-
-/// Decodes git's own variable-length integer. Returns its value and its length in bytes.
-pub(crate) fn varint(bytes: &[u8]) -> Option<(usize, usize)> {
-    let mut value = 0;
-    for (index, byte) in bytes.iter().take(8).enumerate() {
-        value = value << 7 | usize::from(byte & 0x7f);
-        if byte & 0x80 == 0 {
-            return Some((value, index + 1));
-        }
-        value += 1;
-    }
-    None
 }
 
 /// Returns the git directory that a `.git` file of the project names, unless it is outside the project.

@@ -27,7 +27,7 @@ impl<'a> Cursor<'a> {
     }
 
     pub fn varint(&mut self) -> Option<u64> {
-        let (value, length) = crate::git_index::varint(self.0)?;
+        let (value, length) = crate::git_varint::decode(self.0)?;
         self.bytes(length)?;
         Some(value as u64)
     }

@@ -10,6 +10,7 @@ use gabion_light::files::{FileInfo, Files, FinalLink};
 use rustix::io::{Errno, Result};
 
 use super::{ToolCall, ToolResult};
+use crate::limits::NO_TIMEOUT;
 
 #[derive(Parser)]
 #[command(multicall = true, args_override_self = true)]
@@ -94,7 +95,7 @@ fn parse_interval(word: &str) -> std::result::Result<Duration, &'static str> {
         .find_map(|(letter, unit)| Some((word.strip_suffix(*letter)?, *unit)))
         .unwrap_or((word, 1.0));
     let seconds = number.parse::<f64>().ok().filter(|seconds| *seconds >= 0.0).ok_or("it is not a time")?;
-    Ok(Duration::from_secs_f64((seconds * unit).min(crate::NO_TIMEOUT.as_secs_f64())))
+    Ok(Duration::from_secs_f64((seconds * unit).min(NO_TIMEOUT.as_secs_f64())))
 }
 
 #[async_trait]

@@ -8,6 +8,7 @@ use gabion_light::http::{Failure, Reply};
 use url::Url;
 
 use super::ToolError;
+use crate::limits::NO_TIMEOUT;
 
 const MAX_REDIRECTIONS: usize = 20;
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
@@ -77,8 +78,7 @@ impl Request {
         self.suggest("Accept", "*/*");
         // An empty value removes a default header.
         self.headers.retain(|(_, value)| !value.is_empty());
-        let timeout =
-            timeout.filter(|time| !time.is_zero()).unwrap_or(DEFAULT_TIMEOUT).min(crate::NO_TIMEOUT);
+        let timeout = timeout.filter(|time| !time.is_zero()).unwrap_or(DEFAULT_TIMEOUT).min(NO_TIMEOUT);
         tokio::time::timeout(timeout, self.exchange(process, follows_redirections))
             .await
             .map_err(|_| (TIMED_OUT, "timed out".to_owned()))?
