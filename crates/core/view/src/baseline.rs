@@ -12,13 +12,7 @@ use gabion_survey::contents::is_in_dependency;
 use gabion_survey::{Depth, EntryKind, FindingKind};
 use serde::{Deserialize, Serialize};
 
-use crate::{HideReason, Mask, Request, Role, Share, View, dotfiles, file_clock, masking};
-
-/// A baseline with the list of its files.
-pub struct ProjectBaseline {
-    pub baseline: Baseline,
-    pub manifest: Manifest,
-}
+use crate::{HideReason, Mask, ProjectBaseline, Request, Role, Share, View, dotfiles, file_clock, masking};
 
 /// The parts of making a baseline that can take long, and that report their progress.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

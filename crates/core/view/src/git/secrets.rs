@@ -11,17 +11,7 @@ use gabion_store::{Repository, Store};
 use gabion_survey::git_secrets::{Progress, Redaction, SecretSearch, replace_ids};
 use gabion_survey::{EntryKind, FindingKind};
 
-use crate::{Mask, Request, View};
-
-/// The result of searching one repository's objects for secrets.
-pub struct GitSecrets {
-    /// The git directory that has the objects.
-    pub common: PathBuf,
-    /// The top of the repository's first working tree.
-    pub worktree: PathBuf,
-    /// After an error, none of the repository's objects are shown.
-    pub redaction: Result<Redaction>,
-}
+use crate::{GitSecrets, Mask, Request, View};
 
 impl View {
     /// Searches each repository, and records the results in the view.
