@@ -11,14 +11,17 @@ use gabion_survey::EntryKind as FileKind;
 use gabion_survey::git_ignore::IgnoreRules;
 use rustix::fs::FileType;
 
-use crate::change::{Change, ComparedTrees, Kind};
+use crate::ancestor::Ancestor;
+use crate::ancestor_finder::AncestorFinder;
+use crate::change::{Change, Kind};
 use crate::content::{self, Fingerprint, MAX_READ_SIZE};
-use crate::databases;
-use crate::git::LayeredFile;
+use crate::layered_file::LayeredFile;
 use crate::ledger::BaseEntry;
-use crate::merge::{self, Ancestor, AncestorFinder, SideContent};
+use crate::merge::{self, SideContent};
 use crate::merge_base::{HostDirectory, MergeBase};
 use crate::renames::{self, Candidate};
+use crate::trees::ComparedTrees;
+use crate::{database_files, new_secrets};
 
 /// Resolves the conflicts in `all` that turn out to be a rename on one side and an edit on the other.
 pub(crate) fn merge(
@@ -247,8 +250,8 @@ fn is_ordinary_path(base: &MergeBase<'_>, project: BorrowedFd<'_>, path: &Path) 
     trusted_later::reason(path).is_none()
         && !base.reviewed.record.trusted.iter().any(|trusted| path.starts_with(trusted))
         && !path.ancestors().any(is_special)
-        && !base.is_new_secret(path)
-        && !databases::is_in_use(project, path)
+        && !new_secrets::is_new_secret(base, path)
+        && !database_files::is_in_use(project, path)
 }
 
 /// Finds the files that the host has gained and lost since the baseline, where git does not ignore them.

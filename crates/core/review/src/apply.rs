@@ -11,7 +11,8 @@ use gabion_store::{Repository, StoredPath};
 use rustix::fs::FileType;
 
 use crate::ReviewedSandbox;
-use crate::change::{Change, Changes, ComparedTrees, Kind};
+use crate::change::{Change, Kind};
+use crate::change_list::Changes;
 use crate::content::{self, Fingerprint};
 use crate::git::{self, HistoryPlan, Import};
 use crate::journal::{
@@ -20,6 +21,7 @@ use crate::journal::{
 use crate::ledger::Ledger;
 use crate::ledger_edits::{CompletedChange, LedgerEditor, sandbox_directory_mode};
 use crate::merge_base::MergeBase;
+use crate::trees::ComparedTrees;
 
 /// Whose version settles a conflict.
 #[derive(Clone, Copy, PartialEq, Eq, serde::Serialize, serde::Deserialize)]

@@ -9,11 +9,14 @@ use gabion_store::{Stack, StoredPath};
 use gabion_survey::EntryKind as FileKind;
 use rustix::fs::FileType;
 
+use crate::ancestor::Ancestor;
+use crate::ancestor_finder::AncestorFinder;
 use crate::content::{self, Stamp};
 use crate::ledger::{BaseEntry, BaseFile, Ledger, SharedVersion, Texts};
-use crate::merge::{Ancestor, AncestorFinder};
 use crate::merge_base::{HostDirectory, MergeBase};
-use crate::{ReviewedSandbox, compare, git, sync};
+use crate::sandbox_view::SYNC_DRAFTS;
+use crate::trees::ComparedTrees;
+use crate::{ReviewedSandbox, git};
 
 /// Returns the content of a ledger that records the base of each of the sandbox's files, or `None` if they need no
 /// ledger. The files that are `left_out`, by their paths inside, are not going to be in its layers.
@@ -21,7 +24,7 @@ pub fn carry_ledger_over(
     reviewed: ReviewedSandbox<'_>,
     left_out: &HashSet<PathBuf>,
 ) -> Result<Option<Vec<u8>>> {
-    let trees = compare::open_trees(reviewed)?;
+    let trees = ComparedTrees::open(reviewed)?;
     let Some(project) = &trees.project else { return Ok(None) };
     MergeBase::with(reviewed, &Ledger::load(reviewed)?, |base| {
         let mut builder = LedgerBuilder {
@@ -97,7 +100,7 @@ impl LedgerBuilder<'_> {
                 continue;
             }
             if git::holds_only_bookkeeping(&path)
-                || name == sync::DRAFTS
+                || name == SYNC_DRAFTS
                 || path.iter().count() > tree::MAX_DEPTH
             {
                 continue;

@@ -1,23 +1,17 @@
-//! The list of a sandbox's changes, and access to both sides' files for each change.
+//! Describes one change that a sandbox has made to a file or a directory.
 
-use std::collections::BTreeMap;
-use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use gabion_base::Time;
-use gabion_policy::paths::below;
-use gabion_store::Stack;
 use gabion_survey::EntryKind as FileKind;
-use rustix::io::Errno;
-use serde::{Deserialize, Serialize};
 
-use crate::content::{self, Fingerprint};
-use crate::databases::Database;
-use crate::git::{History, RepositoryDiff};
+use crate::content::Fingerprint;
+use crate::database_files::Database;
 use crate::ledger::BaseEntry;
-use crate::merge::{Ancestor, Unmerged};
+
+/// The reason for holding back a file that the record lists as trusted.
+pub(crate) const TRUSTED_INDIRECTLY: &str = "git's settings or a start-up file lead to it";
 
 /// What happened to a path. The variants are in the order in which changes are listed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -132,141 +126,5 @@ impl Change {
     /// Whether this is the deletion half of a rename, which the other half stands for in a report.
     pub fn is_renamed_away(&self) -> bool {
         self.kind == Kind::Deleted && self.counterpart.is_some()
-    }
-}
-
-/// The open directories from which the host's and the sandbox's files are read.
-#[derive(Default)]
-pub(crate) struct ComparedTrees {
-    pub project: Option<OwnedFd>,
-    /// The project has been removed, and `project` is only a snapshot's copy of it.
-    pub is_project_gone: bool,
-    /// The project's areas, by their paths in it.
-    pub areas: Vec<(PathBuf, Stack)>,
-    /// For a child, the areas as it inherited them from its parent. They stand for the host's side.
-    pub inherited_areas: Vec<(PathBuf, Stack)>,
-    /// For a child, the versions that it inherited of the files that the host has changed since.
-    pub rewound: BTreeMap<PathBuf, Ancestor>,
-}
-
-fn innermost_area<'s, 'p>(
-    areas: &'s [(PathBuf, Stack)],
-    path: &'p Path,
-) -> io::Result<(&'s Stack, &'p Path)> {
-    let enclosing = areas.iter().filter_map(|(prefix, stack)| Some((stack, below(path, prefix)?)));
-    Ok(enclosing.min_by_key(|(_, rest)| rest.as_os_str().len()).ok_or(Errno::NOENT)?)
-}
-
-impl ComparedTrees {
-    pub fn project(&self) -> io::Result<BorrowedFd<'_>> {
-        Ok(self.project.as_ref().ok_or(Errno::NOENT)?.as_fd())
-    }
-
-    /// Returns the area that holds `path`, and the path within that area.
-    pub fn area<'p>(&self, path: &'p Path) -> io::Result<(&Stack, &'p Path)> {
-        innermost_area(&self.areas, path)
-    }
-
-    /// Returns the layer that has the sandbox's file, and the file's path within that layer.
-    pub fn locate_sandbox_file<'c>(&self, change: &'c Change) -> io::Result<(BorrowedFd<'_>, &'c Path)> {
-        let (stack, rest) = self.area(change.sandbox_path())?;
-        Ok((stack.at(change.level)?, rest))
-    }
-
-    pub fn read_sandbox_file(&self, change: &Change, limit: u64) -> io::Result<Vec<u8>> {
-        let (layer, path) = self.locate_sandbox_file(change)?;
-        content::read(layer, path, limit)
-    }
-
-    pub fn read_host_file(&self, change: &Change, limit: u64) -> io::Result<Vec<u8>> {
-        if self.inherited_areas.is_empty() {
-            return content::read(self.project()?, &change.path, limit);
-        }
-        if let Some(rewound) = self.rewound.get(&change.path) {
-            return Ok(rewound.bytes.clone());
-        }
-        let (stack, rest) = innermost_area(&self.inherited_areas, &change.path)?;
-        content::read(stack.at(change.inherited_level)?, rest, limit)
-    }
-}
-
-/// Everything that a sandbox has and the host lacks.
-#[derive(Default)]
-pub struct Changes {
-    /// The changes to files, in the order in which they can be applied.
-    pub(crate) all: Vec<Change>,
-    pub(crate) trees: ComparedTrees,
-    /// The repositories whose refs are not as the host has them.
-    pub(crate) repo_diffs: Vec<RepositoryDiff>,
-    /// The conflicts that are between two versions of a text.
-    pub(crate) unmerged: BTreeMap<PathBuf, Unmerged>,
-    /// A directory is in the middle of being renamed, and its changes are left out.
-    pub has_unfinished_rename: bool,
-}
-
-/// How many changes of each kind a sandbox has, for summaries. Each change counts in one field only.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct ChangeCounts {
-    pub deleted: usize,
-    pub renamed: usize,
-    pub modified: usize,
-    pub added: usize,
-    pub held_back: usize,
-    pub ignored: usize,
-    pub history: History,
-}
-
-impl ChangeCounts {
-    /// Whether there is anything but ignored files.
-    pub fn has_work(&self) -> bool {
-        self.deleted + self.renamed + self.modified + self.added + self.held_back > 0 || self.history.changed
-    }
-
-    pub fn is_empty(&self) -> bool {
-        !self.has_work() && self.ignored == 0
-    }
-}
-
-impl Changes {
-    /// Treats the files that would arrive only with their branch as ordinary changes again.
-    pub fn disregard_branches(&mut self) {
-        for change in &mut self.all {
-            change.on_branch = false;
-        }
-    }
-
-    /// Returns the changes to show. Held-back files come first, then marked ones, and then deletions.
-    pub fn listed(&self) -> Vec<&Change> {
-        let mut listed: Vec<&Change> = self.all.iter().filter(|change| !change.implied).collect();
-        listed.sort_by_key(|change| {
-            (
-                change.ignored.is_some(),
-                change.hold.is_none(),
-                change.mark.is_none(),
-                change.kind,
-                &change.path,
-            )
-        });
-        listed
-    }
-
-    pub fn count_changes(&self) -> ChangeCounts {
-        let mut counts = ChangeCounts { history: History::of(&self.repo_diffs), ..ChangeCounts::default() };
-        for change in self.all.iter().filter(|change| !change.implied && !change.is_renamed_away()) {
-            if change.ignored.is_some() {
-                counts.ignored += 1;
-            } else if change.hold.is_some() {
-                counts.held_back += 1;
-            } else if change.counterpart.is_some() {
-                counts.renamed += 1;
-            } else {
-                match change.kind {
-                    Kind::Deleted => counts.deleted += 1,
-                    Kind::Modified => counts.modified += 1,
-                    Kind::Added => counts.added += 1,
-                }
-            }
-        }
-        counts
     }
 }

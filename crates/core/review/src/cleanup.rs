@@ -9,10 +9,10 @@ use gabion_store::{Repository, Stack};
 use gabion_survey::git_refs::{NOTES, TAGS};
 use rustix::fs::FileType;
 
-use crate::change::ComparedTrees;
 use crate::content::{self, Stamp};
 use crate::ledger::{BaseEntry, Ledger};
-use crate::{ReviewedSandbox, compare, git};
+use crate::trees::ComparedTrees;
+use crate::{ReviewedSandbox, git};
 
 /// What a sandbox can give up before its next start, and what it has to keep.
 #[derive(Default)]
@@ -45,7 +45,7 @@ pub fn plan_cleanup(reviewed: ReviewedSandbox<'_>, lower_layers: LowerLayers) ->
     if record.project.is_some() || !record.has_base() {
         return Ok(CleanupPlan { repositories_with_work: ledger.repositories(record), ..plan });
     }
-    let trees = compare::open_trees(reviewed)?;
+    let trees = ComparedTrees::open(reviewed)?;
     for (path, base_entry) in &ledger.origins {
         if is_obsolete(&trees, &path.0, base_entry).unwrap_or(false) {
             plan.obsolete.insert(record.workspace.join(&path.0));

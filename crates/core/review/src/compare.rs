@@ -1,21 +1,24 @@
 //! Compares three things: the sandbox's layers, the project as the sandbox found it, and the project now.
 
 use std::ffi::OsStr;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
 
-use gabion_base::{Context, Result, Time, text, tree, whiteout};
-use gabion_policy::paths::{below, is_within};
+use gabion_base::{Context, Result, Time, tree, whiteout};
+use gabion_policy::paths::is_within;
 use gabion_policy::trusted_later::GIT_CONTROLS;
-use gabion_store::{AreaKind, Stack};
+use gabion_store::Stack;
 use gabion_survey::EntryKind as FileKind;
 use rustix::fs::{self, FileType, Stat};
 
-use crate::change::{Change, Changes, ComparedTrees, Hold, Kind};
+use crate::change::{Change, Hold, Kind, TRUSTED_INDIRECTLY};
+use crate::change_list::Changes;
 use crate::content::{self, Fingerprint};
 use crate::ledger::{BaseEntry, Ledger};
 use crate::merge_base::{HostDirectory, MergeBase};
-use crate::{ReviewedSandbox, across_renames, databases, git, ignored, merge, sync};
+use crate::sandbox_view::SYNC_DRAFTS;
+use crate::trees::ComparedTrees;
+use crate::{ReviewedSandbox, across_renames, database_files, databases, git, ignored, merge, new_secrets};
 
 /// Lists the changes that are still to be applied to the host.
 pub fn changes(reviewed: ReviewedSandbox<'_>) -> Result<Changes> {
@@ -23,7 +26,7 @@ pub fn changes(reviewed: ReviewedSandbox<'_>) -> Result<Changes> {
     if !record.is_reviewed() {
         return Ok(Changes::default());
     }
-    let trees = open_trees(reviewed)?;
+    let trees = ComparedTrees::open(reviewed)?;
     let Some(project) = &trees.project else { return Ok(Changes::default()) };
     let changes = MergeBase::with(reviewed, &Ledger::load(reviewed)?, |base| {
         find_changes(base, &trees, project.as_fd())
@@ -72,50 +75,11 @@ fn find_changes(base: &MergeBase<'_>, trees: &ComparedTrees, project: BorrowedFd
 /// already.
 fn mark_files_in_use(project: BorrowedFd<'_>, changes: &mut [Change]) {
     for change in changes.iter_mut().filter(|change| change.database.is_none()) {
-        if change.host.is_some_and(Fingerprint::is_file) && databases::is_in_use(project, &change.path) {
+        if change.host.is_some_and(Fingerprint::is_file) && database_files::is_in_use(project, &change.path) {
             change.conflict = true;
             change.is_in_use = true;
         }
     }
-}
-
-/// Opens the sandbox's layers. The project is opened only if the sandbox has written something that bears on it.
-pub(crate) fn open_trees(reviewed: ReviewedSandbox<'_>) -> Result<ComparedTrees> {
-    let ReviewedSandbox { store, sandbox, record } = reviewed;
-    let mut trees = ComparedTrees::default();
-    // The layers are empty again if the sandbox has deleted all that it had been synced.
-    let mut is_written = record.has_base() && sandbox.ledger_path(record.epoch).exists();
-    for area in record.areas.iter().filter(|area| area.part != AreaKind::Other && record.has_base()) {
-        let stack = store.stack(sandbox, area)?;
-        is_written |= !stack.entries().cannot_on("read", sandbox.path())?.is_empty();
-        if area.part == AreaKind::Project
-            && let Some(prefix) = below(&area.target, &record.workspace)
-        {
-            trees.areas.push((prefix.to_owned(), stack));
-        }
-    }
-    if is_written {
-        let mut project = tree::open_root(&record.workspace);
-        if project.is_err()
-            && let Some(copy) = project_copy(reviewed)
-        {
-            project = Ok(copy);
-            trees.is_project_gone = true;
-        }
-        let project = project.cannot_on("read the project", &record.workspace).map_err(|error| {
-            error.fix(format!("put it back there; the sandbox's files are in {}", text::path(sandbox.path())))
-        })?;
-        trees.project = Some(project);
-    }
-    Ok(trees)
-}
-
-/// Opens the copy that stands in for the project, in a sandbox from a snapshot that included the project.
-pub(crate) fn project_copy(reviewed: ReviewedSandbox<'_>) -> Option<OwnedFd> {
-    let ReviewedSandbox { store, record, .. } = reviewed;
-    let (_, layer) =
-        record.project.as_ref()?.directories.iter().find(|(target, _)| target.0 == record.workspace)?;
-    store.open_layer(layer).ok()
 }
 
 /// Returns the rename holder at `holder`, which lies in `parent`, and the directories that it has parts of.
@@ -131,9 +95,6 @@ pub(crate) fn omit_unfinished_renames(all: &mut Vec<Change>, being_renamed: &[Pa
     all.retain(|change| !being_renamed.iter().any(|directory| is_within(&change.path, directory)));
     !being_renamed.is_empty()
 }
-
-/// The reason for holding back a file that the record lists as trusted.
-pub(crate) const TRUSTED_INDIRECTLY: &str = "git's settings or a start-up file lead to it";
 
 /// Walks the sandbox's layers, and collects a change for each path that differs from the base.
 struct ChangeFinder<'a> {
@@ -161,7 +122,7 @@ impl ChangeFinder<'_> {
             change.hold = Some(Hold::UntilNamed(TRUSTED_INDIRECTLY));
         }
         // The host may have made the secret after the last sync, or with no sync at all.
-        let is_new_secret = conflict && host.is_some() && self.base.is_new_secret(&change.path);
+        let is_new_secret = conflict && host.is_some() && new_secrets::is_new_secret(self.base, &change.path);
         if is_new_secret || self.is_withheld(&change.path) {
             change.hold = Some(Hold::Always("the host's file there holds a secret"));
         }
@@ -176,7 +137,7 @@ impl ChangeFinder<'_> {
         let mut base = self.base.entries(path, host);
         for (name, (file_type, level)) in entries {
             // A sync that was killed has left its drafts.
-            if name == sync::DRAFTS {
+            if name == SYNC_DRAFTS {
                 continue;
             }
             if file_type == FileType::Directory && whiteout::is_rename_holder(&name) {

@@ -37,6 +37,10 @@ impl Fingerprint {
         (self.modified, self.size)
     }
 
+    pub(crate) fn is_executable(self) -> bool {
+        self.permissions() & 0o100 != 0
+    }
+
     pub fn permissions(self) -> u32 {
         self.mode & 0o777
     }

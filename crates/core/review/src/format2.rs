@@ -1,16 +1,14 @@
-//! Finds the bases of merges for a sandbox of state format 2, which had no baseline. Such a sandbox kept copies of some
-//! files as it found them, and relied on the commit that was checked out for the others.
+//! Reads the copies that a sandbox of state format 2 kept of some files as it found them. Such a sandbox had no
+//! baseline, and relied on the commit that was checked out for the other files' bases.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use gabion_policy::paths::below;
 use gabion_store::StoredPath;
 use serde::Deserialize;
 
-use crate::merge::Ancestor;
-use crate::merge_base::MergeBase;
-use crate::{ReviewedSandbox, git};
+use crate::ReviewedSandbox;
+use crate::ancestor::Ancestor;
 
 #[derive(Deserialize)]
 struct KeptCopy {
@@ -36,27 +34,4 @@ impl KeptCopies {
         let KeptCopy { content, executable } = self.0.get(path)?.as_ref()?;
         Some(Ancestor { bytes: content.clone().into(), executable: *executable, is_link: false })
     }
-}
-
-/// Reads each path of the project from the commit that goes with it. Without git or that commit, a path has no base.
-pub(crate) fn committed(base: &MergeBase<'_>, wanted: &[(&Path, &str)]) -> Vec<(PathBuf, Ancestor)> {
-    let workspace = &base.reviewed.record.workspace;
-    let mut by_commit: BTreeMap<(&Path, &Path, &str), Vec<PathBuf>> = BTreeMap::new();
-    for (path, commit) in wanted {
-        if let Some((repository, worktree)) = base.worktree_of(path) {
-            let tracked = below(&workspace.join(path), &worktree.root).map(Path::to_owned);
-            by_commit.entry((&repository.common, &worktree.root, commit)).or_default().extend(tracked);
-        }
-    }
-    let mut found = Vec::new();
-    for ((common, root, commit), paths) in by_commit {
-        for (path, ancestor) in
-            git::committed_files(base.reviewed, common, commit, &paths).unwrap_or_default()
-        {
-            if let Some(path) = below(&root.join(path), workspace) {
-                found.push((path.to_owned(), ancestor));
-            }
-        }
-    }
-    found
 }

@@ -17,9 +17,10 @@ use gabion_survey::EntryKind as FileKind;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::ReviewedSandbox;
 use crate::content::{self, Stamp};
-use crate::merge::MAX_MERGED_SIZE;
-use crate::{ReviewedSandbox, sync};
+use crate::sandbox_view::{SandboxEntry, SandboxView};
+use crate::text_merge::MAX_MERGED_SIZE;
 
 /// How much text a ledger keeps in all. Past that, a file that both sides change is a conflict.
 const MAX_TEXTS_SIZE: usize = 64 << 20;
@@ -130,7 +131,12 @@ pub struct Ledger {
 
 /// Stores a map as a list of pairs, because JSON has no keys but strings, and a path need not be valid text.
 mod pairs {
-    use super::{BTreeMap, BaseEntry, Deserialize, StoredPath};
+    use std::collections::BTreeMap;
+
+    use gabion_store::StoredPath;
+    use serde::Deserialize;
+
+    use crate::ledger::BaseEntry;
 
     pub fn serialize<S: serde::Serializer>(
         map: &BTreeMap<StoredPath, BaseEntry>,
@@ -188,7 +194,7 @@ impl Ledger {
             Ok(ledger)
         })?;
         if !ledger.incoming.is_empty() {
-            let arrived = sync::arrived(reviewed, std::mem::take(&mut ledger.incoming))?;
+            let arrived = arrived(reviewed, std::mem::take(&mut ledger.incoming))?;
             ledger.origins.extend(arrived);
         }
         Ok(ledger)
@@ -293,4 +299,32 @@ impl BaseEntry {
     pub(crate) fn digest(&self) -> Option<&String> {
         self.shared_version().map(|taken| &taken.digest).or(self.file()?.digest.as_ref())
     }
+}
+
+/// Returns those of the `incoming` versions that a sync, which was cut short or is still at work, has put in place.
+fn arrived(
+    reviewed: ReviewedSandbox<'_>,
+    incoming: BTreeMap<StoredPath, BaseEntry>,
+) -> Result<Vec<(StoredPath, BaseEntry)>> {
+    let Some(baseline) = &reviewed.record.baseline else { return Ok(Vec::new()) };
+    let manifest = gabion_baseline::Manifest::load(reviewed.store, &baseline.layers)?;
+    let mut view = SandboxView::new(reviewed, &reviewed.record.workspace, manifest.workspace())?;
+    let mut arrived = Vec::new();
+    for (path, base_entry) in incoming {
+        let has_arrived = match (&base_entry, view.look_up(&path.0)) {
+            (BaseEntry::Absent, SandboxEntry::Absent | SandboxEntry::NoParent) => true,
+            (BaseEntry::Directory { mode, .. }, SandboxEntry::Directory(inside_mode)) => {
+                inside_mode == Some(*mode)
+            }
+            (BaseEntry::File(_), SandboxEntry::Written(layer, _)) => {
+                content::digest((layer, path.0.file_name().unwrap_or_default())).ok().as_ref()
+                    == base_entry.digest()
+            }
+            _ => false,
+        };
+        if has_arrived {
+            arrived.push((path, base_entry));
+        }
+    }
+    Ok(arrived)
 }

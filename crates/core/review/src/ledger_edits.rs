@@ -11,11 +11,12 @@ use gabion_base::tree;
 use gabion_store::StoredPath;
 use rustix::fs;
 
-use crate::change::{Change, ComparedTrees, Kind};
+use crate::change::{Change, Kind};
 use crate::content::{self, Fingerprint, Stamp};
 use crate::journal::Step;
 use crate::ledger::{BaseEntry, BaseFile, SharedVersion, Texts};
 use crate::merge_base::MergeBase;
+use crate::trees::ComparedTrees;
 
 /// A larger apply keeps no texts, so a file that both sides change after it is a conflict and is not merged.
 const MAX_FILES_WITH_TEXTS: usize = 10_000;

@@ -9,7 +9,8 @@ use gabion_base::{Context, Result, Time, tree};
 use gabion_store::Record;
 use gabion_survey::{EntryKind as FileKind, Listing, Survey};
 
-use crate::change::{Change, Changes, Kind};
+use crate::change::{Change, Kind};
+use crate::change_list::Changes;
 use crate::git;
 
 /// Lists the files below `root` that have been added or deleted since `survey`, or changed at or after `since`.

@@ -1,94 +1,26 @@
 //! Merges the files that both sides have changed, where the content of their base can be had.
 
 use std::collections::BTreeMap;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
 use gabion_base::{Result, Time, tree};
 use gabion_policy::paths::below;
 use rustix::fs::{AtFlags, StatxFlags};
-use similar::{MergeResolution, TextMergeConfig};
 
-use crate::change::{Change, Changes, ComparedTrees, Hold, Kind};
-use crate::content::{self, Fingerprint, MAX_READ_SIZE, is_binary, lines};
+use crate::ancestor::Ancestor;
+use crate::ancestor_finder::AncestorFinder;
+use crate::change::{Change, Hold, Kind};
+use crate::change_list::Changes;
+use crate::content::{Fingerprint, MAX_READ_SIZE, is_binary, lines};
 use crate::git::{self, Attributes};
-use crate::ledger::{Ledger, Texts};
 use crate::merge_base::MergeBase;
-use crate::{compare, format2};
-
-/// Larger texts are not merged line by line.
-pub(crate) const MAX_MERGED_SIZE: usize = 4 << 20;
-
-/// The content of a file's merge base: the version that both sides started from.
-pub(crate) struct Ancestor {
-    pub bytes: Vec<u8>,
-    pub executable: bool,
-    pub is_link: bool,
-}
-
-impl Ancestor {
-    pub fn read(root: BorrowedFd<'_>, path: &Path) -> Option<Self> {
-        let file = Fingerprint::of(&tree::stat(root, path).ok()?);
-        let bytes = content::read(root, path, MAX_READ_SIZE).ok()?;
-        Some(Self { bytes, executable: is_executable(file), is_link: !file.is_file() })
-    }
-
-    /// Whether `file`, whose content is `bytes`, equals this version as git would compare them.
-    pub fn is(&self, file: Fingerprint, bytes: &[u8]) -> bool {
-        self.bytes == bytes
-            && self.is_link != file.is_file()
-            && (self.is_link || self.executable == is_executable(file))
-    }
-}
+use crate::text_merge::{ConflictTexts, MAX_MERGED_SIZE, Unmerged, are_texts, merge};
+use crate::trees::ComparedTrees;
 
 /// The host's or the sandbox's version of a file.
 pub(crate) struct SideContent {
     pub file: Fingerprint,
     pub bytes: Vec<u8>,
-}
-
-fn is_executable(file: Fingerprint) -> bool {
-    file.permissions() & 0o100 != 0
-}
-
-/// A conflict between two versions of a text.
-pub(crate) struct Unmerged {
-    /// The base's content, which is empty if both sides made the file.
-    ancestor: Vec<u8>,
-    converts_line_ends: bool,
-}
-
-/// The three versions of a text that could not be merged.
-pub struct ConflictTexts {
-    pub ancestor: Vec<u8>,
-    pub host: Vec<u8>,
-    pub own: Vec<u8>,
-    /// The versions have been given LF, and the host's file has CRLF.
-    wants_crlf: bool,
-}
-
-impl ConflictTexts {
-    fn new(versions: [&[u8]; 3], converts_line_ends: bool) -> Self {
-        let wants_crlf = converts_line_ends && content::has_crlf(versions[1]);
-        let [ancestor, host, own] =
-            versions.map(|bytes| if converts_line_ends { content::with_lf(bytes) } else { bytes.to_vec() });
-        Self { ancestor, host, own, wants_crlf }
-    }
-
-    /// Returns the merged text, with git's markers around each place where the two sides disagree.
-    pub fn with_markers(&self, sandbox: &str) -> Vec<u8> {
-        let mut merge =
-            TextMergeConfig::default().merge_lines(&self.ancestor[..], &self.host[..], &self.own[..]);
-        let mut marked = Vec::new();
-        // Writing to memory cannot fail.
-        let _ = merge.labels("base", "host", sandbox).to_writer(&mut marked);
-        marked
-    }
-
-    /// Gives `text` the line ends of the host's file.
-    pub fn in_style_of_host(&self, text: Vec<u8>) -> Vec<u8> {
-        if self.wants_crlf { content::with_line_end(&text, b"\r\n") } else { text }
-    }
 }
 
 impl Changes {
@@ -198,57 +130,32 @@ pub(crate) fn ancestors(base: &MergeBase<'_>, conflicts: &[&Change]) -> Result<B
             in_git.push((change.path.as_path(), commit.as_str()));
         }
     }
-    found.extend(format2::committed(base, &in_git));
+    found.extend(committed_ancestors(base, &in_git));
     Ok(found)
 }
 
-/// Reads bases from wherever a sandbox has them, short of git.
-pub(crate) struct AncestorFinder<'a> {
-    base: &'a MergeBase<'a>,
-    texts: Texts,
-    project_copy: Option<OwnedFd>,
-    format2_copies: format2::KeptCopies,
-}
-
-impl<'a> AncestorFinder<'a> {
-    pub fn new(base: &'a MergeBase<'a>) -> Result<Self> {
-        Ok(Self {
-            base,
-            texts: Ledger::texts(base.reviewed)?,
-            project_copy: compare::project_copy(base.reviewed),
-            format2_copies: format2::KeptCopies::load(base.reviewed),
-        })
+/// Reads each path of the project from the commit that goes with it, for a sandbox of state format 2. Without git or
+/// that commit, a path has no base.
+fn committed_ancestors(base: &MergeBase<'_>, wanted: &[(&Path, &str)]) -> Vec<(PathBuf, Ancestor)> {
+    let workspace = &base.reviewed.record.workspace;
+    let mut by_commit: BTreeMap<(&Path, &Path, &str), Vec<PathBuf>> = BTreeMap::new();
+    for (path, commit) in wanted {
+        if let Some((repository, worktree)) = base.worktree_of(path) {
+            let tracked = below(&workspace.join(path), &worktree.root).map(Path::to_owned);
+            by_commit.entry((&repository.common, &worktree.root, commit)).or_default().extend(tracked);
+        }
     }
-
-    pub fn has_format2_copy(&self, path: &Path) -> bool {
-        self.base.ledger.base_entry(path).is_none() && self.format2_copies.has(path)
-    }
-
-    /// Reads the file that the sandbox started with, whatever the base has become since.
-    pub fn in_baseline(&self, path: &Path) -> Option<Ancestor> {
-        self.base.with_file_at_start(path, |(parent, name), _| Ancestor::read(parent, name.as_ref()))?
-    }
-
-    /// Reads the base of the file at `path`. `text` is what the ledger says of the file's content.
-    pub fn find(&self, path: &Path, text: Option<&(String, bool)>) -> Option<Ancestor> {
-        if let Some((digest, executable)) = text
-            && let Some(bytes) = self.texts.get(digest)
+    let mut found = Vec::new();
+    for ((common, root, commit), paths) in by_commit {
+        for (path, ancestor) in
+            git::committed_files(base.reviewed, common, commit, &paths).unwrap_or_default()
         {
-            return Some(Ancestor { bytes: bytes.to_vec(), executable: *executable, is_link: false });
-        }
-        if let Some(found) =
-            self.base.with_baseline_file(path, |(parent, name), _| Ancestor::read(parent, name.as_ref()))
-        {
-            return found;
-        }
-        if self.base.ledger.base_entry(path).is_some() {
-            return None;
-        }
-        match &self.project_copy {
-            Some(copy) => Ancestor::read(copy.as_fd(), path),
-            None => self.format2_copies.ancestor(path),
+            if let Some(path) = below(&root.join(path), workspace) {
+                found.push((path.to_owned(), ancestor));
+            }
         }
     }
+    found
 }
 
 /// Merges one file.
@@ -337,7 +244,7 @@ pub(crate) fn merge_files(
 
 /// Returns the host's mode, with the sandbox's execute bits unless it is known to have left those alone.
 fn merged_mode(ancestor: Option<&Ancestor>, host: Fingerprint, own: Fingerprint) -> u32 {
-    if ancestor.is_none_or(|ancestor| ancestor.executable != is_executable(own)) {
+    if ancestor.is_none_or(|ancestor| ancestor.executable != own.is_executable()) {
         host.permissions() & !0o111 | own.permissions() & 0o111
     } else {
         host.permissions()
@@ -356,37 +263,6 @@ fn merge_as_git_would(attributes: Attributes, versions: [&[u8]; 3]) -> Option<Ve
     // One side's editor has changed the line ends, which git does not count as a change.
     let texts = ConflictTexts::new(versions, true);
     merge(&texts.ancestor, &texts.host, &texts.own).map(|merged| texts.in_style_of_host(merged))
-}
-
-fn are_texts(versions: [&[u8]; 3]) -> bool {
-    versions.iter().all(|bytes| !is_binary(bytes) && bytes.len() <= MAX_MERGED_SIZE)
-}
-
-/// Merges two versions of a file line by line. Returns `None` if they conflict.
-pub(crate) fn merge(ancestor: &[u8], theirs: &[u8], ours: &[u8]) -> Option<Vec<u8>> {
-    if ancestor == theirs || ancestor == ours {
-        return Some(if ancestor == ours { theirs } else { ours }.to_vec());
-    }
-    if !are_texts([ancestor, theirs, ours]) {
-        return None;
-    }
-    let merge = TextMergeConfig::default().merge_lines(ancestor, ours, theirs);
-    let mut merged = Vec::new();
-    for region in merge.regions() {
-        let lines: Vec<&[u8]> = match region.resolution() {
-            MergeResolution::Conflict => return None,
-            MergeResolution::Theirs => {
-                region.theirs_range().filter_map(|line| merge.theirs_line(line)).collect()
-            }
-            _ => region.ours_range().filter_map(|line| merge.ours_line(line)).collect(),
-        };
-        // A last line without its end must not be joined to what the other side put after it.
-        if !lines.is_empty() && merged.last().is_some_and(|last| !b"\r\n".contains(last)) {
-            return None;
-        }
-        merged.extend(lines.concat());
-    }
-    Some(merged)
 }
 
 /// Whether `ours` has every line of `theirs`, in order, so that taking it loses nothing of the user's.
@@ -428,20 +304,4 @@ fn is_copied_up_from_host(trees: &ComparedTrees, change: &Change) -> bool {
         Some(is_copied_up && area.descend(path.parent()?).ok()?.count(path.file_name()?) == 1)
     };
     check().unwrap_or(false)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn edits_apart_are_merged_and_edits_together_are_not() {
-        let merged = |theirs: &str, ours: &str| merge(b"a\nb\nc\nd\n", theirs.as_bytes(), ours.as_bytes());
-        assert_eq!(merged("A\nb\nc\nd\n", "a\nb\nc\nD\ne").unwrap(), b"A\nb\nc\nD\ne");
-        assert_eq!(merged("b\nc\nd\n", "b\nc\nD\n").unwrap(), b"b\nc\nD\n");
-        assert_eq!(merged("a\nB\nc\nd\n", "a\nbee\nc\nd\n"), None);
-        assert_eq!(merged("a\nb\nc\nd\nhost\n", "a\nb\nc\nd\nsandbox\n"), None);
-        assert_eq!(merged("a\nb\nc\nd", "a\nb\nc\nd\ne\n"), None);
-        assert_eq!(merged("A\0\nb\nc\nd\n", "a\nb\nc\nD\n"), None);
-    }
 }

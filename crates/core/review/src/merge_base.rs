@@ -4,14 +4,12 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ffi::{OsStr, OsString};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use gabion_base::entry::EntryRef;
 use gabion_base::{Context, Result, Time, tree};
 use gabion_baseline::{Manifest, Storage, Tree};
 use gabion_policy::paths::is_within;
-use gabion_policy::secrets::{self, Secrecy};
 use gabion_store::{Baseline, Repository, RootFilesystem, Worktree};
 use gabion_survey::{EntryKind as FileKind, Listing, Survey};
 use rustix::fs::{self, Stat};
@@ -19,7 +17,6 @@ use rustix::fs::{self, Stat};
 use crate::ReviewedSandbox;
 use crate::content::{self, Stamp};
 use crate::ledger::{BaseEntry, BaseFile, Ledger};
-use crate::merge::AncestorFinder;
 
 /// What the sandbox started with.
 enum StartingTree<'a> {
@@ -179,42 +176,20 @@ impl<'a> MergeBase<'a> {
         }
     }
 
-    pub fn directory_in_baseline(&self, path: &Path) -> Option<&'a gabion_baseline::Directory> {
+    /// Returns the list of the baseline's files, if the sandbox has a baseline.
+    pub fn baseline_listing(&self) -> Option<&'a Tree> {
         let StartingTree::Baseline { listing, .. } = &self.start else { return None };
-        listing.directory(path)
+        Some(listing)
+    }
+
+    pub fn directory_in_baseline(&self, path: &Path) -> Option<&'a gabion_baseline::Directory> {
+        self.baseline_listing()?.directory(path)
     }
 
     /// Opens the host's directory at any `path` of the project.
     pub fn host_directory_at(&self, project: BorrowedFd<'_>, path: &Path) -> HostDirectory {
         let parent = path.parent().map(|parent| self.host_directory_at(project, parent));
         self.host_directory(path, tree::open_dir(project, path).ok(), parent.as_ref())
-    }
-
-    /// Whether the host's file at `path` is a secret that the sandbox has never had, though nothing has noted that yet.
-    pub fn is_new_secret(&self, path: &Path) -> bool {
-        let StartingTree::Baseline { listing, .. } = &self.start else { return false };
-        let whole = self.reviewed.record.workspace.join(path);
-        let is_synced = self
-            .ledger
-            .base_entry(path)
-            .and_then(BaseEntry::shared_version)
-            .is_some_and(|taken| taken.is_synced);
-        let is_secret_by_name = |inner: &Path| {
-            let parent = inner.parent().and_then(Path::file_name).unwrap_or_default();
-            let name = inner.file_name();
-            secrets::classify(parent.as_bytes(), name.unwrap_or_default().as_bytes(), inner != path)
-                == Some(Secrecy::Secret)
-        };
-        if listing.file(path).is_some_and(|file| file.storage == Storage::NotStored)
-            || (is_synced && path.ancestors().any(is_secret_by_name))
-        {
-            return false;
-        }
-        let text = self.ledger.base_entry(path).and_then(BaseEntry::file).and_then(|file| file.text.as_ref());
-        let earlier = || AncestorFinder::new(self).ok()?.find(path, text);
-        // A committed file with a secret's name was shown only while the user had not changed it.
-        path.ancestors().any(is_secret_by_name)
-            || gabion_baseline::has_secret_content(&whole, || Some(earlier()?.bytes))
     }
 
     /// Opens the host's directory at `path`, which is an entry of `parent`.

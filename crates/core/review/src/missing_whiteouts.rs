@@ -16,7 +16,8 @@ use rustix::fs::{self, Mode};
 
 use crate::ledger::Ledger;
 use crate::merge_base::MergeBase;
-use crate::{ReviewedSandbox, compare, git};
+use crate::trees::ComparedTrees;
+use crate::{ReviewedSandbox, git};
 
 /// Puts a layer with those whiteouts on the project's area among `areas`, which are about to get a newer baseline.
 pub fn add_missing_whiteouts(reviewed: ReviewedSandbox<'_>, lease: &Lease, areas: &mut [Area]) -> Result<()> {
@@ -26,7 +27,7 @@ pub fn add_missing_whiteouts(reviewed: ReviewedSandbox<'_>, lease: &Lease, areas
     if ledger.origins.is_empty() || reviewed.record.baseline.is_none() {
         return Ok(());
     }
-    let trees = compare::open_trees(reviewed)?;
+    let trees = ComparedTrees::open(reviewed)?;
     let Ok(project) = trees.project() else { return Ok(()) };
     let Ok((sandbox_layers, _)) = trees.area(Path::new("")) else { return Ok(()) };
     let mut vanished: BTreeSet<&Path> = BTreeSet::new();

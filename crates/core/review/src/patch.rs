@@ -1,19 +1,14 @@
-//! Shows what applying a change would do to the project as it is now, in git's patch format.
+//! Writes the difference between two versions of a file in git's patch format.
 
-use std::collections::HashMap;
 use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use gabion_base::{text, tree};
-use gabion_policy::paths::below;
-use gabion_store::Record;
-use gabion_survey::git_refs;
+use gabion_base::text;
 use similar::{Algorithm, DiffOp, DiffTag};
 
-use crate::change::{Change, Changes, Hold};
-use crate::content::{Fingerprint, MAX_READ_SIZE, blob_id, is_binary, lines};
+use crate::content::{Fingerprint, blob_id, is_binary, lines};
 
 const CONTEXT_LINES: usize = 3;
 /// After this the patch is still right, and only longer than it could be.
@@ -50,7 +45,7 @@ pub(crate) struct Blob {
 }
 
 impl Blob {
-    fn new(path: PathBuf, file: Fingerprint, permissions: u32, bytes: Option<Vec<u8>>) -> Self {
+    pub fn new(path: PathBuf, file: Fingerprint, permissions: u32, bytes: Option<Vec<u8>>) -> Self {
         let mode = if permissions & 0o100 == 0 { 0o100_644 } else { 0o100_755 };
         Self { path, mode: if file.is_file() { mode } else { LINK_MODE }, bytes }
     }
@@ -69,63 +64,6 @@ pub struct FilePatch {
     old: Option<Blob>,
     new: Option<Blob>,
     sha256: bool,
-}
-
-impl Changes {
-    /// Returns the patch of each of the `chosen` changes, made when it is asked for. A rename's patch comes with its
-    /// new name.
-    pub fn patches<'a>(
-        &'a self,
-        record: &Record,
-        chosen: &'a [&'a Change],
-    ) -> impl Iterator<Item = (&'a Change, FilePatch)> + use<'a> {
-        let mut renamed: HashMap<&PathBuf, &Change> = HashMap::new();
-        if chosen.iter().any(|change| change.counterpart.is_some()) {
-            renamed.extend(
-                self.all.iter().filter(|change| change.is_renamed_away()).map(|old| (&old.path, old)),
-            );
-        }
-        // `git apply` takes paths from the top of the repository, wherever it is run.
-        let outermost = record.repositories.iter().find_map(|repository| {
-            let prefix =
-                repository.worktrees.iter().find_map(|worktree| below(&record.workspace, &worktree.root))?;
-            let config =
-                tree::open_absolute(&repository.common).map(|common| git_refs::read_list(common, "config"));
-            Some((prefix.to_owned(), git_refs::uses_sha256(&config.unwrap_or_default())))
-        });
-        let (prefix, sha256) = outermost.unwrap_or_default();
-        chosen.iter().filter(|change| !change.is_directory && !change.is_renamed_away()).map(move |change| {
-            let before = change.counterpart.as_ref().and_then(|old| renamed.get(old)).unwrap_or(change);
-            (*change, self.patch_of(change, before, &prefix, sha256))
-        })
-    }
-
-    /// `before` is the deletion half if `change` is a rename, and otherwise `change` itself. `prefix` is the project's
-    /// path in its repository.
-    fn patch_of(&self, change: &Change, before: &Change, prefix: &Path, sha256: bool) -> FilePatch {
-        // The host's secret stays out of the report.
-        if let (Some(texts), Some(host), Some((_, mode))) = (&change.redacted, change.host, &change.merged) {
-            let blob = |mode, text: &Vec<u8>| {
-                Some(Blob::new(prefix.join(&change.path), host, mode, Some(text.clone())))
-            };
-            return FilePatch::between(blob(host.permissions(), &texts[0]), blob(*mode, &texts[1]), sha256);
-        }
-        let is_shown = |host: &Fingerprint| {
-            !matches!(change.hold, Some(Hold::Always(_))) && ["file", "symlink"].contains(&host.type_name())
-        };
-        let old = before.host.filter(is_shown).map(|host| {
-            let bytes = self.trees.read_host_file(before, MAX_READ_SIZE).ok();
-            Blob::new(prefix.join(&before.path), host, host.permissions(), bytes)
-        });
-        let new = change.own.map(|own| match &change.merged {
-            Some((bytes, mode)) => Blob::new(prefix.join(&change.path), own, *mode, Some(bytes.clone())),
-            None => {
-                let bytes = self.trees.read_sandbox_file(change, MAX_READ_SIZE).ok();
-                Blob::new(prefix.join(&change.path), own, own.permissions(), bytes)
-            }
-        });
-        FilePatch { old, new, sha256 }
-    }
 }
 
 impl FilePatch {

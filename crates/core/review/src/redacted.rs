@@ -4,19 +4,18 @@
 //! line, which the sandbox has to have left as it was.
 
 use std::ops::Range;
-use std::path::Path;
 
 use gabion_base::Result;
 use gabion_policy::secret_contents::{self, PLACEHOLDER, SecretMatch};
 use gabion_policy::{secrets, trusted_later};
-use gabion_store::Record;
 use gabion_survey::contents::new_secrets;
 use memchr::memmem;
 
-use crate::change::{Change, ComparedTrees, Hold, Kind};
-use crate::git::LayeredFile;
-use crate::merge::{AncestorFinder, SideContent, merge_files};
+use crate::ancestor_finder::AncestorFinder;
+use crate::change::{Change, Hold, Kind, TRUSTED_INDIRECTLY};
+use crate::merge::{SideContent, merge_files};
 use crate::merge_base::MergeBase;
+use crate::trees::ComparedTrees;
 
 const REDACTED_COPY: &str = "it is a copy of a redacted file, and lacks your secret";
 
@@ -28,24 +27,11 @@ pub(crate) fn carry_edits(base: &MergeBase<'_>, trees: &ComparedTrees, all: &mut
     for change in all.iter_mut().filter(|change| !change.is_directory && change.kind != Kind::Deleted) {
         if base.withheld.contains(change.path.as_path()) {
             merge_edit(base, trees, &AncestorFinder::new(base)?, change);
-        } else if change.hold.is_none() && is_copy(base.reviewed.record, trees, &change.path) {
+        } else if change.hold.is_none() && trees.has_redacted_copy(base.reviewed.record, &change.path) {
             change.hold = Some(Hold::UntilNamed(REDACTED_COPY));
         }
     }
     Ok(())
-}
-
-/// Whether the sandbox's file at `path` is a redacted one that it has moved or copied there.
-pub(crate) fn is_copy(record: &Record, trees: &ComparedTrees, path: &Path) -> bool {
-    let has_placeholder = || {
-        let (area, rest) = trees.area(path).ok()?;
-        match LayeredFile::read(area, rest, secret_contents::MAX_SIZE) {
-            LayeredFile::Content(bytes) => memmem::find(&bytes, PLACEHOLDER),
-            _ => None,
-        }
-    };
-    record.withheld.iter().any(|withheld| withheld.file_name() == path.file_name())
-        && has_placeholder().is_some()
 }
 
 /// Merges the sandbox's edit of a redacted file into the host's. Returns `None`, and leaves the change as one that is
@@ -78,7 +64,7 @@ fn merge_edit(
     change.merged = Some((restore_secrets(&after, &theirs, &secrets)?, mode));
     change.hold = trusted_later::reason(path).map(Hold::UntilNamed);
     if base.reviewed.record.trusted.iter().any(|trusted| path.starts_with(trusted)) {
-        change.hold = Some(Hold::UntilNamed(crate::compare::TRUSTED_INDIRECTLY));
+        change.hold = Some(Hold::UntilNamed(TRUSTED_INDIRECTLY));
     }
     change.conflict = false;
     change.redacted = Some(Box::new([before, after]));

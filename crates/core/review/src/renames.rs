@@ -4,8 +4,10 @@ use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
-use crate::change::{Change, Changes, ComparedTrees, Kind};
+use crate::change::{Change, Kind};
+use crate::change_list::Changes;
 use crate::content::{MAX_READ_SIZE, blob_id, is_binary, lines};
+use crate::trees::ComparedTrees;
 
 /// Past these, only files with the same content are paired.
 const MAX_COMPARED_PAIRS: usize = 10_000;

@@ -9,13 +9,13 @@ use gabion_base::{Context, Error, Result, Time, text, tree};
 use gabion_store::{Record, Repository, Sandbox, Store, StoredPath};
 use gabion_survey::git_refs;
 
+use crate::ancestor::Ancestor;
 use crate::content::{self, Fingerprint, Stamp};
 use crate::journal::{
     self, BACKUPS, DraftSource, Header, Journal, JournalLock, JournalOutcome, LedgerEdits, Plan,
     ProgressCallback, Step,
 };
 use crate::ledger::{BaseEntry, BaseFile, Ledger, Texts};
-use crate::merge::Ancestor;
 use crate::{Changes, ReviewedSandbox, compare, git, undo_databases};
 
 /// What an undo has done, or would do after a dry run.

@@ -9,7 +9,7 @@ use gabion_base::{Time, tree};
 use rustix::fs::FileType;
 
 use crate::content;
-use crate::databases::{self, holds_no_data, is_in_use};
+use crate::database_files::{self, holds_no_data, is_in_use};
 use crate::journal::Step;
 
 /// Returns the files that an undo of `steps` must leave alone. `applied_at` is when the apply began.
@@ -31,13 +31,13 @@ pub(crate) fn files_in_use(project: BorrowedFd<'_>, steps: &[Step], applied_at: 
             found.entry(directory.to_owned()).or_insert_with(|| files_below(project, directory));
             continue;
         }
-        let main = databases::main_file_of(path).unwrap_or_else(|| path.to_path_buf());
+        let main = database_files::main_file_of(path).unwrap_or_else(|| path.to_path_buf());
         let is_there =
             |file: &PathBuf| written.contains_key(file.as_path()) || tree::stat(project, file).is_ok();
-        if databases::is_database_file(project, &main)
-            && databases::files_of(&main).skip(1).any(|side| is_there(&side))
+        if database_files::is_database_file(project, &main)
+            && database_files::files_of(&main).skip(1).any(|side| is_there(&side))
         {
-            found.insert(main.clone(), databases::files_of(&main).collect());
+            found.insert(main.clone(), database_files::files_of(&main).collect());
         }
     }
     for (database, mut files) in found {
@@ -66,8 +66,9 @@ fn outermost_database_directory<'p>(
     let mut outermost = None;
     for directory in path.ancestors().skip(1).filter(|above| above.parent().is_some()) {
         let has = |name: &str| tree::stat(project, directory.join(name)).is_ok();
-        let is_database =
-            *cache.entry(directory.to_path_buf()).or_insert_with(|| databases::is_database_directory(has));
+        let is_database = *cache
+            .entry(directory.to_path_buf())
+            .or_insert_with(|| database_files::is_database_directory(has));
         if is_database {
             outermost = Some(directory);
         }

@@ -15,7 +15,7 @@ use super::{ChildChange, FileVersion};
 use crate::apply::Prefer;
 use crate::change::Kind;
 use crate::content::{self, Fingerprint, MAX_READ_SIZE};
-use crate::merge::merge;
+use crate::text_merge::merge;
 
 /// Nothing is written until all is known to fit, so all is held in memory.
 const MAX_BUFFERED_BYTES: usize = 1 << 30;

@@ -18,11 +18,14 @@ use serde::{Deserialize, Serialize};
 
 pub use import::ChildImport;
 
-use crate::change::{Change, Changes, ComparedTrees, Kind};
+use crate::change::{Change, Kind};
+use crate::change_list::Changes;
 use crate::content::{Fingerprint, MAX_READ_SIZE};
 use crate::layers::{Entry, Overlay};
 use crate::merge_base::MergeBase;
-use crate::{Ledger, ReviewedSandbox, compare, ignored, sync};
+use crate::sandbox_view::SYNC_DRAFTS;
+use crate::trees::ComparedTrees;
+use crate::{Ledger, ReviewedSandbox, compare, ignored};
 
 /// One of a child's changes with the content before and after, as it is sent to the parent.
 #[derive(Serialize, Deserialize)]
@@ -98,8 +101,7 @@ impl ChildChangeFinder<'_> {
         if path.iter().count() > tree::MAX_DEPTH {
             return Err(rustix::io::Errno::NAMETOOLONG);
         }
-        for name in inherited.names_with(own)?.iter().filter(|name| *name != ".git" && *name != sync::DRAFTS)
-        {
+        for name in inherited.names_with(own)?.iter().filter(|name| *name != ".git" && *name != SYNC_DRAFTS) {
             let path = path.join(name);
             let on_host = inherited.in_foundation(name).or_else(|| own.in_foundation(name));
             let sees_host = sees_host
@@ -179,7 +181,7 @@ pub(crate) fn changes(reviewed: ReviewedSandbox<'_>) -> Result<Changes> {
     if !record.is_reviewed() {
         return Ok(Changes::default());
     }
-    let project = match compare::project_copy(reviewed) {
+    let project = match reviewed.open_project_copy() {
         Some(copy) => Ok(copy),
         None => tree::open_root(&record.workspace),
     };

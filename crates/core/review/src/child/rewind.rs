@@ -9,9 +9,10 @@ use std::path::{Path, PathBuf};
 
 use gabion_base::{Result, tree};
 
+use crate::ancestor::Ancestor;
 use crate::change::Change;
 use crate::ledger::BaseEntry;
-use crate::merge::{self, Ancestor};
+use crate::merge;
 use crate::merge_base::{HostDirectory, MergeBase};
 
 /// Takes changes to files that no inherited layer has. Returns the earlier versions of those that the host has changed,

@@ -12,12 +12,13 @@ use gabion_survey::git_refs;
 use gabion_survey::reftable::Sections;
 
 use super::ref_planner::{Action, RefChange, RefPlanner};
-use super::sandbox_view::{GitDirectory, LayeredFile};
+use super::sandbox_view::GitDirectory;
 use super::scratch::{TreeItem, split_item};
 use super::step::Step;
 use super::unreferenced;
-use crate::change::ComparedTrees;
 use crate::content::{self, MAX_READ_SIZE};
+use crate::layered_file::LayeredFile;
+use crate::trees::ComparedTrees;
 
 /// The files and refs that a git directory has while a merge, a rebase or the like is under way.
 pub(super) const IN_PROGRESS_MARKERS: [&str; 6] =
@@ -206,7 +207,7 @@ impl Checkout<'_> {
                     if trusted_later::reason(inner).is_some()
                         || is_trusted(inner)
                         || is_git_control(path)
-                        || crate::redacted::is_copy(self.record, self.trees, inner) =>
+                        || self.trees.has_redacted_copy(self.record, inner) =>
                 {
                     // What the user has seen is the sandbox's working file.
                     if self.sandbox_has(inner, item.as_ref()) { inner.to_owned() } else { change.path() }

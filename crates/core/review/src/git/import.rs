@@ -18,7 +18,7 @@ use super::scratch::{ObjectFiles, ScratchGit};
 use super::step::Step;
 use super::unreferenced::UnreferencedWork;
 use crate::ReviewedSandbox;
-use crate::change::ComparedTrees;
+use crate::trees::ComparedTrees;
 
 /// The limit on changed refs, since each needs a few runs of git.
 const MAX_CHANGED_REFS: usize = 2000;

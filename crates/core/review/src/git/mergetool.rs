@@ -9,7 +9,7 @@ use gabion_survey::git_scratch::ScratchRepository;
 
 use super::scratch::ScratchGit;
 use crate::ReviewedSandbox;
-use crate::merge::ConflictTexts;
+use crate::text_merge::ConflictTexts;
 
 /// Runs `git mergetool` on a copy of the file in a scratch repository, so that only the user's own settings count, and
 /// not the project's. Returns the result, or `None` if the user gave up.

@@ -45,7 +45,6 @@ pub use mergetool::run_merge_tool;
 pub use plan::HistoryPlan;
 pub use ref_planner::{Action, Commit, RefChange};
 pub(crate) use repository_diff::{RepositoryDiff, find_repo_diffs, is_default_config};
-pub(crate) use sandbox_view::LayeredFile;
 pub(crate) use scratch::{ObjectFiles, ScratchGit, committed_files};
 pub(crate) use step::{RepositoryWriter, Step};
 use unreferenced::UnreferencedKind;

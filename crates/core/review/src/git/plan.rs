@@ -9,9 +9,11 @@ use gabion_survey::git_refs;
 
 use super::import::{Import, in_project};
 use super::ref_planner::{Action, RefChange};
+use super::repository_diff::RepositoryDiff;
 use super::scratch::ObjectFiles;
 use crate::ReviewedSandbox;
-use crate::change::{Change, Changes};
+use crate::change::Change;
+use crate::trees::ComparedTrees;
 
 /// What an apply would do to each repository.
 #[derive(Default)]
@@ -22,16 +24,17 @@ pub struct HistoryPlan {
 }
 
 impl HistoryPlan {
-    /// Plans the history of `changes`. `wanted` is asked about each repository, by the path of its `.git` and whether
-    /// it is ignored. `named` approves what would be held back. Marks the `changes` that arrive with their branch.
-    pub fn new(
+    /// Does the work of [`Self::new`], on the parts of a list of changes.
+    pub(crate) fn for_repositories(
         reviewed: ReviewedSandbox<'_>,
-        changes: &mut Changes,
+        repo_diffs: &[RepositoryDiff],
+        trees: &ComparedTrees,
+        changes: &mut [Change],
         named: &[PathBuf],
         wanted: impl Fn(&Path, bool) -> bool,
     ) -> Self {
         let mut plan = Self::default();
-        for repo_diff in &changes.repo_diffs {
+        for repo_diff in repo_diffs {
             let Some(dot_git) =
                 repo_diff.agreed.worktrees.first().map(|tree| in_project(reviewed, tree).join(".git"))
             else {
@@ -40,7 +43,7 @@ impl HistoryPlan {
             if !wanted(&dot_git, repo_diff.is_ignored) {
                 continue;
             }
-            match Import::new(reviewed, repo_diff, named, &changes.trees) {
+            match Import::new(reviewed, repo_diff, named, trees) {
                 Ok(import) => plan.imports.push(import),
                 Err(error) => plan.failures.push(refusal(&dot_git, error)),
             }
@@ -54,7 +57,7 @@ impl HistoryPlan {
         };
         let branch_only = changes_among(|import| &import.branch_only);
         let checked_out = changes_among(|import| &import.checked_out);
-        for (index, change) in changes.all.iter_mut().enumerate() {
+        for (index, change) in changes.iter_mut().enumerate() {
             change.on_branch = branch_only.contains(&index);
             // Ignore rules do not apply to a file that is tracked from now on.
             if checked_out.contains(&index) {
@@ -104,16 +107,16 @@ impl HistoryPlan {
 }
 
 /// Returns the indexes of the changes to the files at `paths`, and to the other files of their databases.
-fn changes_covering(changes: &Changes, paths: &HashSet<&Path>) -> HashSet<usize> {
+fn changes_covering(changes: &[Change], paths: &HashSet<&Path>) -> HashSet<usize> {
     let is_named = |change: &Change| !change.is_directory && paths.contains(change.sandbox_path());
-    let named = changes.all.iter().filter(|change| is_named(change));
+    let named = changes.iter().filter(|change| is_named(change));
     let databases: HashSet<&PathBuf> =
         named.filter_map(|change| Some(&change.database.as_ref()?.path)).collect();
     let is_covered = |change: &Change| {
         is_named(change)
             || change.database.as_ref().is_some_and(|database| databases.contains(&database.path))
     };
-    (0..changes.all.len()).filter(|index| is_covered(&changes.all[*index])).collect()
+    (0..changes.len()).filter(|index| is_covered(&changes[*index])).collect()
 }
 
 fn refusal(dot_git: &Path, error: Error) -> Error {

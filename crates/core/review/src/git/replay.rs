@@ -17,7 +17,7 @@ use super::checkout::Differences;
 use super::ref_planner::{Action, RefChange, RefPlanner};
 use super::reverted_edits::RevertedEdits;
 use super::scratch::{TreeItem, split_item};
-use crate::merge;
+use crate::text_merge;
 
 /// The limit on replayed commits, since each needs a few runs of git. A longer history goes on a side branch.
 const MAX_REPLAYED_COMMITS: usize = 1000;
@@ -276,7 +276,7 @@ impl RefPlanner<'_> {
         let (Some(old), Some(current), Some(new)) = (old, current, new) else {
             return Ok(None);
         };
-        let Some(merged) = merge::merge(&old, &current, &new) else { return Ok(None) };
+        let Some(merged) = text_merge::merge(&old, &current, &new) else { return Ok(None) };
         Ok(Some(format!("{mode} {}", self.git.write_object("blob", &merged)?)))
     }
 }

@@ -16,13 +16,15 @@ use gabion_survey::reftable::{Sections, Tables};
 use rustix::fs::FileType;
 
 use super::deleted_refs;
-use super::sandbox_view::{GitDirectory, LayeredFile, sandbox_layers_at};
+use super::sandbox_view::{GitDirectory, sandbox_layers_at};
 use super::unreferenced::{self, StagedWork, UnreferencedWork};
 use super::worktrees::{self, AddedWorktree};
 use crate::ReviewedSandbox;
-use crate::change::{Change, ComparedTrees};
+use crate::change::Change;
+use crate::layered_file::LayeredFile;
 use crate::ledger::Ledger;
 use crate::merge_base::MergeBase;
+use crate::trees::ComparedTrees;
 
 const MAX_REFS: usize = 100_000;
 /// The kinds of ref that `apply` brings to the host.

@@ -13,9 +13,10 @@ use super::attributes;
 use super::checkout::{self, head_of};
 use super::ref_planner::RefPlanner;
 use super::scratch::{TreeItem, split_item};
+use crate::ancestor::Ancestor;
+use crate::ancestor_finder::AncestorFinder;
 use crate::content;
 use crate::ledger::{BaseEntry, Ledger};
-use crate::merge::{Ancestor, AncestorFinder};
 use crate::merge_base::MergeBase;
 
 /// For each such file, the version with the user's edit, which the sandbox worked from. It is `None` if the edit was a

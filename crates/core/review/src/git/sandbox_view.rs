@@ -16,36 +16,7 @@ use rustix::fs::{FileType, Stat};
 use super::checkout::IN_PROGRESS_MARKERS;
 use crate::ReviewedSandbox;
 use crate::content::{self, MAX_READ_SIZE};
-
-/// What some layers have at a path.
-pub(crate) enum LayeredFile {
-    /// The layers have nothing there, so whatever lies below them shows through.
-    Untouched,
-    /// The file is deleted, or cannot be read.
-    Gone,
-    Content(Vec<u8>),
-}
-
-impl LayeredFile {
-    pub fn read(directory: &Stack, path: impl AsRef<Path>, limit: u64) -> Self {
-        let Some(parent) = path.as_ref().parent().and_then(|parent| directory.descend(parent).ok()) else {
-            return Self::Gone;
-        };
-        let Some(name) = path.as_ref().file_name() else { return Self::Gone };
-        match parent.find(name) {
-            None if parent.opaque => Self::Gone,
-            None => Self::Untouched,
-            Some((_, level)) => {
-                let Ok(layer) = parent.at(level) else { return Self::Gone };
-                content::read(layer, name.as_ref(), limit).map_or(Self::Gone, Self::Content)
-            }
-        }
-    }
-
-    pub fn content(self) -> Option<Vec<u8>> {
-        if let Self::Content(content) = self { Some(content) } else { None }
-    }
-}
+use crate::layered_file::LayeredFile;
 
 /// Opens the sandbox's own layers for a directory of the project. Returns `None` if the sandbox cannot write there.
 pub(super) fn sandbox_layers_at(

@@ -17,8 +17,8 @@ use rustix::fs::FileType;
 
 use super::sandbox_view::GitDirectory;
 use crate::ReviewedSandbox;
+use crate::ancestor::Ancestor;
 use crate::content::object_id;
-use crate::merge::Ancestor;
 
 const MAX_OBJECT_SIZE: u64 = 2 << 30;
 const MAX_LFS_FILE_SIZE: u64 = 64 << 30;

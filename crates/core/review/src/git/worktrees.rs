@@ -20,10 +20,11 @@ use gabion_survey::git_refs;
 use rustix::fs::FileType;
 
 use super::repository_diff::RepositoryDiff;
-use super::sandbox_view::{GitDirectory, LayeredFile, WorkingTree};
+use super::sandbox_view::{GitDirectory, WorkingTree};
 use super::scratch::GITLINK_MODE;
 use super::unreferenced::{self, Edit, UnreferencedKind, UnreferencedWork};
 use crate::ReviewedSandbox;
+use crate::layered_file::LayeredFile;
 
 /// Where an image has the project.
 const WORKSPACE_IN_IMAGE: &str = "/workspace";

@@ -14,11 +14,11 @@ use rustix::fs::{self, Stat};
 
 use super::Trigger;
 use super::target::{Draft, ExpectedFile, Stage};
-use super::view::{SandboxEntry, SandboxView};
 use crate::content::{self, Stamp};
-use crate::databases;
+use crate::database_files;
 use crate::ledger::{BaseEntry, BaseFile, SharedVersion, Texts};
 use crate::merge_base::MergeBase;
+use crate::sandbox_view::{SandboxEntry, SandboxView};
 
 /// How long a command's start waits for the files that are being written.
 const WRITER_TIMEOUT: Duration = Duration::from_millis(300);
@@ -146,7 +146,9 @@ impl<'a, 'b> SyncPlanner<'a, 'b> {
         let parents: HashSet<&Path> = paths.iter().filter_map(|path| path.parent()).collect();
         let directories: HashSet<&Path> = parents.iter().flat_map(|parent| parent.ancestors()).collect();
         for directory in directories.into_iter().filter(|directory| directory.parent().is_some()) {
-            if databases::is_database_directory(|name| kind_in(self.now, &directory.join(name)).is_some()) {
+            if database_files::is_database_directory(|name| {
+                kind_in(self.now, &directory.join(name)).is_some()
+            }) {
                 let listed = trees
                     .iter()
                     .flat_map(|tree| tree.directories())
@@ -157,18 +159,18 @@ impl<'a, 'b> SyncPlanner<'a, 'b> {
             }
         }
         for path in paths {
-            let main = databases::main_file_of(path).unwrap_or_else(|| path.clone());
+            let main = database_files::main_file_of(path).unwrap_or_else(|| path.clone());
             // Only the sandbox's own layers tell that it has a database open whose side files the host lacks.
             let is_in_sandbox_layers = |side: &Path| {
                 self.planned.sandbox_layers.top().is_some_and(|top| tree::stat(top, side).is_ok())
             };
             let is_new = kind_in(self.start, &main).is_none() && self.base.ledger.base_entry(&main).is_none();
-            let has_side_files = databases::files_of(&main).skip(1).any(|side| {
+            let has_side_files = database_files::files_of(&main).skip(1).any(|side| {
                 trees.iter().any(|tree| tree.file(&side).is_some())
                     || (!is_new && is_in_sandbox_layers(&side))
             });
-            if has_side_files && databases::is_database_file(self.host.as_fd(), &main) {
-                found.insert(main.clone(), databases::files_of(&main).collect());
+            if has_side_files && database_files::is_database_file(self.host.as_fd(), &main) {
+                found.insert(main.clone(), database_files::files_of(&main).collect());
             }
         }
         found

@@ -15,7 +15,6 @@
 mod files;
 mod repositories;
 mod target;
-mod view;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -30,7 +29,6 @@ use rustix::fs;
 use serde::{Deserialize, Serialize};
 
 pub use target::SyncTarget;
-pub(crate) use view::arrived;
 
 use crate::content::Stamp;
 use crate::ledger::{BaseEntry, Ledger, Texts};
@@ -40,8 +38,6 @@ use files::{SyncPlan, SyncPlanner};
 pub use repositories::HostGit;
 use repositories::{GitStateUpdate, Manifests, RepositoryVerdict};
 
-/// The directory in which drafts wait. Review ignores one that a kill has left behind.
-pub(crate) const DRAFTS: &str = ".gabion-sync";
 /// With more changes than this, a new baseline is quicker than a sync, and its files are shared.
 const MANY_CHANGES: usize = 2000;
 

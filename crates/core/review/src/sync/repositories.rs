@@ -17,10 +17,10 @@ use rustix::fs::FileType;
 
 use super::files::{HostFile, write_draft};
 use super::target::{Draft, ExpectedFile, GitLock, Stage};
-use super::view::{SandboxEntry, SandboxView};
 use super::{Trigger, age};
 use crate::content::Stamp;
 use crate::ledger::Ledger;
+use crate::sandbox_view::{SandboxEntry, SandboxView};
 use crate::{ReviewedSandbox, git};
 
 const BUSY: &str = "your git is in the middle of something";

@@ -18,8 +18,8 @@ use gabion_store::Stack;
 use rustix::fs::{self, AtFlags, FileType, Mode, RenameFlags, XattrFlags};
 use rustix::io::Errno;
 
-use super::DRAFTS;
 use crate::content;
+use crate::sandbox_view::SYNC_DRAFTS;
 
 /// One of a baseline's roots, as a running sandbox has it.
 pub struct SyncTarget {
@@ -74,9 +74,9 @@ impl Stage<'_> {
         }
         let root = &self.target.root;
         let holder = tree::open_dir(root, ".git").or_else(|_| tree::open_dir(root, ""))?;
-        tree::remove(&holder, DRAFTS.as_ref())?;
-        fs::mkdirat(&holder, DRAFTS, Mode::RWXU)?;
-        let drafts = tree::open_dir(&holder, DRAFTS)?;
+        tree::remove(&holder, SYNC_DRAFTS.as_ref())?;
+        fs::mkdirat(&holder, SYNC_DRAFTS, Mode::RWXU)?;
+        let drafts = tree::open_dir(&holder, SYNC_DRAFTS)?;
         entry::create((drafts.as_fd(), ".gitignore".as_ref()))?.write_all(b"*\n")?;
         Ok(self.drafts.get_or_init(|| (holder, drafts)).1.as_fd())
     }
@@ -329,7 +329,7 @@ impl Stage<'_> {
 impl Drop for Stage<'_> {
     fn drop(&mut self) {
         if let (Some((holder, _)), Ok(_identity)) = (self.drafts.get(), self.as_workload()) {
-            let _ = tree::remove(holder, DRAFTS.as_ref());
+            let _ = tree::remove(holder, SYNC_DRAFTS.as_ref());
         }
     }
 }

@@ -1,19 +1,20 @@
 //! Looks up what a sandbox has at a path, as far as its own layers and its baseline's listing tell.
 
-use std::collections::BTreeMap;
 use std::os::fd::BorrowedFd;
 use std::path::{Path, PathBuf};
 
 use gabion_base::{Result, tree};
 use gabion_baseline::Tree;
-use gabion_store::{Stack, StoredPath};
+use gabion_store::Stack;
 use rustix::fs::{FileType, Stat};
 
-use crate::ledger::BaseEntry;
 use crate::{ReviewedSandbox, content};
 
+/// The directory in which a sync's drafts wait. Review ignores one that a kill has left behind.
+pub(crate) const SYNC_DRAFTS: &str = ".gabion-sync";
+
 /// What a sandbox has at a path.
-pub(super) enum SandboxEntry<'a> {
+pub(crate) enum SandboxEntry<'a> {
     /// The directory that would hold the path is missing too.
     NoParent,
     Absent,
@@ -26,7 +27,7 @@ pub(super) enum SandboxEntry<'a> {
 }
 
 /// Looks paths up in the sandbox's own layers, over the listing of its baseline.
-pub(super) struct SandboxView<'a> {
+pub(crate) struct SandboxView<'a> {
     layers: Stack,
     start: &'a Tree,
     /// The directory of the latest look-up, unless the sandbox lacks it. Paths mostly come in order.
@@ -81,32 +82,4 @@ impl<'a> SandboxView<'a> {
         }
         Some(directory)
     }
-}
-
-/// Returns those of the `incoming` versions that a sync, which was cut short or is still at work, has put in place.
-pub(crate) fn arrived(
-    reviewed: ReviewedSandbox<'_>,
-    incoming: BTreeMap<StoredPath, BaseEntry>,
-) -> Result<Vec<(StoredPath, BaseEntry)>> {
-    let Some(baseline) = &reviewed.record.baseline else { return Ok(Vec::new()) };
-    let manifest = gabion_baseline::Manifest::load(reviewed.store, &baseline.layers)?;
-    let mut view = SandboxView::new(reviewed, &reviewed.record.workspace, manifest.workspace())?;
-    let mut arrived = Vec::new();
-    for (path, base_entry) in incoming {
-        let has_arrived = match (&base_entry, view.look_up(&path.0)) {
-            (BaseEntry::Absent, SandboxEntry::Absent | SandboxEntry::NoParent) => true,
-            (BaseEntry::Directory { mode, .. }, SandboxEntry::Directory(inside_mode)) => {
-                inside_mode == Some(*mode)
-            }
-            (BaseEntry::File(_), SandboxEntry::Written(layer, _)) => {
-                content::digest((layer, path.0.file_name().unwrap_or_default())).ok().as_ref()
-                    == base_entry.digest()
-            }
-            _ => false,
-        };
-        if has_arrived {
-            arrived.push((path, base_entry));
-        }
-    }
-    Ok(arrived)
 }
