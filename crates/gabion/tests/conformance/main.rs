@@ -51,4 +51,5 @@ mod sync;
 mod terminal;
 mod together;
 mod tools;
+mod transcripts;
 mod unseen;
