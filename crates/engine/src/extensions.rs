@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use gabion_agents::ConfiguredAgent;
 use gabion_base::Result;
@@ -15,23 +15,10 @@ use gabion_sandbox::messages::CarriedSecrets;
 use gabion_store::{Launch, Store};
 use gabion_tier::Tier;
 
-use crate::prune;
+use crate::{delegation, mcp_server, prune};
 
 /// What a front end passes to a function that may start a sandbox.
 pub const EXTENSIONS: &dyn Extensions = &AllExtensions;
-
-/// The code of the brokers. It lives in the front ends, which the engine cannot depend on.
-pub struct Brokers {
-    pub for_children: fn(&Parent<'_>, UnixStream),
-    pub for_tools: fn(&Parent<'_>, Channel),
-}
-
-static BROKERS: OnceLock<Brokers> = OnceLock::new();
-
-/// Sets the brokers of this process and its forks. Only the first call counts.
-pub fn register_brokers(brokers: Brokers) {
-    BROKERS.get_or_init(|| brokers);
-}
 
 struct AllExtensions;
 
@@ -76,15 +63,11 @@ impl Extensions for AllExtensions {
     }
 
     fn serve_children(&self, parent: &Parent<'_>, connection: UnixStream) {
-        if let Some(brokers) = BROKERS.get() {
-            (brokers.for_children)(parent, connection);
-        }
+        delegation::answer(parent, connection);
     }
 
     fn serve_tools(&self, parent: &Parent<'_>, supervisor: Channel) {
-        if let Some(brokers) = BROKERS.get() {
-            (brokers.for_tools)(parent, supervisor);
-        }
+        mcp_server::serve_gateway(parent, supervisor);
     }
 
     fn collect_images(&self, store: &Store) -> usize {

@@ -4,8 +4,10 @@
 //! passes on what they need of those crates.
 
 pub mod debug_log;
+pub mod delegation;
 pub mod doctor;
 mod extensions;
+pub mod mcp_server;
 mod new_sandbox;
 pub mod operation;
 pub mod proposal;
@@ -14,7 +16,7 @@ pub mod report;
 pub mod why;
 pub mod worker;
 
-pub use extensions::{Brokers, EXTENSIONS, register_brokers};
+pub use extensions::EXTENSIONS;
 pub use gabion_agents as agents;
 pub use gabion_image_library as images;
 pub use gabion_jail::sys::is_ignored as signal_is_ignored;

@@ -9,17 +9,16 @@ mod light;
 mod pager;
 mod progress;
 mod say;
+mod screen;
 
 use std::io::Write;
 use std::process::ExitCode;
 
 use clap::Parser;
 use gabion_base::Result;
-use gabion_engine::debug_log;
-use gabion_engine::{Brokers, doors};
+use gabion_engine::{debug_log, doors};
 
-/// The exit status when Gabion itself has failed or refused.
-const FAILED: u8 = 125;
+use say::FAILED;
 
 fn main() -> ExitCode {
     // A panic must not unwind, since a fork that did would go on in its parent's code.
@@ -50,10 +49,6 @@ fn run(command: arguments::Command) -> Result<u8> {
         print_dead_end_for_env();
         return Err(error);
     }
-    gabion_engine::register_brokers(Brokers {
-        for_children: commands::delegation::answer,
-        for_tools: gabion_mcp::serve_gateway,
-    });
     match std::env::var(doors::DELEGATE_VARIABLE) {
         Ok(address) if !address.is_empty() => commands::delegation::send_to_host(&address, command),
         _ => commands::dispatch(command),

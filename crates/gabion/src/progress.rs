@@ -10,9 +10,8 @@ use gabion_engine::{BaselineStage, Config};
 use gabion_image::Progress;
 use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
 
-use crate::attach::ScreenFilter;
-use crate::commands::warn_about_settings;
 use crate::say;
+use crate::screen::ScreenFilter;
 
 static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 
@@ -50,7 +49,7 @@ impl Progress for ImageProgress {
 
 impl Watcher for ImageProgress {
     fn begin(&self, config: &Config) {
-        warn_about_settings(config);
+        say::warn_about_settings(config);
     }
 
     fn output(&self, bytes: &[u8]) {

@@ -3,9 +3,12 @@
 use std::io::{self, BufWriter, StdoutLock, Write};
 
 use gabion_base::{Context, Error, Result, text};
-use gabion_engine::report;
+use gabion_engine::{Config, report};
 use gabion_policy::units::{MIB, show_size};
 use serde::Serialize;
+
+/// The exit status when Gabion itself has failed or refused.
+pub const FAILED: u8 = 125;
 
 /// Prints a message. The first line gets Gabion's name, and the others line up under it.
 pub fn lines<T: AsRef<str>>(lines: impl IntoIterator<Item = T>) {
@@ -18,6 +21,13 @@ pub fn line(line: impl AsRef<str>) {
 
 pub fn error(error: &Error) {
     lines(report::error_lines(error));
+}
+
+/// Says what the user has to know about the settings, even when quiet.
+pub fn warn_about_settings(config: &Config) {
+    for warning in report::settings_warnings(config) {
+        lines(warning);
+    }
 }
 
 /// Standard output, locked and buffered for a report.
@@ -43,16 +53,7 @@ pub fn sorted_json(value: &impl Serialize) -> Result<()> {
 
 /// Prints rows in aligned columns.
 pub fn table<const N: usize>(rows: &[[String; N]]) -> Result<()> {
-    let widths: [usize; N] =
-        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
-    report(|out| {
-        for row in rows {
-            let cells: Vec<String> =
-                row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")).collect();
-            writeln!(out, "{}", cells.join("  ").trim_end())?;
-        }
-        Ok(())
-    })
+    report(|out| report::write_table(out, rows))
 }
 
 /// Formats a size, rounded up to whole KiB, or from 1 MiB on to whole MiB.

@@ -1,6 +1,6 @@
 //! Creates, starts and removes lasting sandboxes, and changes their network rules.
 
-use gabion_base::Result;
+use gabion_base::{Error, Result};
 use gabion_policy::{Key, NetworkRule};
 use gabion_store::{Store, StoredPath};
 use serde::{Deserialize, Serialize};
@@ -105,6 +105,23 @@ pub(super) fn remove(store: &Store, name: &str, force: bool, frontend: &dyn Fron
     let left = sandboxes::remove_for_user(store, name, force, may_lose)?;
     frontend.notice(report::left_behind(name, &left));
     Ok(())
+}
+
+/// Refuses typed rules in which an action and its host were not quoted together. As two rules they would allow the whole host.
+pub fn check_rules_are_whole(rules: &[String]) -> Result<()> {
+    if let Some((_last, others)) = rules.split_last()
+        && others.iter().any(|word| is_action(word))
+    {
+        return Err(Error::new("a rule that has spaces must be one argument")
+            .fix(format!("quote it: '{}'", rules.join(" "))));
+    }
+    Ok(())
+}
+
+/// Whether a word looks like the first of a longer rule, such as `GET,POST` or `git-push`.
+fn is_action(word: &str) -> bool {
+    let is_git_action = word.starts_with("git-") && !word.contains(['.', ' ']);
+    is_git_action || word.bytes().all(|byte| byte.is_ascii_uppercase() || byte == b',')
 }
 
 pub(super) fn change_rules(

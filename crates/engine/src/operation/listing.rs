@@ -2,16 +2,17 @@
 
 use std::time::{Duration, Instant};
 
-use gabion_base::{Time, text};
+use gabion_base::{Result, Time, text};
 use gabion_policy::{Isolation, WorkspaceMode};
+use gabion_sandbox::limits::Limit;
+use gabion_sandbox::messages::Status;
+use gabion_sandbox::sandboxes::{self, State, StoredSandbox};
 use gabion_store::Store;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::report::lossy_path;
-use gabion_sandbox::limits::Limit;
-use gabion_sandbox::messages::Status;
-use gabion_sandbox::sandboxes::{self, State, StoredSandbox};
+use super::Frontend;
+use crate::report::{self, lossy_path};
 
 /// The time between the two readings that give the use of the CPU.
 const SAMPLE_TIME: Duration = Duration::from_millis(250);
@@ -94,6 +95,21 @@ impl SandboxEntry {
         }
         entries
     }
+}
+
+/// Writes these sandboxes to the front end's output, and then the names of those whose records are damaged.
+pub fn show_sandboxes(
+    listed: &[&StoredSandbox],
+    damaged: &[String],
+    is_json: bool,
+    frontend: &dyn Frontend,
+) -> Result<()> {
+    if is_json {
+        let entries = SandboxEntry::list(listed, damaged);
+        return frontend.output(false, &mut |mut out| text::write_json(&mut out, &entries));
+    }
+    let rows = report::sandbox_rows(listed, damaged);
+    frontend.output(false, &mut |out| report::write_table(out, &rows))
 }
 
 /// The newest comes first.

@@ -9,6 +9,7 @@
 //! `keeps_callers_limits` below.
 
 mod apply;
+mod audit_log;
 mod diff;
 mod interruption;
 mod lifecycle;
@@ -29,10 +30,11 @@ use gabion_view::BaselineStage;
 use serde::{Deserialize, Serialize};
 
 pub use apply::{Answer, Answers, ApplyOutput, ApplyRequest, MergedFile, Resolution};
+pub use audit_log::{LogForm, LogRequest, find_log, is_log_of_project};
 pub use diff::{DiffForm, DiffRequest};
 pub use interruption::BlockedInterrupts;
-pub use lifecycle::{CreateRequest, NewSandbox};
-pub use listing::{SandboxEntry, SandboxInfo, SandboxStats, limits_by_name, measure_usage};
+pub use lifecycle::{CreateRequest, NewSandbox, check_rules_are_whole};
+pub use listing::{SandboxEntry, SandboxInfo, SandboxStats, limits_by_name, measure_usage, show_sandboxes};
 pub use preparation::{
     current_directory, follow_moved_projects, paths_in_project, prepare_to_read_sandboxes, recover, take_turn,
 };
@@ -111,6 +113,8 @@ pub enum Operation {
 
     /// Writes the sandbox's changes to the front end's output.
     Diff(DiffRequest),
+    /// Writes the sandbox's audit log to the front end's output.
+    Log(LogRequest),
     /// Gives [`Outcome::Review`].
     Review {
         name: String,
@@ -277,6 +281,7 @@ fn dispatch(
         }
 
         Operation::Diff(request) => diff::diff(store, &request, frontend)?,
+        Operation::Log(request) => audit_log::show(store, &request, frontend)?,
         Operation::Review { name } => {
             return review::review(&StoredSandbox::open(store, &name)?).map(Outcome::Review);
         }

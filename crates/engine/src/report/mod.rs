@@ -6,8 +6,11 @@ mod changes;
 mod colours;
 mod diff;
 mod json;
+mod listing;
+mod summary;
 mod tally;
 
+use std::io::{self, Write};
 use std::path::Path;
 
 use gabion_base::{Error, text};
@@ -20,6 +23,9 @@ pub use changes::{
 pub use colours::Colours;
 pub(crate) use diff::DiffReport;
 pub use json::{ApplyJson, ChangeInfo, DiffJson, RefInfo};
+pub(crate) use listing::sandbox_rows;
+pub use listing::{count_changes, describe_changes};
+pub use summary::{describe_waiting_sync, exec_summary, next_steps, run_summary};
 pub use tally::{describe_tally, left_behind, throw_away_question};
 
 /// Lays out a notice as text. The first line gets Gabion's name, and the others line up under it. All are escaped.
@@ -39,6 +45,18 @@ pub fn error_lines(error: &Error) -> Vec<String> {
         lines.push(format!("fix: {fix}"));
     }
     lines
+}
+
+/// Writes rows in aligned columns.
+pub fn write_table<const N: usize>(out: &mut dyn Write, rows: &[[String; N]]) -> io::Result<()> {
+    let widths: [usize; N] =
+        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
+    for row in rows {
+        let cells: Vec<String> =
+            row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")).collect();
+        writeln!(out, "{}", cells.join("  ").trim_end())?;
+    }
+    Ok(())
 }
 
 /// Names the `first` few of `total` things, as in `a, b and 3 more`.

@@ -1,15 +1,12 @@
 //! The interface between the tools and the sandboxes that they work on. `gabion mcp` implements it for the sandboxes that it
 //! has made, and `gabion serve` for those of one API key.
 
-use std::pin::Pin;
 use std::time::Duration;
 
 use gabion_audit::Reader;
 use gabion_base::Result;
 use gabion_engine::sandboxes::StoredSandbox;
-
-/// The future that an asynchronous method of [`Backend`] returns. It is boxed so that the trait can be used as `dyn`.
-pub type Reply<'a, T> = Pin<Box<dyn Future<Output = Result<T>> + Send + 'a>>;
+use gabion_mcp_protocol::Reply;
 
 /// Something that is done to a sandbox as a whole, as opposed to work inside it. Every name and path in it comes from the
 /// model, so the backend must not trust it.

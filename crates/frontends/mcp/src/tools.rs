@@ -10,17 +10,17 @@ use gabion_base::text::{self, count};
 use gabion_base::{Context, Error, Result};
 use gabion_engine::{Resource, Summary, Task};
 use gabion_guest::protocol::{Stdio, Work};
+use gabion_mcp_protocol::excerpt::{self, Excerpt, MAX_REPLY_SIZE};
+use gabion_mcp_protocol::http::{self, Response};
+use gabion_mcp_protocol::{Handler, Reply, ToolOutput, Toolbox};
 use gabion_policy::{Settings, WorkspaceMode};
 use gabion_store::StoredPath;
 use hyper::http::request::Parts;
 use serde_json::{Value, json};
 
-use crate::backend::{Backend, Reply, SandboxAction};
+use crate::backend::{Backend, SandboxAction};
 use crate::catalogue::{Call, Language};
 use crate::client::{JobOutput, MAX_FILE_SIZE, SandboxClient, default_task};
-use crate::excerpt::{self, Excerpt, MAX_REPLY_SIZE};
-use crate::protocol::http::{self, Response};
-use crate::protocol::{Handler, ToolOutput, Toolbox};
 
 /// The limit on a command or a program's source. It is passed as one argument, which Linux limits to 128 KiB (execve(2)).
 const MAX_SOURCE_LENGTH: usize = 100_000;

@@ -1,10 +1,8 @@
 //! Stands in for the command at the user's end: its streams, its terminal and its signals.
 
-mod escapes;
 mod input;
 mod output;
 mod relay;
-mod screen;
 mod terminal;
 
 use gabion_base::channel::Channel;
@@ -17,7 +15,6 @@ use rustix::stdio;
 
 pub use input::is_input_null;
 use relay::Relay;
-pub use screen::ScreenFilter;
 use terminal::Terminal;
 
 /// To `kill(2)`, this id means every process in the caller's group.

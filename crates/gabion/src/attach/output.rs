@@ -10,7 +10,7 @@ use rustix::fs::FileType;
 use rustix::io::{Errno, Result};
 use rustix::pipe::PIPE_BUF;
 
-use super::screen::ScreenFilter;
+use crate::screen::ScreenFilter;
 
 /// One destination of the command's output, with the bytes that still have to be written to it.
 pub struct Output {

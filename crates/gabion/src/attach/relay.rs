@@ -122,7 +122,7 @@ impl Relay {
         if let Err(error) = flushed
             && summary.error.is_none()
         {
-            summary.code = crate::FAILED;
+            summary.code = crate::say::FAILED;
             summary.error = Some(error);
         }
         let died_of_interrupt = summary.signal == Some(Signal::SIGINT as u8);

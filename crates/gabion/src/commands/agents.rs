@@ -139,7 +139,7 @@ fn explain_login_inside(profile: &Profile) {
 fn run_login(store: &Store, selection: SandboxOptions, command: Vec<OsString>) -> Result<()> {
     let (config, past) =
         gabion_engine::prepare(store, EXTENSIONS, selection, None, &ImageProgress { is_quiet: true })?;
-    summary::warn_about_settings(&config);
+    say::warn_about_settings(&config);
     let attachment = Attachment::new(config.isolation())?;
     let run = Run {
         memory: None,

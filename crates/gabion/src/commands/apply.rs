@@ -10,7 +10,8 @@ use gabion_store::Store;
 use super::choose::{self, AskAbout};
 use super::merge_tool;
 use crate::frontend::TerminalFrontend;
-use crate::{FAILED, arguments, ask, say};
+use crate::say::{self, FAILED};
+use crate::{arguments, ask};
 
 pub fn apply(store: &Store, arguments: &arguments::Apply) -> Result<u8> {
     let stored = match &arguments.name {

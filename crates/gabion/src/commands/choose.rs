@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use clap::ColorChoice;
 use gabion_base::{Error, Result, text};
-use gabion_engine::operation::Answers;
+use gabion_engine::operation::{Answers, find_log, is_log_of_project};
 use gabion_engine::report::{self, Colours};
 use gabion_engine::sandboxes::{self, StoredSandbox};
 use gabion_review::{
@@ -14,7 +14,7 @@ use gabion_review::{
 };
 use gabion_store::{Record, Store};
 
-use super::{current_directory, diff, log};
+use super::{current_directory, diff};
 use crate::{arguments, ask, say};
 
 /// Opens the sandbox that the user named. Returns `None` for one that has run and was not kept.
@@ -40,7 +40,7 @@ pub fn candidates(store: &Store) -> Result<Vec<StoredSandbox>> {
     let current = current_directory()?;
     let (readable, damaged) = sandboxes::all(store);
     for name in damaged {
-        if log::find(store, Some(&name)).ok().is_none_or(|log| log::is_of_project(&log, &current)) {
+        if find_log(store, Some(&name)).ok().is_none_or(|log| is_log_of_project(&log, &current)) {
             let name = text::escape(&name);
             return Err(Error::new(format!(
                 "{name} has a damaged record, and may be the sandbox that you mean"

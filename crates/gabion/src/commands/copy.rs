@@ -20,8 +20,9 @@ use gabion_policy::paths::{below, normalize};
 use gabion_store::Store;
 use rustix::fs::{Mode, OFlags, ResolveFlags};
 
-use super::{current_directory, prepare_to_read_sandboxes, summary};
+use super::{current_directory, prepare_to_read_sandboxes};
 use crate::arguments;
+use crate::say;
 
 /// An argument of the form `NAME:PATH`.
 struct SandboxPath<'a> {
@@ -218,7 +219,7 @@ impl CopyTask {
             user: None,
             is_detached: false,
         };
-        let (channel, _started) = stored.run(EXTENSIONS, task, summary::warn_about_settings)?;
+        let (channel, _started) = stored.run(EXTENSIONS, task, say::warn_about_settings)?;
         Ok(Self { channel, output: VecDeque::new(), is_input_taken: true, end: None })
     }
 

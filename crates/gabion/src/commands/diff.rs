@@ -31,7 +31,25 @@ pub fn diff(store: &Store, arguments: &arguments::Diff) -> Result<()> {
 
 /// Shows the changes of this sandbox, whatever name the arguments have.
 pub fn show(stored: &StoredSandbox, arguments: &arguments::Diff) -> Result<()> {
-    let form = if arguments.format.json {
+    let is_for_terminal = rustix::termios::isatty(rustix::stdio::stdout());
+    let request = DiffRequest {
+        name: stored.sandbox.name.clone(),
+        id: Some(stored.record.id.clone()),
+        paths: arguments.paths.clone(),
+        shows_ignored: arguments.ignored,
+        form: form(arguments),
+        has_colours: uses_colours(arguments.color, is_for_terminal && !arguments.patch),
+        is_for_terminal,
+    };
+    let mut frontend = TerminalFrontend::default();
+    frontend.uses_pager = !arguments.no_pager;
+    frontend.execute(&stored.store, Operation::Diff(request))?;
+    Ok(())
+}
+
+/// Returns the form that the flags ask for.
+pub fn form(arguments: &arguments::Diff) -> DiffForm {
+    if arguments.format.json {
         DiffForm::Json
     } else if arguments.name_only {
         DiffForm::Names
@@ -41,21 +59,7 @@ pub fn show(stored: &StoredSandbox, arguments: &arguments::Diff) -> Result<()> {
         DiffForm::Stat
     } else {
         DiffForm::Full
-    };
-    let is_for_terminal = rustix::termios::isatty(rustix::stdio::stdout());
-    let request = DiffRequest {
-        name: stored.sandbox.name.clone(),
-        id: Some(stored.record.id.clone()),
-        paths: arguments.paths.clone(),
-        shows_ignored: arguments.ignored,
-        form,
-        has_colours: uses_colours(arguments.color, is_for_terminal && !arguments.patch),
-        is_for_terminal,
-    };
-    let mut frontend = TerminalFrontend::default();
-    frontend.uses_pager = !arguments.no_pager;
-    frontend.execute(&stored.store, Operation::Diff(request))?;
-    Ok(())
+    }
 }
 
 pub fn uses_colours(choice: ColorChoice, is_terminal: bool) -> bool {

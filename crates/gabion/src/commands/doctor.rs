@@ -4,7 +4,8 @@ use gabion_base::{Result, text};
 use gabion_engine::doctor::{Check, Status, run_checks};
 use serde::Serialize;
 
-use crate::{FAILED, arguments, say};
+use crate::arguments;
+use crate::say::{self, FAILED};
 
 #[derive(Serialize)]
 struct DoctorJson<'a> {

@@ -86,7 +86,7 @@ pub fn exec(store: &Store, arguments: arguments::Exec) -> Result<u8> {
     let options = &arguments.options;
     let (task, attachment) = prepare_task(&arguments, stored.record.isolation)?;
     let agent = arguments.command.first().and_then(|program| gabion_engine::agents::for_command(program));
-    let (channel, started) = stored.run(EXTENSIONS, task, summary::warn_about_settings)?;
+    let (channel, started) = stored.run(EXTENSIONS, task, say::warn_about_settings)?;
     summary::warn_stale(&started, options.quiet);
     if let Some(agent) = agent
         && !started.agents.contains(&agent)

@@ -12,7 +12,7 @@ use gabion_policy::units::show_duration;
 use gabion_store::Store;
 use serde::Serialize;
 
-use super::{prepare_to_read_sandboxes, summary, try_each_name};
+use super::{prepare_to_read_sandboxes, try_each_name};
 use crate::arguments::{self, Common, ImageCommand, Tags};
 use crate::progress::ImageProgress;
 use crate::say::{self, size};
@@ -92,7 +92,7 @@ fn with_library(
 ) -> Result<()> {
     let progress = ImageProgress { is_quiet: common.quiet };
     let config = Config::load(store, EXTENSIONS, &common.registries.into())?;
-    summary::warn_about_settings(&config);
+    say::warn_about_settings(&config);
     gabion_engine::allow_many_descriptors();
     let image = work(&Library::open(store, &config.settings, &progress)?)?;
     report_done(&progress, verb, name, &image, common.format.json)

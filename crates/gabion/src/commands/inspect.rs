@@ -4,6 +4,7 @@ use std::io::Write;
 
 use gabion_base::{Result, Time, text};
 use gabion_engine::operation::{SandboxInfo, limits_by_name, measure_usage};
+use gabion_engine::report::{count_changes, describe_changes};
 use gabion_engine::sandboxes::{self, State, StoredSandbox};
 use gabion_engine::{CommandStatus, Resource, Status};
 use gabion_policy::units::show_duration;
@@ -12,7 +13,6 @@ use gabion_store::{Record, Store};
 use serde::Serialize;
 use serde_json::{Map, Value};
 
-use super::manage::{count_changes, describe_changes};
 use crate::arguments;
 use crate::say::{self, size};
 

@@ -1,212 +1,25 @@
-//! `log`: prints a sandbox's audit trail, as lines, as JSON or as a tree of programs.
+//! `log`.
 
-use std::collections::{HashMap, HashSet};
-use std::io::{self, Write};
-use std::path::Path;
-use std::time::Duration;
+use gabion_base::Result;
+use gabion_engine::operation::{LogForm, LogRequest, Operation};
+use gabion_store::Store;
 
-use gabion_audit::{Event, Reader, Record, describe};
-use gabion_base::text::{self, escape};
-use gabion_base::{Context, Error, Result, Time};
-use gabion_engine::sandboxes::StoredSandbox;
-use gabion_policy::units::parse_duration;
-use gabion_store::{LogFile, Store};
-
-use super::current_directory;
 use crate::arguments;
-use crate::say::{self, Out};
+use crate::frontend::perform;
 
-/// How often `--follow` looks for new records.
-const POLL_INTERVAL: Duration = Duration::from_millis(50);
+pub fn log(store: &Store, arguments: arguments::Log) -> Result<()> {
+    perform(store, Operation::Log(request(arguments)))
+}
 
-pub fn log(store: &Store, arguments: &arguments::Log) -> Result<()> {
-    let since = parse_time_flag("--since", arguments.since.as_deref())?;
-    let until = parse_time_flag("--until", arguments.until.as_deref())?;
-    let file = find(store, arguments.name.as_deref())?;
-    let mut reader = Reader::open(&file.path).cannot_on("read", &file.path)?;
-    let is_selected = |record: &Record| {
-        since.is_none_or(|since| record.time >= since)
-            && until.is_none_or(|until| record.time <= until)
-            && (arguments.types.is_empty()
-                || arguments.types.iter().any(|name| name == record.event.type_name()))
+/// Returns the request that the flags stand for.
+pub fn request(arguments: arguments::Log) -> LogRequest {
+    let arguments::Log { name, types, since, until, tree, follow, format } = arguments;
+    let form = if format.json {
+        LogForm::Json
+    } else if tree {
+        LogForm::Tree
+    } else {
+        LogForm::Lines
     };
-    let is_running = || {
-        StoredSandbox::open(store, &file.name)
-            .is_ok_and(|stored| stored.record.id == file.id && stored.sandbox.is_locked())
-    };
-    let mut tree = ProcessTree::default();
-    say::report(|out| {
-        loop {
-            // This is checked before reading, so that the records written as the sandbox stops are not missed.
-            let may_grow = arguments.follow && is_running();
-            while let Some(record) = reader.next_record()? {
-                if !is_selected(&record) {
-                    continue;
-                }
-                if arguments.format.json {
-                    text::write_json(out, &record)?;
-                } else if arguments.tree {
-                    tree.add(store, record.event, None);
-                } else {
-                    print_record(out, &record)?;
-                }
-            }
-            if !may_grow {
-                return tree.print(out);
-            }
-            out.flush()?;
-            std::thread::sleep(POLL_INTERVAL);
-        }
-    })?;
-    if reader.damaged > 0 {
-        say::line(format!(
-            "{} of {} could not be read",
-            text::count(reader.damaged, "line"),
-            text::path(&file.path)
-        ));
-    }
-    Ok(())
-}
-
-fn print_record(out: &mut Out, record: &Record) -> io::Result<()> {
-    for line in describe(&record.event) {
-        writeln!(out, "{} {:9} {line}", record.time.local(), record.event.type_name())?;
-    }
-    Ok(())
-}
-
-/// Parses a flag whose value is either a time, or how long ago it was.
-fn parse_time_flag(flag: &str, value: Option<&str>) -> Result<Option<Time>> {
-    let Some(value) = value else { return Ok(None) };
-    if let Ok(ago) = parse_duration(value) {
-        return Ok(Some(Time::now().minus(ago)));
-    }
-    if let Some(time) = Time::parse(value) {
-        return Ok(Some(time));
-    }
-    let fix = "write how long ago, such as 10m, or a time such as 2026-01-31T09:30:00Z or '2026-01-31 09:30'";
-    Err(Error::new(format!("`{}` is not a time", escape(value))).fix(fix).at(flag))
-}
-
-/// Whether `directory` is in the project that the log's first record names.
-pub fn is_of_project(log: &LogFile, directory: &Path) -> bool {
-    let Ok(Some(first)) = Reader::open(&log.path).and_then(|mut reader| reader.next_record()) else {
-        return false;
-    };
-    let Event::Lifecycle { workspace: Some(workspace), .. } = first.event else { return false };
-    let directory = text::lossy(directory.as_os_str().as_encoded_bytes());
-    Path::new(&directory).starts_with(&workspace)
-}
-
-/// Finds the log of the sandbox with this name or id, or with `None` the latest log of the current project.
-pub fn find(store: &Store, name: Option<&str>) -> Result<LogFile> {
-    let mut logs = store.logs();
-    let current = current_directory()?;
-    let Some(name) = name else {
-        let latest = logs.into_iter().find(|log| is_of_project(log, &current));
-        return latest.ok_or_else(|| {
-            Error::new("no sandbox has run in this project").fix("name one: gabion log NAME")
-        });
-    };
-    if let Some(index) = logs.iter().position(|log| log.name == name || log.id == name) {
-        return Ok(logs.swap_remove(index));
-    }
-    let fix = match gabion_policy::nearest(name, logs.iter().map(|log| log.name.as_str())) {
-        Some(nearest) => format!("did you mean {nearest}?"),
-        None => "leave out the name for this project's latest".to_owned(),
-    };
-    Err(Error::new(format!("there is no log of a sandbox called {}", escape(name))).fix(fix))
-}
-
-/// The programs of a log, each under the one that started it or that it replaced. Nodes are known by their index in `nodes`.
-#[derive(Default)]
-struct ProcessTree {
-    nodes: Vec<Node>,
-    roots: Vec<usize>,
-    /// The latest program of each process, by its id, in the sandbox whose log is being read.
-    processes: HashMap<u32, Process>,
-    /// The ids of the child sandboxes that are in the tree. One that was started twice has only one log.
-    child_sandboxes: HashSet<String>,
-}
-
-struct Node {
-    label: String,
-    children: Vec<usize>,
-}
-
-struct Process {
-    node: usize,
-    ppid: u32,
-}
-
-impl ProcessTree {
-    /// Nodes deeper than this are indented no further.
-    const MAX_INDENT_LEVELS: usize = 60;
-
-    /// Adds the program or the child sandbox of an event. For a child sandbox's events, `sandbox_node` has that child's name.
-    fn add(&mut self, store: &Store, event: Event, sandbox_node: Option<usize>) {
-        match event {
-            Event::Exec { pid, ppid, argv, .. } => {
-                let replaced = self.processes.get(&pid).filter(|process| process.ppid == ppid);
-                let parent = match replaced.or(self.processes.get(&ppid)) {
-                    Some(process) => Some(process.node),
-                    None => sandbox_node.or(self.roots.first().copied()),
-                };
-                let node = self.add_node(format!("[{pid}] {}", text::command_line(argv)), parent);
-                self.processes.insert(pid, Process { node, ppid });
-            }
-            Event::Child { name, id } => self.add_child_sandbox(store, &name, &id, sandbox_node),
-            _ => {}
-        }
-    }
-
-    fn add_child_sandbox(&mut self, store: &Store, name: &str, id: &str, parent: Option<usize>) {
-        let is_new = self.child_sandboxes.insert(id.to_owned());
-        if !is_new {
-            return;
-        }
-        let node = self.add_node(format!("child {}", escape(name)), parent);
-        let Ok(mut reader) = Reader::open(&store.log_path(id, name)) else { return };
-        // The child has process ids of its own.
-        let outer_processes = std::mem::take(&mut self.processes);
-        while let Ok(Some(record)) = reader.next_record() {
-            self.add(store, record.event, Some(node));
-        }
-        self.processes = outer_processes;
-    }
-
-    fn add_node(&mut self, label: String, parent: Option<usize>) -> usize {
-        let node = self.nodes.len();
-        self.nodes.push(Node { label, children: Vec::new() });
-        match parent {
-            Some(parent) => self.nodes[parent].children.push(node),
-            None => self.roots.push(node),
-        }
-        node
-    }
-
-    fn print(&self, out: &mut Out) -> io::Result<()> {
-        const BRANCH: &str = "├─ ";
-        const LAST_BRANCH: &str = "└─ ";
-        struct Line {
-            node: usize,
-            indent: String,
-            branch: &'static str,
-        }
-
-        let mut stack: Vec<Line> =
-            self.roots.iter().rev().map(|&node| Line { node, indent: String::new(), branch: "" }).collect();
-        while let Some(Line { node, mut indent, branch }) = stack.pop() {
-            let Node { label, children } = &self.nodes[node];
-            writeln!(out, "{indent}{branch}{label}")?;
-            if !branch.is_empty() && indent.chars().count() < 3 * Self::MAX_INDENT_LEVELS {
-                indent += if branch == LAST_BRANCH { "   " } else { "│  " };
-            }
-            for (index, &child) in children.iter().enumerate().rev() {
-                let branch = if index + 1 == children.len() { LAST_BRANCH } else { BRANCH };
-                stack.push(Line { node: child, indent: indent.clone(), branch });
-            }
-        }
-        Ok(())
-    }
+    LogRequest { name, types, since, until, form, follows: follow }
 }

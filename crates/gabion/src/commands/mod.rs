@@ -38,10 +38,9 @@ use gabion_store::Store;
 
 use crate::arguments::{self, Arguments, Command};
 use crate::frontend::{TerminalFrontend, perform};
-use crate::{FAILED, say};
+use crate::say::{self, FAILED};
 
 use rules::RuleKind;
-pub use summary::warn_about_settings;
 
 /// Runs a command on the host, and returns its exit status.
 pub fn dispatch(command: Command) -> Result<u8> {
@@ -56,7 +55,7 @@ pub fn dispatch(command: Command) -> Result<u8> {
         Command::Diff(arguments) => diff::diff(&store_for_review()?, &arguments),
         Command::Apply(arguments) => return apply::apply(&store_for_review()?, &arguments),
         Command::Undo(arguments) => undo::undo(&store_for_review()?, &arguments),
-        Command::Log(arguments) => log::log(&store()?, &arguments),
+        Command::Log(arguments) => log::log(&store()?, arguments),
         Command::Ls(arguments) => manage::ls(&store_for_review()?, &arguments),
         Command::Inspect(arguments) => inspect::inspect(&store_for_review()?, &arguments),
         Command::Stats(arguments) => inspect::stats(&store_for_review()?, &arguments),

@@ -5,6 +5,7 @@ use std::io::Write;
 use std::path::Path;
 
 use gabion_base::{Context, Error, Result, text};
+use gabion_engine::operation::find_log;
 use gabion_engine::proposal::Proposal;
 use gabion_engine::{PROJECT_FILE, ProjectFile};
 use gabion_policy::Preset;
@@ -71,7 +72,7 @@ fn write_new_file(path: &Path, content: &str) -> Result<()> {
 pub fn init_from_log(name: &str) -> Result<()> {
     let store = super::store()?;
     let path = current_directory()?.join(PROJECT_FILE);
-    let log = super::log::find(&store, Some(name))?;
+    let log = find_log(&store, Some(name))?;
     let proposal = Proposal::from_log(&store, &log.path)?;
     let content = proposal_toml(&log.name, &proposal);
     let mut counts = format!(

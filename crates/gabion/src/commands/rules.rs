@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::time::Duration;
 
 use gabion_base::{Error, Result};
-use gabion_engine::operation::Operation;
+use gabion_engine::operation::{Operation, check_rules_are_whole};
 use gabion_engine::sandboxes::{self, State, StoredSandbox};
 use gabion_policy::{Host, Rule};
 use gabion_store::Store;
@@ -24,20 +24,8 @@ pub enum RuleKind {
 
 /// Adds the rules of `allow` or `deny` to a sandbox.
 pub fn change(store: &Store, arguments: &arguments::Rules, kind: RuleKind) -> Result<()> {
-    // Read as two rules, an action and a host that were not quoted together would allow the whole host.
-    if let Some((_last, others)) = arguments.rules.split_last()
-        && others.iter().any(|word| is_action(word))
-    {
-        return Err(Error::new("a rule that has spaces must be one argument")
-            .fix(format!("quote it: '{}'", arguments.rules.join(" "))));
-    }
+    check_rules_are_whole(&arguments.rules)?;
     add_rules(store, arguments.name.clone(), arguments.rules.clone(), kind)
-}
-
-/// Whether a word looks like the first of a longer rule, such as `GET,POST` or `git-push`.
-fn is_action(word: &str) -> bool {
-    let is_git_action = word.starts_with("git-") && !word.contains(['.', ' ']);
-    is_git_action || word.bytes().all(|byte| byte.is_ascii_uppercase() || byte == b',')
 }
 
 fn add_rules(store: &Store, name: String, rules: Vec<String>, kind: RuleKind) -> Result<()> {

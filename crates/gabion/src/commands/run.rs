@@ -25,7 +25,7 @@ pub fn run(store: &Store, arguments: arguments::Run) -> Result<u8> {
             (config, past) = prepare()?;
         }
     }
-    summary::warn_about_settings(&config);
+    say::warn_about_settings(&config);
     let attachment = Attachment::new(config.isolation())?.showing_progress(!quiet);
     let run = Run {
         memory: None,
@@ -101,7 +101,7 @@ fn ask_once(store: &Store, name: &str) -> Result<bool> {
             sandboxes::remove(store, name, true, |_| true)?;
             say::line(format!("removed {name}"));
         }
-        _ => say::line(summary::next_steps(name)),
+        _ => say::line(gabion_engine::report::next_steps(name)),
     }
     Ok(true)
 }

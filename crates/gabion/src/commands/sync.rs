@@ -10,7 +10,8 @@ use gabion_store::{Store, StoredPath};
 use serde::Serialize;
 
 use super::current_directory;
-use crate::{FAILED, arguments, say};
+use crate::arguments;
+use crate::say::{self, FAILED};
 
 #[derive(Serialize)]
 struct SyncJson<'a> {

@@ -9,13 +9,12 @@ use gabion_engine::{Config, why};
 use gabion_policy::{Host, Request, RequestPath, split_port};
 use gabion_store::Store;
 
-use super::summary;
 use crate::{arguments, say};
 
 pub fn why(arguments: arguments::Why) -> Result<()> {
     let store = super::store()?;
     let config = Config::load(&store, EXTENSIONS, &arguments.policy.into())?;
-    summary::warn_about_settings(&config);
+    say::warn_about_settings(&config);
     let subject = Path::new(&arguments.subject);
     let is_json = arguments.format.json;
     let typed = subject.to_string_lossy();

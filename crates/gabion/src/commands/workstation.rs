@@ -10,7 +10,6 @@ use gabion_image::Progress;
 use gabion_policy::Key;
 use gabion_store::{Record, Store};
 
-use super::summary;
 use crate::progress::ImageProgress;
 use crate::{arguments, say};
 
@@ -50,7 +49,7 @@ fn create(store: &Store, new: arguments::New) -> Result<String> {
     workstation::add_port(&mut selection)?;
     let (config, past) =
         gabion_engine::prepare(store, EXTENSIONS, selection, snapshot.as_deref(), &progress)?;
-    summary::warn_about_settings(&config);
+    say::warn_about_settings(&config);
     let mut run = Run::lasting(config, name, workdir, past);
     let started = gabion_engine::start_lasting(store, &mut run)?;
     if let Some(reason) = &started.lost_memory {
@@ -74,7 +73,7 @@ fn reuse(mut stored: StoredSandbox, new: arguments::New) -> Result<String> {
         ));
     }
     if let Some((run, started)) = stored.start(EXTENSIONS)? {
-        summary::warn_about_settings(&run.config);
+        say::warn_about_settings(&run.config);
         if !quiet {
             say::lines(report::banner(&run.config, &started));
         }

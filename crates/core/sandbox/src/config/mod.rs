@@ -83,7 +83,7 @@ pub struct Config {
     /// What the secrets, the agents and the server add to the sandbox's view.
     pub additions: Additions,
     /// Whether this process has had a credential anywhere but in its first environment.
-    pub(crate) has_held_credentials: bool,
+    pub has_held_credentials: bool,
     /// Whether somebody chose the workspace, so that it is not merely the current directory.
     pub(crate) is_workspace_explicit: bool,
     /// Whether the sandbox is for `gabion login`, and runs nothing but the agent's own login.

@@ -19,7 +19,7 @@ use gabion_policy::{NetworkPolicy, Refusal, WorkspaceMode};
 use gabion_store::{RootFilesystem, Stack, Store};
 use gabion_view::DEFAULT_PATH;
 
-use crate::library::Library;
+use crate::library::{Library, NoProgress};
 use gabion_sandbox::config::{Config, Extensions, SandboxOptions};
 use gabion_sandbox::supervisor::{Past, Run};
 
@@ -48,6 +48,12 @@ pub trait Watcher: Progress {
     fn output(&self, bytes: &[u8]);
     /// That command has ended.
     fn end_output(&self) {}
+}
+
+impl Watcher for NoProgress {
+    fn begin(&self, _: &Config) {}
+
+    fn output(&self, _: &[u8]) {}
 }
 
 /// An image as far as it has been built.

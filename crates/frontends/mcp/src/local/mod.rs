@@ -17,12 +17,12 @@ use gabion_engine::operation::{
 use gabion_engine::sandboxes::StoredSandbox;
 use gabion_engine::worker::{Event, Role, Workers};
 use gabion_engine::{Config, ProcessRetention, SandboxOptions, report};
+use gabion_mcp_protocol::excerpt::{Excerpt, MAX_REPLY_SIZE};
+use gabion_mcp_protocol::{Handler, Reply};
 use gabion_policy::{Key, NetworkRule, WorkspaceMode};
 use gabion_store::Store;
 
-use crate::backend::{Backend, ReachedSandbox, Reply, SandboxAction};
-use crate::excerpt::{Excerpt, MAX_REPLY_SIZE};
-use crate::protocol::Handler;
+use crate::backend::{Backend, ReachedSandbox, SandboxAction};
 use crate::tools::{ToolOptions, Tools};
 use janitor::{Creation, Janitor};
 

@@ -12,8 +12,8 @@ use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWrite, AsyncWriteExt, BufReader};
 use tokio::sync::Mutex;
 
-use super::MAX_MESSAGE_SIZE;
-
+/// The limit on a message from a client, in bytes.
+pub const MAX_MESSAGE_SIZE: usize = 4 << 20;
 /// The limit on a message from a server behind the gateway.
 const MAX_RESULT_SIZE: usize = 16 << 20;
 /// How many bytes at each end of an oversized message are searched for its id.

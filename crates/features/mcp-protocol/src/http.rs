@@ -13,12 +13,13 @@ use rmcp::transport::streamable_http_server::session::never::NeverSessionManager
 use rmcp::transport::streamable_http_server::{StreamableHttpServerConfig, StreamableHttpService};
 use serde_json::Value;
 
-use super::{Handler, MAX_MESSAGE_SIZE, lines};
+use crate::handler::Handler;
+use crate::lines::{self, MAX_MESSAGE_SIZE};
 
 pub type Response = hyper::Response<BoxBody<Bytes, Infallible>>;
 
 /// Makes a response with `error` as its JSON body.
-pub(crate) fn refuse(status: StatusCode, error: &Value) -> Response {
+pub fn refuse(status: StatusCode, error: &Value) -> Response {
     let mut response = Response::new(Full::new(error.to_string().into()).boxed());
     *response.status_mut() = status;
     response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
@@ -31,7 +32,7 @@ pub fn too_large() -> Response {
 }
 
 /// Answers one request. The caller must already have checked that the client may ask, and that it is not a web page.
-pub(crate) async fn answer(handler: Handler, head: Parts, body: Vec<u8>) -> Response {
+pub async fn answer(handler: Handler, head: Parts, body: Vec<u8>) -> Response {
     if head.method == Method::POST
         && let Err(refusal) = lines::parse(&body)
     {

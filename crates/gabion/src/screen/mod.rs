@@ -3,9 +3,11 @@
 //! A terminal can be told to read and set the clipboard, to move files, and to type back text that the program chose. So only
 //! the sequences that are known to draw, to set up the keyboard and the mouse, or to ask for numbers get through.
 
+mod escapes;
+
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::escapes::{ESCAPE, Token, Tokenizer};
+use escapes::{ESCAPE, Token, Tokenizer};
 
 /// The private modes that a terminal starts with off: cursor keys, reverse video, the origin, blinking, reverse wrapping, the
 /// keypad, side margins, the alternate screens, mouse and focus reports, bracketed paste, synchronized output, and reports of

@@ -8,10 +8,10 @@ use rmcp::model::{
 use rmcp::service::{PeerRequestOptions, RunningService};
 use rmcp::{Peer, RoleClient, ServiceExt};
 use serde_json::Value;
-use tokio::process::{ChildStdin, ChildStdout};
+use tokio::net::unix::pipe;
 
-use super::ToolOutput;
-use super::lines::LineTransport;
+use crate::handler::ToolOutput;
+use crate::lines::LineTransport;
 
 /// The most pages of a server's list of tools that are read.
 const MAX_PAGES: usize = 20;
@@ -37,7 +37,7 @@ fn to_error(error: impl std::fmt::Display) -> Error {
 }
 
 impl Upstream {
-    pub async fn connect(input: ChildStdout, output: ChildStdin) -> Result<Self> {
+    pub async fn connect(input: pipe::Receiver, output: pipe::Sender) -> Result<Self> {
         ServiceExt::<RoleClient>::serve((), LineTransport::new(input, output))
             .await
             .map(Self)

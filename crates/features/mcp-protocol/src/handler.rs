@@ -1,9 +1,6 @@
-//! All the code that touches the SDK. Gabion's own tools and the gateway's each implement [`Toolbox`], which a [`Handler`] serves.
+//! Serves a set of tools through the SDK.
 
-pub mod http;
-mod lines;
-mod upstream;
-
+use std::pin::Pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -17,16 +14,14 @@ use rmcp::{ErrorData, RoleServer, ServerHandler, ServiceExt};
 use serde_json::Value;
 use tokio::sync::Semaphore;
 
-pub use upstream::Upstream;
+use crate::{excerpt, lines};
 
-use crate::backend::Reply;
-use crate::excerpt;
-
-/// The limit on a message from a client, in bytes.
-pub const MAX_MESSAGE_SIZE: usize = 4 << 20;
 const MAX_CALLS: usize = 64;
 /// How often a running call reports progress. Clients give up on a call that is silent for long.
 const PROGRESS_INTERVAL: Duration = Duration::from_secs(1);
+
+/// The future that an asynchronous method of a trait returns. It is boxed so that the trait can be used as `dyn`.
+pub type Reply<'a, T> = Pin<Box<dyn Future<Output = Result<T>> + Send + 'a>>;
 
 /// What a call of a tool returns.
 pub enum ToolOutput {

@@ -1,9 +1,9 @@
 //! The gateway through which a sandbox reaches the user's MCP servers, all at one address. Each server is started at its first
-//! use, in a sandbox of its own, and serves only this sandbox.
+//! use, in a sandbox of its own, and serves only this sandbox. The engine does the starting, as a [`ServerStarter`].
 
 use std::convert::Infallible;
+use std::os::fd::OwnedFd;
 use std::path::PathBuf;
-use std::process::Stdio;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,22 +11,21 @@ use futures_util::future::join_all;
 use gabion_audit::{Event, MAX_LOG_SIZE, Writer};
 use gabion_base::channel::Channel;
 use gabion_base::{Context, Error, Result};
-use gabion_engine::family::Parent;
-use gabion_engine::link::Link;
+use gabion_mcp_protocol::excerpt::Excerpt;
+use gabion_mcp_protocol::http::{self, Response};
+use gabion_mcp_protocol::{Handler, MAX_MESSAGE_SIZE, Reply, ToolOutput, Toolbox, Upstream};
 use gabion_policy::mcp::{Grant, SEPARATOR};
+use gabion_sandbox::config::Parent;
+use gabion_sandbox::link::Link;
 use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
 use hyper::{Request, StatusCode};
 use hyper_util::rt::{TokioIo, TokioTimer};
+use rustix::process::{Signal, pidfd_send_signal};
 use serde_json::{Value, json};
 use tokio::io::AsyncReadExt;
-use tokio::process::{Child, ChildStderr, Command};
+use tokio::net::unix::pipe;
 use tokio::sync::{Mutex, Semaphore};
-
-use crate::backend::Reply;
-use crate::excerpt::Excerpt;
-use crate::protocol::http::{self, Response};
-use crate::protocol::{Handler, MAX_MESSAGE_SIZE, ToolOutput, Toolbox, Upstream};
 
 const MAX_CONNECTIONS: usize = 64;
 /// The time that a server gets to start. It is long because the server may have to install itself.
@@ -39,6 +38,30 @@ const MAX_RECORDED_NAME_LENGTH: usize = 200;
 /// How much of a server's standard error is kept, to explain why it did not start.
 const MAX_STDERR_SIZE: usize = 2000;
 
+/// Starts the user's MCP servers, each in a sandbox of its own.
+pub trait ServerStarter: Send + Sync {
+    /// Begins to start the server that has this name in `config.toml`, and returns without waiting for its sandbox. If the start
+    /// fails later, the process says why on its standard error, and exits.
+    fn start(&self, name: &str) -> Result<ServerProcess>;
+}
+
+/// The process on the host that stands in for a server, and the pipes to its standard streams.
+pub struct ServerProcess {
+    pub handle: KillOnDrop,
+    pub stdin: OwnedFd,
+    pub stdout: OwnedFd,
+    pub stderr: OwnedFd,
+}
+
+/// A pidfd of a [`ServerProcess`]. Dropping it kills the process, which ends the server's sandbox.
+pub struct KillOnDrop(pub OwnedFd);
+
+impl Drop for KillOnDrop {
+    fn drop(&mut self) {
+        let _ = pidfd_send_signal(&self.0, Signal::KILL);
+    }
+}
+
 /// One of the user's MCP servers, of which this sandbox has been granted some tools.
 struct Server {
     name: String,
@@ -46,14 +69,13 @@ struct Server {
 }
 
 struct RunningServer {
-    /// Dropping this kills the process, which ends the server's sandbox.
-    _process: Child,
+    _process: KillOnDrop,
     upstream: Arc<Upstream>,
 }
 
 struct Gateway {
     sandbox: String,
-    workspace: PathBuf,
+    starter: Box<dyn ServerStarter>,
     log: PathBuf,
     grants: Vec<Grant>,
     servers: Vec<Server>,
@@ -61,7 +83,7 @@ struct Gateway {
 
 /// Serves the gateway on each connection that the sandbox's supervisor hands over. Returns when the supervisor has closed the
 /// channel.
-pub fn serve_gateway(parent: &Parent<'_>, supervisor: Channel) {
+pub fn serve(parent: &Parent<'_>, supervisor: Channel, starter: Box<dyn ServerStarter>) {
     let settings = &parent.config.settings;
     let granted = settings
         .mcp_servers
@@ -69,7 +91,7 @@ pub fn serve_gateway(parent: &Parent<'_>, supervisor: Channel) {
         .filter(|server| settings.mcp.iter().any(|grant| grant.server == server.name));
     let handler = Handler::new(Gateway {
         sandbox: parent.name.to_owned(),
-        workspace: parent.config.workspace.clone(),
+        starter,
         log: parent.store.log_path(parent.id, parent.name),
         grants: settings.mcp.clone(),
         servers: granted
@@ -119,7 +141,7 @@ async fn answer(handler: Handler, request: Request<Incoming>) -> std::result::Re
 }
 
 /// Reads a server's standard error until it closes, and returns its start and its end.
-async fn read_stderr(mut stderr: ChildStderr) -> String {
+async fn read_stderr(mut stderr: pipe::Receiver) -> String {
     let mut excerpt = Excerpt::new(MAX_STDERR_SIZE);
     let mut buffer = [0; 4096];
     while let Ok(length @ 1..) = stderr.read(&mut buffer).await {
@@ -146,26 +168,13 @@ impl Gateway {
 
     /// Starts a server and connects to it. If that fails, the error has what the server printed, if it printed anything.
     async fn start(&self, name: &str) -> Result<RunningServer> {
-        let mut command = Command::new("/proc/self/exe");
-        command
-            .arg0("gabion")
-            .args(["mcp", "--server", name])
-            .current_dir(&self.workspace)
-            .kill_on_drop(true);
-        let mut child = command
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped())
-            .spawn()
-            .cannot("start it")?;
-        let (Some(input), Some(output), Some(stderr)) =
-            (child.stdout.take(), child.stdin.take(), child.stderr.take())
-        else {
-            return Err(Error::new("it has no pipes"));
-        };
+        let ServerProcess { handle, stdin, stdout, stderr } = self.starter.start(name)?;
+        let input = pipe::Receiver::from_owned_fd(stdout).cannot("start it")?;
+        let output = pipe::Sender::from_owned_fd(stdin).cannot("start it")?;
+        let stderr = pipe::Receiver::from_owned_fd(stderr).cannot("start it")?;
         let stderr_reader = tokio::spawn(read_stderr(stderr));
         let reason = match tokio::time::timeout(START_TIMEOUT, Upstream::connect(input, output)).await {
-            Ok(Ok(upstream)) => return Ok(RunningServer { _process: child, upstream: Arc::new(upstream) }),
+            Ok(Ok(upstream)) => return Ok(RunningServer { _process: handle, upstream: Arc::new(upstream) }),
             Ok(Err(error)) => error.message,
             Err(_) => "it did not answer in 2 minutes".to_owned(),
         };

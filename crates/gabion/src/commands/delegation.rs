@@ -6,22 +6,25 @@ use std::io::Write;
 use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 
+use clap::ColorChoice;
 use gabion_base::channel::Channel;
 use gabion_base::text::{self, count};
 use gabion_base::{Context, Error, Result};
+use gabion_engine::delegation::{
+    self, ChangesRequest, ChildDiffRequest, ChildRequest, Reply, Request, VERSION,
+};
 use gabion_engine::report::{lossy_path, some_of};
-use gabion_engine::{SandboxOptions, Started, SupervisorReply, VERSION};
+use gabion_engine::{SandboxOptions, Started, SupervisorReply};
 use gabion_policy::paths::{below, normalize};
 use gabion_policy::{Isolation, Key, Variable, WorkspaceMode};
 use gabion_review::ChildImport;
 use gabion_store::StoredPath;
 use serde::Serialize;
 
-use super::{ChangesRequest, ChildRequest, Reply, Request, unavailable_command};
+use super::{current_directory, diff, exec, log, summary};
 use crate::arguments::{self, Command};
 use crate::attach::{self, Attachment, CommandEnd};
-use crate::commands::{current_directory, exec, summary};
-use crate::{FAILED, say};
+use crate::say::{self, FAILED};
 
 /// A reply may be this large because an offer has two versions of a file.
 const MAX_REPLY_SIZE: usize = 130 << 20;
@@ -69,14 +72,25 @@ pub fn send_to_host(address: &str, command: Command) -> Result<u8> {
         Command::Shell(arguments) => host.exec(&exec::shell_as_exec(arguments, Isolation::Process)?),
         Command::Apply(arguments) => host.apply(&arguments),
         Command::Diff(arguments) => host.diff(&arguments),
-        Command::Ls(_)
-        | Command::Log(_)
-        | Command::Allow(_)
-        | Command::Deny(_)
-        | Command::Stop(_)
-        | Command::Start(_)
-        | Command::Rm(_) => host.run_command_line(std::env::args_os().collect()),
-        _ => Err(unavailable_command()),
+        Command::Ls(arguments::Ls { all: _, format }) => {
+            host.run_command(delegation::Command::List { is_json: format.json })
+        }
+        Command::Log(arguments) => host.run_command(delegation::Command::Log(log::request(arguments))),
+        Command::Allow(arguments::Rules { name, rules }) => {
+            host.run_command(delegation::Command::Allow { name, rules })
+        }
+        Command::Deny(arguments::Rules { name, rules }) => {
+            host.run_command(delegation::Command::Deny { name, rules })
+        }
+        Command::Stop(arguments::Stop { sandboxes, timeout }) => {
+            host.run_command(delegation::Command::Stop { names: sandboxes.names, timeout })
+        }
+        Command::Start(arguments::Names { names }) => host.run_command(delegation::Command::Start { names }),
+        Command::Rm(arguments::Rm { names, force }) => {
+            host.run_command(delegation::Command::Remove { names, force })
+        }
+        _ => Err(Error::new("that command is not available inside a sandbox")
+            .fix("use run, create, exec, shell, ls, diff, apply, log, allow, deny, stop, start and rm")),
     }
 }
 
@@ -115,34 +129,33 @@ impl Host<'_> {
         }
     }
 
-    /// Has the host run a command line, prints its output, and returns its exit status.
-    fn run_command_line(&self, words: Vec<OsString>) -> Result<u8> {
-        let mut channel = self.send_request(&Request::Words(words))?;
+    /// Has the host run a command, prints its output, and returns its exit status.
+    fn run_command(&self, command: delegation::Command) -> Result<u8> {
+        let mut channel = self.send_request(&Request::Command(command))?;
         loop {
             match receive_reply(&mut channel)? {
-                Reply::Printed(true, bytes) => {
+                Reply::Output(bytes) => {
                     let written = std::io::stdout().write_all(&bytes);
                     if written.is_err() {
                         return Ok(0);
                     }
                     let _ = std::io::stdout().flush();
                 }
-                Reply::Printed(false, bytes) => {
-                    let _ = std::io::stderr().write_all(&bytes);
-                }
-                Reply::Exited(code) => return Ok(code),
+                Reply::Notice(lines) => say::lines(lines),
+                Reply::Ended { has_succeeded } => return Ok(if has_succeeded { 0 } else { FAILED }),
                 _ => return Err(unexpected_reply()),
             }
         }
     }
 
     fn diff(&self, arguments: &arguments::Diff) -> Result<u8> {
-        let mut words: Vec<OsString> = std::env::args_os().take_while(|word| word != "--").collect();
-        words.push("--".into());
-        for path in relative_to_project(&arguments.paths, &self.project_path()?)? {
-            words.push(Path::new(".").join(path).into());
-        }
-        self.run_command_line(words)
+        self.run_command(delegation::Command::Diff(ChildDiffRequest {
+            name: arguments.name.clone(),
+            paths: relative_to_project(&arguments.paths, &self.project_path()?)?,
+            shows_ignored: arguments.ignored,
+            form: diff::form(arguments),
+            has_colours: arguments.color == ColorChoice::Always,
+        }))
     }
 
     /// Returns the connection, which goes on with the messages of the child's supervisor, and the child's mode.
