@@ -15,7 +15,7 @@ use rustls::pki_types::PrivateKeyDer;
 use serde::{Deserialize, Serialize};
 use tokio_rustls::TlsAcceptor;
 
-use crate::json_table::JsonTable;
+use crate::records::json_table::JsonTable;
 
 const AUTHORITY_DAYS: u32 = 3650;
 /// Apple's systems refuse a certificate that lasts longer. Each start of the server issues a new one.

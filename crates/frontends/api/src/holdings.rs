@@ -7,7 +7,8 @@ use gabion_protocol::key::Key;
 use gabion_store::Store;
 use serde::Serialize;
 
-use crate::{keys, secrets, templates, volumes};
+use crate::records::template::Template;
+use crate::{keys, secrets, volumes};
 
 /// What a key owns.
 #[derive(Serialize)]
@@ -24,7 +25,7 @@ pub fn of(store: &Store, key: &Key) -> Holdings {
         .filter(|stored| stored.service().is_some_and(|service| service.owner.as_ref() == Some(&key.name)));
     Holdings {
         sandboxes: owned.map(|stored| stored.sandbox.name).collect(),
-        templates: templates::table(store, Some(&key.name)).all().len(),
+        templates: Template::table(store, Some(&key.name)).all().len(),
         volumes: volumes::table(store, key).all().len(),
         secrets: secrets::table(store, key).all().len(),
     }
@@ -36,7 +37,7 @@ pub fn remove_key(store: &Store, key: &Key) -> Result<()> {
     for name in of(store, key).sandboxes {
         sandboxes::remove(store, &name, true, |_| true)?;
     }
-    let all = templates::table(store, Some(&key.name)).all();
+    let all = Template::table(store, Some(&key.name)).all();
     let sources: Vec<_> = all.iter().flat_map(|template| template.sources()).collect();
     gabion_engine::images::template::release(store, EXTENSIONS, &sources);
     let path = store.key_path(&key.name);

@@ -6,7 +6,7 @@ use std::time::Duration;
 use gabion_base::{Result, Time};
 use gabion_engine::EXTENSIONS;
 use gabion_engine::images::build::Watcher;
-use gabion_engine::images::template::{self, BaseImage, Recipe};
+use gabion_engine::images::template::{self, BaseImage, Recipe, TemplateSource};
 use gabion_engine::{SupervisorReply, SupervisorRequest};
 use gabion_http::{Failure, Outcome, Request, Response, stream, to_json};
 use gabion_policy::Key;
@@ -20,11 +20,12 @@ use serde::Serialize;
 
 use crate::ceiling::flag;
 use crate::ports::{self, TRAFFIC_TOKEN};
-use crate::sandboxes::{ServedSandbox, run_to_end};
+use crate::records::json_table;
+use crate::records::template::{Build, Status, Template, image_of};
+use crate::served::ServedSandbox;
+use crate::served::start::run_to_end;
 use crate::server::Server;
-use crate::templates::{self, Build, Status, Template, TemplateSource};
 
-pub const HOW_TO_PREPARE: &str = "the operator can prepare it: gabion prepare code-interpreter";
 /// Where the interpreter is installed in the template.
 const DIRECTORY: &str = "/opt/gabion/interpreter";
 const START_TIMEOUT: Duration = Duration::from_secs(60);
@@ -55,13 +56,13 @@ fn install_steps() -> String {
 /// Builds the template for all keys, on the host's tools or on the image that the flags name. Its steps reach
 /// the user's Python package index.
 pub fn prepare(store: &Store, flags: &[(Key, String)], watcher: &impl Watcher) -> Result<()> {
-    crate::json_table::make_directory(&store.serve_path())?;
+    json_table::make_directory(&store.serve_path())?;
     let id = ids::uuid()?;
     let now = Time::now();
     let image = flags.iter().find(|(key, _)| *key == Key::Image).map(|(_, name)| name.clone());
     let flags = flags.iter().filter(|(key, _)| *key != Key::Image).map(|(key, value)| flag(*key, value));
     let recipe = Recipe {
-        name: templates::image_of(&id),
+        name: image_of(&id),
         has_host_tools: image.is_none(),
         from: image.map_or(BaseImage::HostTools, |name| BaseImage::Image { name, may_pull: true }),
         steps: install_steps(),
@@ -78,7 +79,7 @@ pub fn prepare(store: &Store, flags: &[(Key, String)], watcher: &impl Watcher) -
         has_host_tools: recipe.has_host_tools,
         ..Build::new(id, now)
     };
-    let table = templates::table(store, None);
+    let table = Template::table(store, None);
     let earlier =
         table.get(INTERPRETER_TEMPLATE).ok().flatten().map(|template| template.sources()).unwrap_or_default();
     table.put(INTERPRETER_TEMPLATE, &Template::of_all_keys(INTERPRETER_TEMPLATE, build))?;

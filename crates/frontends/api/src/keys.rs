@@ -8,7 +8,7 @@ use gabion_protocol::key::{Key, Quotas, new_token};
 use gabion_store::Store;
 use serde::{Deserialize, Serialize};
 
-use crate::json_table::JsonTable;
+use crate::records::json_table::{self, JsonTable};
 
 /// The name of the key that `gabion env` makes.
 pub const DEFAULT: &str = "default";
@@ -32,7 +32,7 @@ fn tokens(store: &Store) -> JsonTable<TokenRecord> {
 /// Takes the lock that a process holds while it changes a key.
 fn lock_keys(store: &Store) -> Result<std::os::fd::OwnedFd> {
     let path = store.serve_path().join("keys");
-    crate::json_table::make_directory(&path)?;
+    json_table::make_directory(&path)?;
     gabion_store::lock(&path, rustix::fs::FlockOperation::LockExclusive).cannot_on("lock", &path)
 }
 

@@ -15,11 +15,12 @@ use hyper::StatusCode;
 use serde::Deserialize;
 use serde_json::json;
 
-use crate::control::Call;
+use crate::call::Call;
 use crate::extensions::diff::{self, Diff};
 use crate::extensions::policy;
 use crate::sandboxes::fork::{self, ForkResult};
-use crate::sandboxes::{ServedSandbox, create, lifecycle, listing, logs};
+use crate::sandboxes::{create, lifecycle, listing, logs};
+use crate::served::ServedSandbox;
 use crate::templates::snapshots;
 
 /// A sandbox ends this many seconds after a tool last used it, so that it does not stay when its client has gone.

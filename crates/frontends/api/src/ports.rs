@@ -22,7 +22,7 @@ use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::{DigitallySignedStruct, SignatureScheme};
 use tokio::net::TcpStream;
 
-use crate::sandboxes::ServedSandbox;
+use crate::served::ServedSandbox;
 use crate::server::Server;
 
 /// The header with the token that a sandbox's private ports need.

@@ -12,12 +12,11 @@ use hyper::header::HeaderValue;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::cluster::keyring::Changes;
-use crate::control::Call;
-use crate::json_table::JsonTable;
-use crate::keys;
-use crate::sandboxes::{ServedSandbox, create};
-use crate::server::Server;
+use crate::call::Call;
+use crate::node::keyring::Changes;
+use crate::records::json_table::JsonTable;
+use crate::records::notes::check_size_of;
+use crate::{key_files, keys};
 
 const MAX_VALUE_SIZE: usize = 16 * 1024;
 const PLACEHOLDER_START: &str = "${e2b.";
@@ -91,7 +90,7 @@ impl Secret {
         let value = value.as_str().filter(is_valid).ok_or_else(|| {
             Failure::invalid("a secret goes in a header, so it is one line of 1 byte to 16 KiB")
         })?;
-        create::check_size_of("metadata", &self.metadata)?;
+        check_size_of("metadata", &self.metadata)?;
         Ok(Changes::from([
             (format!("secrets.{}", self.id), Some(value.to_owned())),
             (format!("secrets.{}.json", self.id), Some(json!(self).to_string())),
@@ -137,24 +136,6 @@ pub fn header_parts(call: &Call, mut text: &str) -> Outcome<Vec<HeaderPart>> {
     Ok(parts)
 }
 
-/// Makes each sandbox that uses one of these secrets read it again. It tries them all, and returns the first
-/// failure.
-pub async fn refresh_users(server: &Server, key: &Key, ids: &[String]) -> Outcome<()> {
-    let uses_secret = |served: &ServedSandbox| {
-        let mut parts = served.service.headers.iter().flat_map(|header| &header.value);
-        parts.any(|part| matches!(part, HeaderPart::Secret { id, .. } if ids.contains(id)))
-    };
-    let mut outcome = Ok(());
-    for entry in server.index.of_key(key) {
-        if let Some((_guard, served)) = ServedSandbox::lock_and_read(server, &entry).await
-            && uses_secret(&served)
-        {
-            outcome = outcome.and(served.save(server).await);
-        }
-    }
-    outcome
-}
-
 pub async fn create(call: &Call) -> Outcome<Reply> {
     let SecretRequest { name, value, metadata, randomized_placeholder } = call.json()?;
     let is_valid = |name: &String| {
@@ -186,7 +167,7 @@ pub async fn create(call: &Call) -> Outcome<Reply> {
         }
         Ok((secret.files(&value)?, Reply::created(secret.describe(true))))
     };
-    call.change_files(plan).await
+    key_files::change(call, plan).await
 }
 
 pub async fn update(call: &Call, name: &str) -> Outcome<Reply> {
@@ -203,9 +184,9 @@ pub async fn update(call: &Call, name: &str) -> Outcome<Reply> {
         };
         Ok((secret.files(&value)?, secret))
     };
-    let secret = call.change_files(plan).await?;
+    let secret = key_files::change(call, plan).await?;
     let reply = Reply::ok(secret.describe(true));
-    refresh_users(&call.server, &call.key, &[secret.id]).await?;
+    key_files::refresh_users(&call.server, &call.key, &[secret.id]).await?;
     Ok(reply)
 }
 
@@ -215,8 +196,8 @@ pub async fn destroy(call: &Call, name: &str) -> Outcome<Reply> {
         let removals = Changes::from([(format!("secrets.{id}"), None), (format!("secrets.{id}.json"), None)]);
         Ok((removals, id))
     };
-    let id = call.change_files(plan).await?;
-    refresh_users(&call.server, &call.key, &[id]).await?;
+    let id = key_files::change(call, plan).await?;
+    key_files::refresh_users(&call.server, &call.key, &[id]).await?;
     Ok(Reply::no_content())
 }
 

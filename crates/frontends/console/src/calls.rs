@@ -9,8 +9,9 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use crate::reply::Failure;
-use crate::{State, operations, review, sandboxes, to_json};
+use crate::reply::{Failure, to_json};
+use crate::state::State;
+use crate::{operations, review, sandboxes};
 
 /// As long as `gabion stop` gives a sandbox's processes by default.
 const STOP_GRACE: Duration = Duration::from_secs(10);

@@ -15,7 +15,8 @@ use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 
 use crate::reply::{self, Failure, Reply};
-use crate::{State, calls, page};
+use crate::state::State;
+use crate::{calls, page};
 
 const MAX_CONNECTIONS: usize = 256;
 /// The most calls that run at once. Each has a thread.

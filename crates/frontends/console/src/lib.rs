@@ -11,30 +11,22 @@ mod reply;
 mod review;
 mod sandboxes;
 mod sockets;
+mod state;
 mod terminal;
 
 use std::net::{SocketAddr, TcpListener};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use gabion_base::{Context, Result};
 use gabion_engine::worker::{Role, Workers};
 use gabion_store::Store;
+
+use state::State;
 
 /// A console that has its port, and does not answer yet.
 pub struct Console {
     listeners: Vec<TcpListener>,
     address: SocketAddr,
     state: State,
-}
-
-/// What all of the console's calls share.
-struct State {
-    store: Store,
-    workers: Workers,
-    access: access::AccessControl,
-    reports: sandboxes::Reports,
-    logs: log::Logs,
-    terminals: terminal::Terminals,
 }
 
 impl Console {
@@ -68,12 +60,4 @@ impl Console {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
         runtime.cannot("start the console")?.block_on(connections::serve(self.state, self.listeners))
     }
-}
-
-fn to_json(reply: impl serde::Serialize) -> Result<serde_json::Value> {
-    serde_json::to_value(reply).cannot("write the reply")
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

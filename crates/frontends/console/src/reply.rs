@@ -1,6 +1,6 @@
 //! Builds the console's replies, each of which has the security headers that confine the page.
 
-use gabion_base::{Error, text};
+use gabion_base::{Context, Error, Result, text};
 use http_body_util::Full;
 use hyper::body::Bytes;
 use hyper::header::HeaderValue;
@@ -59,4 +59,8 @@ pub fn content(content_type: &'static str, body: Bytes) -> Reply {
         reply.headers_mut().insert(name, HeaderValue::from_static(value));
     }
     reply
+}
+
+pub fn to_json(reply: impl Serialize) -> Result<serde_json::Value> {
+    serde_json::to_value(reply).cannot("write the reply")
 }

@@ -10,7 +10,8 @@ use gabion_review::{IgnoredFiles, Prefer};
 use gabion_store::{LogFile, Store};
 use serde::{Deserialize, Serialize};
 
-use crate::{State, operations, sandboxes};
+use crate::state::State;
+use crate::{operations, sandboxes};
 
 #[derive(Serialize)]
 pub struct ChangesReply {

@@ -4,14 +4,15 @@ use std::collections::HashSet;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use gabion_base::{Error, Result, Time};
+use gabion_base::{Error, Result, Time, lock};
 use gabion_engine::operation::{Operation, Outcome};
 use gabion_engine::worker::Workers;
 use gabion_store::{LogFile, Store};
 use serde::Serialize;
 use serde_json::Value;
 
-use crate::{lock, operations, to_json};
+use crate::operations;
+use crate::reply::to_json;
 
 const MAX_REMOVED_LISTED: usize = 50;
 const MIN_CACHE_TIME: Duration = Duration::from_secs(1);

@@ -3,10 +3,9 @@
 //! Their schemas use only `type`, `properties`, `required`, `items`, `enum` and `description`, since some clients refuse
 //! references, unions and formats.
 
+use gabion_policy::Settings;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
-
-use crate::tools::ToolOptions;
 
 /// A call of a tool, with its arguments. Each variant has an entry in [`TOOLS`], which describes it to the model.
 #[derive(Deserialize)]
@@ -198,7 +197,23 @@ fn schema(parameters: &[Parameter]) -> Value {
     json!({ "type": "object", "properties": properties, "required": required })
 }
 
+/// Decides which tools are offered, and what the model is told about its sandboxes.
+#[derive(Clone)]
+pub struct ToolOptions {
+    pub may_apply: bool,
+    pub has_browser: bool,
+    /// The user's own sandboxes that the model may use.
+    pub user_sandboxes: Vec<String>,
+    /// The settings that new sandboxes get.
+    pub settings: Settings,
+}
+
 impl ToolOptions {
+    /// Whether an image of that name has `gabion-browser`.
+    pub fn is_workstation(image: &str) -> bool {
+        image.contains("workstation")
+    }
+
     pub(crate) fn offers(&self, tool: &str) -> bool {
         TOOLS.iter().any(|(name, ..)| *name == tool)
             && (tool != "apply" || self.may_apply)

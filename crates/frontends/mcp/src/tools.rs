@@ -13,29 +13,18 @@ use gabion_guest::protocol::{Stdio, Work};
 use gabion_mcp_protocol::excerpt::{self, Excerpt, MAX_REPLY_SIZE};
 use gabion_mcp_protocol::http::{self, Response};
 use gabion_mcp_protocol::{Handler, Reply, ToolOutput, Toolbox};
-use gabion_policy::{Settings, WorkspaceMode};
+use gabion_policy::WorkspaceMode;
 use gabion_store::StoredPath;
 use hyper::http::request::Parts;
 use serde_json::{Value, json};
 
 use crate::backend::{Backend, SandboxAction};
-use crate::catalogue::{Call, Language};
+use crate::catalogue::{Call, Language, ToolOptions};
 use crate::client::{JobOutput, MAX_FILE_SIZE, SandboxClient, default_task};
 
 /// The limit on a command or a program's source. It is passed as one argument, which Linux limits to 128 KiB (execve(2)).
 const MAX_SOURCE_LENGTH: usize = 100_000;
 const BROWSER_TIMEOUT: Duration = Duration::from_secs(120);
-
-/// Decides which tools are offered, and what the model is told about its sandboxes.
-#[derive(Clone)]
-pub struct ToolOptions {
-    pub may_apply: bool,
-    pub has_browser: bool,
-    /// The user's own sandboxes that the model may use.
-    pub user_sandboxes: Vec<String>,
-    /// The settings that new sandboxes get.
-    pub settings: Settings,
-}
 
 /// The tools that let a model work in sandboxes.
 pub(crate) struct Tools {
@@ -51,13 +40,6 @@ pub async fn answer_http(
     body: Vec<u8>,
 ) -> Response {
     http::answer(Handler::new(Tools { backend, tool_options }), head, body).await
-}
-
-impl ToolOptions {
-    /// Whether an image of that name has `gabion-browser`.
-    pub fn is_workstation(image: &str) -> bool {
-        image.contains("workstation")
-    }
 }
 
 impl Toolbox for Tools {

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 
 use gabion_base::{Context, Error, Result, Time, lock};
 use gabion_http::observe::Gauges;
-use gabion_http::{self, Front, Outcome, Reply, Request, Response, parse_json};
+use gabion_http::{Front, Outcome, Reply, Request, Response, parse_json};
 use gabion_protocol::ids;
 use gabion_protocol::trust::{Role, Trust};
 use gabion_protocol::wire::{self, Count, Offer, Status};

@@ -14,7 +14,7 @@ use kube::api::{Patch, PatchParams};
 use kube::runtime::events::{Event, EventType, Recorder};
 use serde_json::json;
 
-use crate::kubernetes::{self, parse_pod_name, wants_ordinal};
+use crate::kubernetes::{self, parse_pod_name};
 use crate::router::Router;
 
 pub const NAME: &str = "gabion-nodes";
@@ -23,16 +23,6 @@ const CHECK_INTERVAL: Duration = Duration::from_millis(500);
 const REMINDER_INTERVAL: Duration = Duration::from_secs(600);
 
 impl Router {
-    /// Returns the names in the ledger, sorted.
-    pub fn ledger_names(&self) -> Vec<String> {
-        self.ledger
-            .objects()
-            .values()
-            .flat_map(|map| map.data.iter().flat_map(BTreeMap::keys))
-            .cloned()
-            .collect()
-    }
-
     /// Adds these names to the ledger, and takes out those whose value is `None`.
     pub async fn write_ledger(&self, names: BTreeMap<String, Option<&str>>) -> Result<()> {
         let maps = self.cluster.api::<ConfigMap>();
@@ -40,14 +30,6 @@ impl Router {
         let action = format!("write the ConfigMap {NAME}");
         kubernetes::call(&action, maps.patch(NAME, &PatchParams::default(), &patch)).await?;
         Ok(())
-    }
-
-    /// Whether the node has no pod, and no StatefulSet would make it one.
-    pub fn is_scaled_away(&self, name: &str) -> bool {
-        let has_pod = self.pods.objects().contains_key(name);
-        let is_wanted =
-            |(set, ordinal)| self.sets.objects().get(set).is_some_and(|set| wants_ordinal(set, ordinal));
-        !has_pod && !parse_pod_name(name).is_some_and(is_wanted)
     }
 
     /// Returns the nodes that were scaled away while their volumes may still hold something.

@@ -1,7 +1,7 @@
 //! `gabion-router`: one API in front of many nodes. It keeps nothing that a restart would lose.
 //!
-//! `router` starts the server. `api` answers clients by forwarding their requests to the nodes, which `fleet` keeps track of, and
-//! `node_requests` answers the nodes. `operator` has the commands that make certificates and keys.
+//! `startup` starts the server, whose state is in `router`. `api` answers clients by forwarding their requests to the nodes,
+//! which `fleet` keeps track of, and `node_requests` answers the nodes. `operator` has the commands that make certificates and keys.
 
 mod api;
 mod fleet;
@@ -9,9 +9,11 @@ mod keys;
 mod kubernetes;
 mod ledger;
 mod node;
+mod node_calls;
 mod node_requests;
 mod operator;
 mod router;
+mod startup;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -41,7 +43,7 @@ enum Command {
     #[command(subcommand)]
     Keys(operator::keys::Command),
     /// Run a router
-    Serve(router::Options),
+    Serve(startup::Options),
 }
 
 async fn run(arguments: Arguments) -> Result<()> {
@@ -49,7 +51,7 @@ async fn run(arguments: Arguments) -> Result<()> {
     match arguments.command {
         Command::Init => operator::certificates::create(&cluster).await,
         Command::Keys(command) => operator::keys::run(&cluster, command).await,
-        Command::Serve(options) => router::serve(cluster, options).await,
+        Command::Serve(options) => startup::serve(cluster, options).await,
     }
 }
 

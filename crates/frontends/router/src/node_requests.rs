@@ -19,7 +19,7 @@ use tokio_rustls::TlsAcceptor;
 
 use crate::kubernetes::{self, Refusal};
 use crate::router::Router;
-use crate::{api, keys};
+use crate::{api, keys, node_calls};
 
 const MAX_REQUEST_SIZE: usize = 8 << 20;
 /// How long a change of a key gets to reach every node, before it is acknowledged anyway.
@@ -120,10 +120,10 @@ async fn relay(router: &Router, to: Recipient, key: &str, call: &str, body: &Val
         }
         return Err(Failure::unavailable(router.explain_absence(&tag)));
     };
-    node.offer_keys(router).await?;
+    node_calls::offer_keys(router, &node).await?;
     let answered = node.ask(&router.trust, call, key, body).await?;
     // This router has to know where a moved sandbox is, and how full that node is, before the calling node hears of the move.
-    let _ = node.refresh(router).await;
+    let _ = node_calls::refresh(router, &node).await;
     Ok(match answered {
         Ok(value) => Relayed::Answered(200, value),
         Err(failure) => Relayed::Answered(failure.status.as_u16(), failure.json()),
@@ -160,7 +160,7 @@ async fn amend_key(
     let nodes = router.fleet.answering();
     let _ = tokio::time::timeout(
         KEY_PROPAGATION_TIMEOUT,
-        join_all(nodes.iter().map(|node| node.offer_keys(router))),
+        join_all(nodes.iter().map(|node| node_calls::offer_keys(router, node))),
     )
     .await;
     Ok(serde_json::to_value(keys::read(&secret)?).cannot("describe the key")?)

@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use clap::{Args, Subcommand, ValueHint};
-use gabion_api::cluster::Membership;
+use gabion_api::Membership;
 use gabion_policy::Key;
 use gabion_policy::units::parse_duration;
 

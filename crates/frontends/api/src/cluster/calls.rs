@@ -9,12 +9,13 @@ use gabion_protocol::wire::{self, Heartbeat, Holdings, Signed, Status};
 use hyper::Method;
 use serde_json::{Value, json};
 
-use super::gates::Pass;
-use super::{Node, moves, pressure};
-use crate::control::Call;
+use super::{moves, pressure};
+use crate::call::Call;
+use crate::node::Node;
+use crate::node::gates::Pass;
 use crate::server::Server;
 use crate::templates::snapshots;
-use crate::{envd, keys};
+use crate::{envd, key_files, keys};
 
 const MAX_CALL_SIZE: usize = 256 << 20;
 
@@ -70,7 +71,7 @@ async fn answer(
     Ok(match call {
         "status" => json!(status(server, node, &parse_json(body)?)),
         "offer" => json!(node.keyring.compare_offer(&server.store, parse_json(body)?).await?),
-        "give" => json!(node.keyring.take(server, parse_json(body)?).await?),
+        "give" => json!(key_files::take_keys(server, node, parse_json(body)?).await?),
         "claim" => node.claims.settle(parse_json(body)?).into(),
         "signer" => {
             let Signed { query, is_write } = parse_json(body)?;

@@ -15,11 +15,13 @@ use tokio::sync::Semaphore;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
-use super::gates::Closed;
-use super::{Node, moves};
-use crate::envd::UNLISTED;
-use crate::sandboxes::{IndexEntry, ServedSandbox};
+use super::moves;
+use crate::node::Node;
+use crate::node::gates::Closed;
+use crate::served::ServedSandbox;
+use crate::served::start::UNLISTED;
 use crate::server::Server;
+use crate::server::index::IndexEntry;
 use crate::{keys, volumes};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
@@ -69,14 +71,14 @@ pub async fn maintain(server: Arc<Server>, node: Arc<Node>) {
 async fn clean_up(server: Arc<Server>, node: Arc<Node>) {
     let mut last_cleanup = Instant::now();
     loop {
-        if let Err(failure) = node.library.share_prepared(&server).await {
+        if let Err(failure) = node.library.share_prepared().await {
             observe::warn("not-shared", json!({ "message": failure.message }));
         }
         if last_cleanup.elapsed() > CLEANUP_INTERVAL {
             last_cleanup = Instant::now();
             node.moves.clean_up();
             node.reload_guests(&server.store);
-            node.library.clean_up(&server).await;
+            node.library.clean_up().await;
         }
         sleep(Duration::from_secs(5)).await;
     }
@@ -241,9 +243,9 @@ async fn move_round(server: &Arc<Server>, node: &Arc<Node>, started_at: Instant)
         return outcome;
     }
     for moving in node.moves.doubtful() {
-        let _closed = node.gates.close(moving.sandbox()).await;
+        let _closed = node.gates.close(&moving.sandbox).await;
         outcome = outcome.and(moves::conclude(server, node, &moving).await);
-        restart_if_here(server, node, moving.sandbox()).await;
+        restart_if_here(server, node, &moving.sandbox).await;
     }
     let permits = Arc::new(Semaphore::new(MAX_CONCURRENT_MOVES));
     let mut departures = JoinSet::new();

@@ -1,8 +1,7 @@
 //! Moves a sandbox, or a key's volumes, to another node through the registry. The source deletes nothing until it
 //! has heard that the other node has the sandbox, and lets nobody use it while that is in doubt.
 
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use gabion_base::{Context, Time, lock};
@@ -14,98 +13,18 @@ use gabion_http::{Failure, Outcome, observe};
 use gabion_protocol::ids;
 use gabion_protocol::key::Key;
 use gabion_protocol::wire::{self, Claim, Recipient, RouterRequest};
-use gabion_store::{AtDeadline, Service, Store};
-use serde::{Deserialize, Serialize};
+use gabion_store::{AtDeadline, Service};
 use serde_json::json;
 
-use super::Node;
-use super::claims::CLAIMED_FOR;
-use crate::json_table::JsonTable;
-use crate::sandboxes::{Admission, IndexEntry, SandboxNotes, ServedSandbox, create, lifecycle, marker};
+use crate::node::Node;
+use crate::node::claims::CLAIMED_FOR;
+use crate::node::moves::Move;
+use crate::records::notes::SandboxNotes;
+use crate::sandboxes::lifecycle;
+use crate::served::{ServedSandbox, launch};
 use crate::server::Server;
-use crate::volumes;
-
-/// How long to wait before a failed move is tried again.
-const RETRY_DELAY: Duration = Duration::from_secs(30);
-/// How long requests are redirected to a sandbox's new node. By then every router has heard from that node.
-const FORWARDED_FOR: Duration = Duration::from_secs(60);
-/// How long a source may stay down in the middle of a move, and still learn how that ended.
-const REMEMBERED_FOR: Duration = Duration::from_secs(30 * 86_400);
-
-/// One move of a sandbox. The source stores it while the move is in doubt, and sends it to the destination.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Move {
-    /// The move's id, which is also the sandbox's tag in the registry.
-    id: String,
-    sandbox: String,
-    to: String,
-    service: Service,
-    flags: Vec<(String, String)>,
-}
-
-pub struct Moves {
-    /// By sandbox: the moves whose destination may have taken it. `departures` has the same on the disk.
-    doubtful: Mutex<HashMap<String, Move>>,
-    departures: JsonTable<Move>,
-    /// The moves that this node has accepted, each with its id and the time.
-    arrivals: JsonTable<(String, Time)>,
-    /// For each sandbox that has moved away: the node that it went to, and when.
-    gone: Mutex<HashMap<String, (String, Time)>>,
-    /// When the latest move of each subject failed.
-    failed: Mutex<HashMap<String, Time>>,
-}
-
-impl Moves {
-    pub fn load(store: &Store) -> Self {
-        let departures = JsonTable::<Move>::at(store.serve_path().join("cluster/departures"));
-        Self {
-            doubtful: Mutex::new(
-                departures.all().into_iter().map(|one| (one.sandbox.clone(), one)).collect(),
-            ),
-            departures,
-            arrivals: JsonTable::at(store.serve_path().join("cluster/arrivals")),
-            gone: Mutex::default(),
-            failed: Mutex::default(),
-        }
-    }
-
-    /// Fails if the sandbox is moving, or has recently moved away.
-    pub fn check_here(&self, id: &str) -> Outcome<()> {
-        if lock(&self.doubtful).contains_key(id) {
-            return Err(Failure::unavailable("the sandbox is moving to another node"));
-        }
-        let gone = lock(&self.gone).get(id).cloned();
-        match gone {
-            Some((to, when)) if Time::now().since(when) < FORWARDED_FOR => Err(Failure::elsewhere(&to)),
-            _ => Ok(()),
-        }
-    }
-
-    /// Whether a move of `subject` has failed recently. Each attempt ends a sandbox's processes, so one that keeps
-    /// failing is tried less often.
-    pub fn has_failed_recently(&self, subject: &str) -> bool {
-        let mut failed = lock(&self.failed);
-        failed.retain(|_, when| Time::now().since(*when) < RETRY_DELAY);
-        failed.contains_key(subject)
-    }
-
-    pub fn note_failure(&self, subject: &str) {
-        lock(&self.failed).insert(subject.to_owned(), Time::now());
-    }
-
-    pub fn doubtful(&self) -> Vec<Move> {
-        lock(&self.doubtful).values().cloned().collect()
-    }
-
-    pub fn clean_up(&self) {
-        lock(&self.gone).retain(|_, (_, when)| Time::now().since(*when) < FORWARDED_FOR);
-        for (id, when) in self.arrivals.all() {
-            if Time::now().since(when) > REMEMBERED_FOR {
-                let _ = self.arrivals.remove(&id);
-            }
-        }
-    }
-}
+use crate::server::index::{Admission, IndexEntry, marker};
+use crate::{key_files, volumes};
 
 /// Boots a stopped sandbox, if its client takes it to be running.
 pub async fn start_again(server: &Server, entry: &Arc<IndexEntry>) {
@@ -147,7 +66,7 @@ pub async fn depart(server: &Server, node: &Node, entry: &Arc<IndexEntry>, to: &
     let moving =
         Move { id: format!("move-{}", ids::random(12)?), sandbox, to: to.to_owned(), service, flags };
 
-    node.library.send(server, Some(&entry.owner), &moving.id, ParcelItem::Sandbox(Box::new(order))).await?;
+    node.library.send(Some(&entry.owner), &moving.id, ParcelItem::Sandbox(Box::new(order))).await?;
     tokio::task::block_in_place(|| node.moves.departures.put(&entry.id, &moving))?;
     lock(&node.moves.doubtful).insert(entry.id.clone(), moving.clone());
     conclude(server, node, &moving).await
@@ -206,12 +125,6 @@ async fn remove_departed(server: &Server, node: &Node, key: &str, id: &str, to: 
     Ok(())
 }
 
-impl Move {
-    pub fn sandbox(&self) -> &str {
-        &self.sandbox
-    }
-}
-
 /// Removes what there is of a sandbox that has not arrived whole.
 async fn remove_partial(server: &Server, id: &str) -> Outcome<()> {
     server.index.forget(id);
@@ -236,9 +149,9 @@ async fn receive_sandbox(server: &Server, node: &Node, key: &Key, moving: &Move)
     if follows_volumes && node.volumes_elsewhere(&key.name).is_some() {
         return Err(Failure::unavailable("its volumes are on another node"));
     }
-    let (_guard, entry) = server.index.insert(server, entry, Admission::Moved { follows_volumes })?;
-    let order = create::order(server, id, service, &mut notes, flags)?;
-    node.library.receive(server, Some(&key.name), &moving.id, ParcelItem::Sandbox(Box::new(order))).await?;
+    let (_guard, entry) = server.index.insert(entry, Admission::Moved { follows_volumes })?;
+    let order = launch::order(server, id, service, &mut notes, flags)?;
+    node.library.receive(Some(&key.name), &moving.id, ParcelItem::Sandbox(Box::new(order))).await?;
     entry.note_start(service);
     Ok(entry.write_marker(&server.store)?)
 }
@@ -290,7 +203,7 @@ pub async fn send_volumes(server: &Arc<Server>, node: &Node, key: &Key, to: &str
         for id in volumes::ids(store, key) {
             let tag = format!("move-{}", ids::random(12)?);
             let path = store.volume_path(&key.name, &id);
-            node.library.send(server, owner, &tag, ParcelItem::Volume(path)).await?;
+            node.library.send(owner, &tag, ParcelItem::Volume(path)).await?;
             volume_tags.push((id, tag));
         }
         let answered =
@@ -305,7 +218,7 @@ pub async fn send_volumes(server: &Arc<Server>, node: &Node, key: &Key, to: &str
     // A reply that was lost may hide that the volumes are the other node's now, so nothing goes on here until that is known.
     let hand_over = || Ok(([(wire::VOLUMES_NODE.to_owned(), Some(to.to_owned()))].into(), ()));
     while node.volumes_elsewhere(&key.name).is_none()
-        && let Err(failure) = node.amend(server, &key.name, hand_over).await
+        && let Err(failure) = key_files::amend(server, node, &key.name, hand_over).await
     {
         if node.keyring.get(&key.name).is_none() {
             return Err(failure);
@@ -330,7 +243,7 @@ pub async fn take_volumes(server: &Server, node: &Node, key: &Key, volume_tags: 
         // An attempt that was given up may have left an older copy.
         volumes::discard(&server.store, &key.name, id)?;
         let path = server.store.volume_path(&key.name, id);
-        node.library.receive(server, Some(&key.name), tag, ParcelItem::Volume(path)).await?;
+        node.library.receive(Some(&key.name), tag, ParcelItem::Volume(path)).await?;
     }
     Ok(())
 }

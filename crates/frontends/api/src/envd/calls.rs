@@ -11,7 +11,7 @@ use gabion_http::{Failure, Outcome};
 use rustix::io::Errno;
 
 use super::refusal;
-use crate::sandboxes::ServedSandbox;
+use crate::served::ServedSandbox;
 
 const MAX_ANSWER_SIZE: usize = 256 * 1024;
 /// The limit on the size of all the answers that make one reply.

@@ -1,34 +1,20 @@
 //! Passes a command's output on to every client that listens to it. While none does, the supervisor keeps the
 //! latest output.
 
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use gabion_base::lock;
 use gabion_engine::link::Link;
 use gabion_engine::{Resource, Summary, SupervisorReply};
 use gabion_guest::protocol::{Control, Report, Stream};
-use gabion_http::{Failure, Outcome};
+use gabion_http::Failure;
 use hyper::body::Bytes;
 use serde::Serialize;
 
-use super::rpc::{self, Listener};
-use crate::sandboxes::IndexEntry;
-
-const MAX_LISTENERS: usize = 16;
-
-/// The listeners of each of a sandbox's commands.
-#[derive(Default)]
-pub struct Feeds(Mutex<HashMap<FeedId, Vec<Listener>>>);
-
-/// Identifies a command across all the starts of its sandbox.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct FeedId {
-    pub command: u32,
-    pub generation: u32,
-}
+use super::rpc;
+use crate::server::feeds::FeedId;
+use crate::server::index::IndexEntry;
 
 /// A message in the stream of a command's events.
 #[derive(Serialize)]
@@ -43,46 +29,6 @@ pub enum ProcessEvent {
     Start { pid: u32 },
     Keepalive {},
     End { exit_code: i32, exited: bool, status: String, error: Option<String> },
-}
-
-impl Feeds {
-    /// Adds a listener. Returns true for the first one, whose caller has to start the [`pump`].
-    pub fn join(&self, id: FeedId, listener: Listener) -> Outcome<bool> {
-        let mut all = lock(&self.0);
-        let is_first = !all.contains_key(&id);
-        let listeners = all.entry(id).or_default();
-        listeners.retain(|listener| !listener.is_closed());
-        if listeners.len() >= MAX_LISTENERS {
-            return Err(Failure::too_many(format!("the command has {MAX_LISTENERS} listeners already")));
-        }
-        listeners.push(listener);
-        Ok(is_first)
-    }
-
-    /// Drops the listeners that are closed or in `gone`, and returns the rest. If none is left, the feed is over.
-    fn listeners(&self, id: FeedId, gone: &[Listener]) -> Vec<Listener> {
-        let mut all = lock(&self.0);
-        let listeners = all.entry(id).or_default();
-        listeners.retain(|listener| !listener.is_closed() && !gone.iter().any(|other| other.is(listener)));
-        let listeners = listeners.clone();
-        if listeners.is_empty() {
-            all.remove(&id);
-        }
-        listeners
-    }
-
-    /// Ends a feed, and sends the last `frames` to each of its listeners.
-    pub async fn end(&self, id: FeedId, frames: Vec<Bytes>) {
-        let listeners = lock(&self.0).remove(&id).unwrap_or_default();
-        for listener in listeners {
-            let frames = frames.clone();
-            tokio::spawn(async move {
-                for frame in frames {
-                    listener.send(frame).await;
-                }
-            });
-        }
-    }
 }
 
 fn output_frame(stream: Stream, bytes: &[u8]) -> Bytes {
@@ -145,8 +91,7 @@ pub async fn pump(entry: Arc<IndexEntry>, id: FeedId, mut link: Link, has_termin
         match reply {
             Some(SupervisorReply::Report(Report::Output(stream, bytes))) => {
                 let frame = output_frame(stream, &bytes);
-                let listeners = lock(&entry.feeds.0).get(&id).cloned();
-                for listener in listeners.into_iter().flatten() {
+                for listener in entry.feeds.all(id) {
                     if !listener.send(frame.clone()).await {
                         gone.push(listener);
                     }

@@ -20,8 +20,9 @@ use super::calls::FileCall;
 use super::filesystem::{metadata_of, name_of};
 use super::multipart::Form;
 use crate::keys;
-use crate::sandboxes::{IndexEntry, ServedSandbox};
+use crate::served::ServedSandbox;
 use crate::server::Server;
+use crate::server::index::IndexEntry;
 
 pub const FILE_PARAMETERS: [&str; 4] = ["path", "username", "signature", "signature_expiration"];
 const CHUNK_SIZE: usize = 256 * 1024;

@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::calls::{FileCall, WATCHER};
 use super::rpc;
-use crate::sandboxes::ServedSandbox;
+use crate::served::ServedSandbox;
 
 /// The request of any of the service's methods, with the fields of them all.
 #[derive(Default, Deserialize)]

@@ -20,15 +20,10 @@ use gabion_http::{Failure, Outcome, Reply, Request, Response};
 use gabion_protocol::key::tokens_match;
 use hyper::{Method, StatusCode};
 
-use crate::sandboxes::ServedSandbox;
+use crate::served::ServedSandbox;
 use crate::server::Server;
 
-pub use feed::Feeds;
 pub use files::{FILE_PARAMETERS, signer};
-pub use process::UNLISTED;
-
-/// The version of `envd` that is reported, by which the SDKs decide what they may ask for.
-pub const VERSION: &str = "0.6.13";
 
 /// Answers a request to `envd`. One without a sandbox's `id` can only be a signed URL.
 pub async fn answer(server: &Arc<Server>, id: Option<&str>, request: &mut Request) -> Outcome<Response> {

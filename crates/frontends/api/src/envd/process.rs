@@ -19,11 +19,10 @@ use serde_json::{Value, json};
 
 use super::feed::{self, ProcessEvent, ProcessMessage};
 use super::refusal;
-use super::rpc::{self, Listener, Messages};
-use crate::sandboxes::ServedSandbox;
+use super::rpc::{self, Messages};
+use crate::served::ServedSandbox;
+use crate::server::feeds::{FeedId, Listener};
 
-/// The label of a job of the server's own, which clients do not see.
-pub const UNLISTED: &str = "";
 /// The list of all commands has to fit in one frame, so a longer label loses its variables and the ends of its
 /// arguments.
 const MAX_LABEL_SIZE: usize = 8 * 1024;
@@ -214,8 +213,8 @@ impl ServedSandbox {
         Ok(())
     }
 
-    fn feed_id(&self, command: u32) -> feed::FeedId {
-        feed::FeedId { command, generation: self.stored.record.generation }
+    fn feed_id(&self, command: u32) -> FeedId {
+        FeedId { command, generation: self.stored.record.generation }
     }
 }
 

@@ -5,9 +5,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use gabion_http::{
-    Failure, Outcome, Reply, Request, Response, STALL_TIMEOUT, parse_json, respond, to_json, whole,
-};
+use gabion_http::{Failure, Outcome, Reply, Request, Response, parse_json, respond, to_json, whole};
 use http_body_util::BodyExt;
 use hyper::StatusCode;
 use hyper::body::{Bytes, Frame};
@@ -15,6 +13,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::sync::mpsc;
 use tokio::time::{Instant, Interval, Sleep};
+
+use crate::server::feeds::Listener;
 
 const MAX_MESSAGE_SIZE: usize = 4 << 20;
 const STREAM_CONTENT_TYPE: &str = "application/connect+json";
@@ -150,29 +150,6 @@ impl Messages {
                 None => return Err(Failure::invalid("the last message is cut short")),
             }
         }
-    }
-}
-
-/// The sending end of a streamed reply. Dropping it before the last frame tells the client that it fell behind.
-#[derive(Clone)]
-pub struct Listener(mpsc::Sender<Bytes>);
-
-impl Listener {
-    /// Sends a frame. Returns false if the client has gone, or has stalled.
-    pub async fn send(&self, frame: Bytes) -> bool {
-        self.0.send_timeout(frame, STALL_TIMEOUT).await.is_ok()
-    }
-
-    pub async fn closed(&self) {
-        self.0.closed().await;
-    }
-
-    pub fn is_closed(&self) -> bool {
-        self.0.is_closed()
-    }
-
-    pub fn is(&self, other: &Self) -> bool {
-        self.0.same_channel(&other.0)
     }
 }
 

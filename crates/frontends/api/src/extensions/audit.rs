@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use gabion_audit::{EVENT_TYPES, Reader, Record};
 use gabion_base::{Time, text};
-use gabion_http::{self, Outcome, Response, respond};
+use gabion_http::{Outcome, Response, respond};
 use hyper::StatusCode;
 
-use crate::control::Call;
+use crate::call::Call;
 use crate::sandboxes::logs;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);

@@ -13,8 +13,8 @@ use gabion_store::Store;
 use rustix::fs::FileType;
 use serde::Serialize;
 
-use crate::control::Call;
-use crate::sandboxes::ServedSandbox;
+use crate::call::Call;
+use crate::served::ServedSandbox;
 
 const MAX_CHANGES: usize = 10_000;
 const MAX_TEXT_SIZE: u64 = 1 << 20;

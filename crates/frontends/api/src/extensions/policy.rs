@@ -7,8 +7,9 @@ use gabion_policy::{Isolation, Key, NetworkRule};
 use gabion_protocol::key::Quotas;
 use serde::{Deserialize, Serialize};
 
-use crate::control::Call;
-use crate::sandboxes::{Resources, ServedSandbox};
+use crate::call::Call;
+use crate::records::notes::Resources;
+use crate::served::ServedSandbox;
 
 /// How many denials a sandbox may have on top of the operator's.
 const MAX_DENIALS: usize = 256;

@@ -1,33 +1,25 @@
-//! Creates sandboxes from templates, and makes the orders by which the engine starts them.
+//! Creates sandboxes from templates.
 
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::Duration;
 
 use gabion_base::confined::normalize_from_root;
-use gabion_base::{Context, Error, Time};
+use gabion_base::{Error, Time};
 use gabion_engine::operation::Operation;
-use gabion_engine::served::ServedSandboxSpec;
 use gabion_http::{Failure, Outcome, observe};
-use gabion_policy::Key as Flag;
-use gabion_policy::units::MIB;
-use gabion_protocol::ids;
 use gabion_store::{AtDeadline, Service, StoredPath};
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::network::Network;
-use super::{Credentials, IndexEntry, SandboxNotes, ServedSandbox, StartCommand};
-use crate::ceiling::{GrantedSize, Size, flag};
-use crate::control::Call;
-use crate::server::Server;
-use crate::templates::{self, TemplateSource};
-use crate::volumes;
+use crate::call::Call;
+use crate::ceiling::Size;
+use crate::records::notes::{Network, SandboxNotes, VolumeMount, check_size_of};
+use crate::served::{Credentials, ServedSandbox, launch, start};
+use crate::server::index::IndexEntry;
+use crate::{templates, volumes};
 
-/// The limit on the size of the metadata, and on that of the variables.
-const MAX_MAP_SIZE: usize = 64 * 1024;
 const MAX_VOLUMES: usize = 16;
 /// No volume may be mounted at or in these directories, because the sandbox needs its own.
 const RESERVED_DIRECTORIES: [&str; 9] =
@@ -78,22 +70,6 @@ struct AutoResume {
     enabled: bool,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct VolumeMount {
-    name: String,
-    path: String,
-}
-
-/// Refuses a map that is too large. `what` is its name in the message.
-pub fn check_size_of(what: &str, map: &BTreeMap<String, String>) -> Outcome<()> {
-    let size: usize = map.iter().map(|(name, value)| name.len() + value.len() + 2).sum();
-    if size > MAX_MAP_SIZE {
-        return Err(Failure::invalid(format!("{what} is over 64 KiB")));
-    }
-    Ok(())
-}
-
 fn check_variables(variables: &BTreeMap<String, String>) -> Outcome<()> {
     check_size_of("envVars", variables)?;
     for (name, value) in variables {
@@ -136,50 +112,6 @@ fn find_volumes(call: &Call, mounts: &[VolumeMount]) -> Outcome<Vec<(String, Sto
     Ok(found)
 }
 
-/// Makes the order that starts a sandbox under the server's current ceiling, and records in `notes` what it is
-/// granted. `earlier` has the flags of the sandbox that it comes from, whose denials it keeps.
-pub fn order(
-    server: &Server,
-    id: &str,
-    service: &Service,
-    notes: &mut SandboxNotes,
-    earlier: &[(String, String)],
-) -> Outcome<ServedSandboxSpec> {
-    let mut flags = server.ceiling.flags_for(notes.size);
-    let GrantedSize { cpu_count, memory_mb } = server.ceiling.granted(notes.size);
-    notes.granted = (cpu_count, memory_mb, server.ceiling.disk / MIB);
-    let inherited_denials: Vec<_> =
-        earlier.iter().filter(|flag| flag.0 == Flag::Deny.name() && !flags.contains(flag)).cloned().collect();
-    flags.extend(inherited_denials);
-    let built_in = [("E2B_SANDBOX", "true"), ("E2B_SANDBOX_ID", id), ("E2B_TEMPLATE_ID", &notes.template)];
-    let variables = built_in
-        .into_iter()
-        .chain(notes.variables.iter().map(|(name, value)| (name.as_str(), value.as_str())));
-    flags.extend(variables.map(|(name, value)| flag(Flag::Env, format!("{name}={value}"))));
-    let notes = serde_json::to_string(notes).cannot("describe the sandbox")?;
-    let has_soft_limits = service.has_soft_limits || server.options.has_soft_limits;
-    Ok(ServedSandboxSpec {
-        name: id.to_owned(),
-        flags,
-        service: Service { notes, has_soft_limits, ..service.clone() },
-    })
-}
-
-fn create_operation(server: &Server, mut order: ServedSandboxSpec, source: &TemplateSource) -> Operation {
-    match source {
-        TemplateSource::Image(name)
-            if !server.ceiling.runs_linux_programs() && name == templates::BASE_IMAGE =>
-        {
-            Operation::CreateServed { order, snapshot: None }
-        }
-        TemplateSource::Snapshot(name) => Operation::CreateServed { order, snapshot: Some(name.clone()) },
-        TemplateSource::Image(name) => {
-            order.flags.push(flag(Flag::Image, name));
-            Operation::CreateServed { order, snapshot: None }
-        }
-    }
-}
-
 /// Completes the creation of a sandbox that the engine has started, or has failed to start. If anything has failed,
 /// the sandbox is removed.
 pub(super) async fn finish_creation(
@@ -194,7 +126,7 @@ pub(super) async fn finish_creation(
         let served = ServedSandbox::read_record(&server.store, entry)
             .ok_or_else(|| Failure::invalid("the sandbox's timeout ran out as it started"))?;
         entry.set_deadline(served.service.deadline);
-        super::start::start(&served).await?;
+        start::start(&served).await?;
         entry.note_start(&served.service);
         Outcome::Ok(served.credentials(server, &call.key))
     };
@@ -270,43 +202,11 @@ pub async fn create(call: &Call, default_timeout: u64) -> Outcome<Credentials> {
     };
     notes.network.check_ports(server)?;
     super::network::apply(call, &notes, &mut service)?;
-    let (_guard, entry) = server.index.reserve(call, call.attempt.clone())?;
+    let (_guard, entry) = server.index.reserve(&call.key, call.sandboxes_elsewhere, call.attempt.clone())?;
     notes.created = Some(entry.created);
-    let order = order(server, &entry.id, &service, &mut notes, &[])?;
-    let started = server.workers.run(create_operation(server, order, source)).await.map(drop);
+    let order = launch::order(server, &entry.id, &service, &mut notes, &[])?;
+    let started = server.workers.run(launch::create_operation(server, order, source)).await.map(drop);
     let credentials = finish_creation(call, &entry, started).await?;
     server.builds.note_spawn(&call.key, &template.id);
     Ok(credentials)
-}
-
-/// Tries a build out: starts a sandbox that belongs to no key, runs its start command, and removes it again.
-pub async fn try_build(server: &Server, build: &templates::Build, has_soft_limits: bool) -> Outcome<()> {
-    let id = format!("trial{}", ids::random(6)?);
-    let service = Service {
-        deadline: Time::now().plus(StartCommand::TIMEOUT + Duration::from_secs(60)),
-        at_deadline: AtDeadline::Remove,
-        has_host_tools: build.has_host_tools,
-        has_soft_limits,
-        ..Service::default()
-    };
-    let mut notes = SandboxNotes { size: build.size, start: build.start.clone(), ..SandboxNotes::default() };
-    let order = order(server, &id, &service, &mut notes, &[])?;
-    server.workers.run(create_operation(server, order, build.source()?)).await?;
-    let stored = gabion_engine::sandboxes::StoredSandbox::open(&server.store, &id)?;
-    let log = server.store.log_path(&stored.record.id, &id);
-    let entry = IndexEntry::new(id.clone(), String::new(), Time::now(), None);
-    let started =
-        super::start::start(&ServedSandbox { entry, state: stored.state(), stored, service, notes }).await;
-    server.workers.run(Operation::Remove { name: id, force: true }).await?;
-    if build.start.is_none() {
-        let _ = std::fs::remove_file(log);
-    }
-    started
-}
-
-/// Tries the template `base` out, because a server that can start no sandbox, or cannot enforce its ceiling, should
-/// say so before it listens.
-pub async fn check_can_start(server: &Server) -> gabion_base::Result<()> {
-    let tried = try_build(server, &templates::base_build(server), false).await;
-    tried.map_err(|failure| Error::new(failure.message).at("no sandbox can be started"))
 }

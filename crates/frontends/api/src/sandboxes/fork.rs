@@ -7,8 +7,10 @@ use gabion_protocol::limits::MAX_FORKS;
 use gabion_store::Service;
 use serde::{Deserialize, Serialize};
 
-use super::{Credentials, SandboxNotes, ServedSandbox, create};
-use crate::control::Call;
+use super::create;
+use crate::call::Call;
+use crate::records::notes::SandboxNotes;
+use crate::served::{Credentials, ServedSandbox, launch};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -46,7 +48,7 @@ pub async fn fork(call: &Call, id: &str) -> Outcome<Vec<ForkResult>> {
 
     let mut reservations = Vec::new();
     for _ in 0..count {
-        reservations.push(server.index.reserve(call, None));
+        reservations.push(server.index.reserve(&call.key, call.sandboxes_elsewhere, None));
     }
     if let Some(Err(failure)) = reservations.first() {
         return Err(failure.clone());
@@ -54,7 +56,7 @@ pub async fn fork(call: &Call, id: &str) -> Outcome<Vec<ForkResult>> {
     let mut orders = Vec::new();
     for (_, entry) in reservations.iter().flatten() {
         notes.created = Some(entry.created);
-        orders.push(create::order(server, &entry.id, &service, &mut notes, source.flags())?);
+        orders.push(launch::order(server, &entry.id, &service, &mut notes, source.flags())?);
     }
     let mut errors = match server.workers.run(Operation::ForkServed { name: id.to_owned(), orders }).await {
         Ok(operation::Outcome::ForkedServed(errors)) => errors.into_iter(),

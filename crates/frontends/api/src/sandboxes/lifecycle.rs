@@ -3,42 +3,29 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use gabion_base::Time;
+use gabion_base::{Context, Time};
 use gabion_engine::SupervisorRequest;
+use gabion_engine::images::template::TemplateSource;
 use gabion_engine::operation::Operation;
 use gabion_engine::sandboxes::State;
-use gabion_http::{Failure, Outcome, Reply, observe};
+use gabion_http::{Failure, Outcome, Reply};
 use gabion_store::{AtDeadline, Service};
 use serde::Deserialize;
-use serde_json::json;
 
-use super::{IndexEntry, ServedSandbox, create};
+use crate::call::Call;
 use crate::ceiling::Size;
-use crate::control::Call;
+use crate::served::{ServedSandbox, launch, start};
 use crate::server::Server;
-use crate::templates::{self, TemplateSource};
+use crate::server::index::IndexEntry;
+use crate::templates;
 
 /// The timeout of a sandbox that is resumed or connected to, in seconds, if the client gives none.
 const DEFAULT_TIMEOUT: u64 = 300;
 const PAUSE_TIMEOUT: Duration = Duration::from_secs(15);
 
-/// Removes a sandbox, and logs that as `event`.
-pub async fn remove(server: &Server, served: &ServedSandbox, event: &str) -> Outcome<()> {
-    let removed = server.workers.run(Operation::Remove { name: served.id().to_owned(), force: true }).await;
-    // A failure does not matter if the sandbox is gone, as when its deadline has removed it first.
-    if let Err(error) = removed
-        && served.stored.sandbox.is_in_place()
-    {
-        return Err(error.into());
-    }
-    server.index.forget(served.id());
-    observe::info(event, json!({ "sandbox": served.id(), "key": served.entry.owner }));
-    Ok(())
-}
-
 pub async fn kill(call: &Call, id: &str) -> Outcome<Reply> {
     let (_guard, served) = ServedSandbox::lock_for_change(call, id).await?;
-    remove(&call.server, &served, "killed").await?;
+    served.remove(&call.server, "killed").await?;
     Ok(Reply::no_content())
 }
 
@@ -54,7 +41,7 @@ pub async fn roll_back(call: &Call, id: &str, snapshot: &str) -> Outcome<()> {
         .workers
         .run(Operation::Rollback { name: id.to_owned(), snapshot: Some(name), force: true })
         .await?;
-    super::start::start(&ServedSandbox::find_owned(call, id).await?).await
+    start::start(&ServedSandbox::find_owned(call, id).await?).await
 }
 
 async fn save_deadline(server: &Server, served: &mut ServedSandbox, deadline: Time) -> Outcome<()> {
@@ -156,17 +143,32 @@ pub async fn resume(
     served.check_room_to_start(server)?;
     let id = served.id().to_owned();
     let flags = served.flags().to_vec();
-    let order = create::order(server, &id, &served.service, &mut served.notes, &flags)?;
+    let order = launch::order(server, &id, &served.service, &mut served.notes, &flags)?;
     server.workers.run(Operation::RebootServed(order)).await?;
     served.entry.set_deadline(deadline);
     let served = ServedSandbox::read_unexpired(&server.store, &served.entry)
         .ok_or_else(|| Failure::missing("sandbox", &id))?;
-    super::start::start(&served).await?;
+    start::start(&served).await?;
     Ok(served)
 }
 
+impl ServedSandbox {
+    /// Notes that the sandbox is in use, and resumes it if it is paused and traffic may resume it.
+    pub async fn ensure_running(self, server: &Arc<Server>) -> Outcome<Self> {
+        self.entry.note_use();
+        if self.state == State::Running {
+            return Ok(self);
+        }
+        if !self.notes.resumes_itself {
+            return Err(Failure::gone());
+        }
+        let server = server.clone();
+        tokio::spawn(async move { wake(&server, &self.entry).await }).await.cannot("resume the sandbox")?
+    }
+}
+
 /// Resumes a sandbox for which traffic has come.
-pub(super) async fn wake(server: &Server, entry: &Arc<IndexEntry>) -> Outcome<ServedSandbox> {
+async fn wake(server: &Server, entry: &Arc<IndexEntry>) -> Outcome<ServedSandbox> {
     let (_guard, served) = ServedSandbox::lock_and_read(server, entry).await.ok_or_else(Failure::gone)?;
     let lifetime = server.ceiling.lifetime(None, served.notes.timeout.max(DEFAULT_TIMEOUT))?;
     if served.state == State::Running {

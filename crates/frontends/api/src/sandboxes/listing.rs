@@ -10,11 +10,10 @@ use gabion_store::AtDeadline;
 use percent_encoding::percent_decode_str;
 use serde::Serialize;
 
-use super::create::VolumeMount;
 use super::network::NetworkInfo;
-use super::{Resources, ServedSandbox};
-use crate::control::Call;
-use crate::envd;
+use crate::call::Call;
+use crate::records::notes::{Resources, VolumeMount};
+use crate::served::{ENVD_VERSION, ServedSandbox};
 
 /// A sandbox as a list shows it.
 #[derive(Serialize)]
@@ -83,7 +82,7 @@ impl ServedSandbox {
             memory_mb,
             disk_size_mb: disk_mb,
             state: self.state_name(),
-            envd_version: envd::VERSION,
+            envd_version: ENVD_VERSION,
             paused_retention_seconds: notes.retention,
             expires_at: self.expiry(),
             metadata: notes.metadata.clone(),

@@ -4,14 +4,14 @@ use std::collections::VecDeque;
 
 use gabion_audit::{Event, Reader, Record};
 use gabion_base::{Context, Time, text};
-use gabion_http::{Failure, Outcome, Query, Reply, to_json};
+use gabion_http::{Failure, Outcome, Reply, to_json};
 use gabion_protocol::ids::is_id;
 use serde::Serialize;
 
-use super::index::marker;
-use crate::control::Call;
+use crate::call::Call;
+use crate::log_level;
+use crate::server::index::{find_stored, marker};
 
-const LEVELS: [&str; 4] = ["debug", "info", "warn", "error"];
 const MAX_ENTRIES: usize = 1000;
 const MAX_TEXT_LENGTH: usize = 4096;
 
@@ -60,16 +60,6 @@ struct LogsV2 {
     logs: Vec<LogEntry>,
 }
 
-/// Returns a log level's position in the order of severity.
-pub fn level_rank(level: &str) -> Option<usize> {
-    LEVELS.iter().position(|known| *known == level)
-}
-
-/// Returns the rank of the lowest level that the parameter `level` asks for.
-pub fn min_level_rank(query: &Query) -> Outcome<Option<usize>> {
-    Ok(query.choices("level", &LEVELS)?.first().and_then(|level| level_rank(level)))
-}
-
 /// Opens the audit log of one of the key's sandboxes, even if that sandbox is gone.
 pub fn open(call: &Call, id: &str) -> Outcome<Reader> {
     let store = &call.server.store;
@@ -77,7 +67,7 @@ pub fn open(call: &Call, id: &str) -> Outcome<Reader> {
     if !is_id(id) || !marker(store, &call.key.name, id).exists() {
         return Err(missing());
     }
-    let path = match super::find(store, id) {
+    let path = match find_stored(store, id) {
         Some(stored) => store.log_path(&stored.record.id, id),
         None => store.logs().into_iter().find(|log| log.name == id).ok_or_else(missing)?.path,
     };
@@ -170,12 +160,12 @@ pub fn list_v2(call: &Call, id: &str) -> Outcome<Reply> {
     let query = call.query(&["cursor", "limit", "direction", "level", "search"])?;
     let cursor = query.value::<i64>("cursor")?;
     let is_backward = query.choices("direction", &["forward", "backward"])? == ["backward"];
-    let min_rank = min_level_rank(&query)?;
+    let min_rank = log_level::min_rank(&query)?;
     let search = query.get("search").unwrap_or_default();
     let is_wanted = |entry: &LogEntry| {
         let time = millis(entry.timestamp);
         cursor.is_none_or(|cursor| if is_backward { time <= cursor } else { time >= cursor })
-            && level_rank(entry.level) >= min_rank
+            && log_level::rank(entry.level) >= min_rank
             && entry.message.contains(search)
     };
     let mut logs = read_entries(call, id, query.limit(MAX_ENTRIES, MAX_ENTRIES)?, is_backward, is_wanted)?;

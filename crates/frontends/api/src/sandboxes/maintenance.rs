@@ -8,8 +8,9 @@ use std::time::Duration;
 use gabion_base::Time;
 use gabion_store::Store;
 
-use super::{ServedSandbox, lifecycle};
+use crate::served::ServedSandbox;
 use crate::server::Server;
+use crate::server::index::marker;
 use crate::{keys, templates};
 
 const INTERVAL: Duration = Duration::from_secs(5);
@@ -20,7 +21,7 @@ const ROUNDS_PER_HOUR: u64 = 720;
 /// Removes expired sandboxes and samples those that are in use, for as long as the server runs.
 pub async fn maintain(server: Arc<Server>) {
     for round in 0.. {
-        tokio::task::block_in_place(|| server.index.forget_gone(&server.store));
+        tokio::task::block_in_place(|| server.index.forget_gone());
         for entry in server.index.all() {
             let is_in_use = Time::now().since(entry.last_used()) < IN_USE_FOR;
             if entry.deadline() > Time::now() && !is_in_use {
@@ -30,7 +31,7 @@ pub async fn maintain(server: Arc<Server>) {
             let Some(served) = ServedSandbox::read_record(&server.store, &entry) else { continue };
             entry.set_deadline(served.service.deadline);
             if served.has_expired() {
-                let _ = lifecycle::remove(&server, &served, "expired").await;
+                let _ = served.remove(&server, "expired").await;
             } else if is_in_use {
                 drop(guard);
                 let _ = tokio::time::timeout(Duration::from_millis(200), served.sample(false)).await;
@@ -51,7 +52,7 @@ fn clean_up(store: &Store) {
         let markers = gabion_store::names_in(&keys::directory(store, &key, "sandboxes"));
         let logged: HashSet<String> = store.logs().into_iter().map(|log| log.name).collect();
         for id in markers.iter().filter(|id| !logged.contains(*id) && !store.has_sandbox(id)) {
-            let _ = std::fs::remove_file(super::index::marker(store, &key.name, id));
+            let _ = std::fs::remove_file(marker(store, &key.name, id));
         }
         templates::uploads::expire(store, &key);
     }

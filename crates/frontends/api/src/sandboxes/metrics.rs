@@ -1,7 +1,7 @@
 //! The CPU, memory and disk that sandboxes use. A sandbox is sampled when a client asks, and every few seconds
 //! while it is in use.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use gabion_base::{Time, lock};
@@ -11,25 +11,15 @@ use gabion_http::{Failure, Outcome, Reply};
 use gabion_policy::units::MIB;
 use serde::Serialize;
 
-use super::{Resources, ServedSandbox};
-use crate::control::Call;
+use crate::call::Call;
+use crate::records::notes::Resources;
+use crate::served::ServedSandbox;
+use crate::server::Server;
+use crate::server::index::{History, Sample};
 
 /// How many samples are kept, which is an hour's worth.
 const MAX_SAMPLES: usize = 720;
 const MAX_SANDBOXES_PER_CALL: usize = 100;
-
-#[derive(Clone, Copy)]
-struct Sample {
-    time: Time,
-    cpu: Duration,
-    /// The share of all the sandbox's cores that it has used since the sample before.
-    cpu_percent: f64,
-    memory: u64,
-    disk: u64,
-}
-
-#[derive(Default)]
-pub struct History(VecDeque<Sample>);
 
 /// A sample as the API describes it.
 #[derive(Serialize)]
@@ -128,4 +118,18 @@ pub async fn of_several(call: &Call) -> Outcome<Reply> {
         }
     }
     Ok(Reply::ok(LatestSamples { sandboxes }))
+}
+
+pub struct StateCounts {
+    pub running: usize,
+    pub paused: usize,
+}
+
+/// Counts the sandboxes of all keys.
+pub fn count_states(server: &Server) -> StateCounts {
+    let state_of = |entry| Some(ServedSandbox::read_unexpired(&server.store, entry)?.state);
+    let entries = server.index.all();
+    let states: Vec<State> = entries.iter().filter_map(state_of).collect();
+    let running = states.iter().filter(|state| **state == State::Running).count();
+    StateCounts { running, paused: states.len() - running }
 }

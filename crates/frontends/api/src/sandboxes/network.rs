@@ -6,12 +6,12 @@ use gabion_http::{Failure, Outcome, Reply};
 use gabion_policy::{Narrowing, Rule};
 use gabion_store::{Header, Service};
 use hyper::header::{HeaderName, HeaderValue};
-use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde::Serialize;
 
-use super::{SandboxNotes, ServedSandbox};
-use crate::control::Call;
+use crate::call::Call;
+use crate::records::notes::{HostRule, Network, SandboxNotes};
 use crate::secrets;
+use crate::served::ServedSandbox;
 use crate::server::Server;
 
 const MAX_RULES: usize = 1024;
@@ -33,26 +33,6 @@ const PROTECTED_HEADERS: [&str; 10] = [
     "upgrade",
 ];
 
-/// The settings as a client sends them, and as a sandbox's notes store them.
-#[derive(Clone, Default, Serialize, Deserialize)]
-#[serde(deny_unknown_fields, rename_all = "camelCase")]
-pub struct Network {
-    allow_out: Option<Vec<String>>,
-    deny_out: Option<Vec<String>>,
-    rules: Option<BTreeMap<String, Vec<HostRule>>>,
-    pub allow_public_traffic: Option<bool>,
-    pub expose_localhost_ports: Option<bool>,
-    pub mask_request_host: Option<String>,
-    pub https_ports: Option<Vec<u16>>,
-    #[serde(skip_serializing)]
-    egress_proxy: Option<Value>,
-    #[serde(skip_serializing)]
-    dns_servers: Option<Vec<String>>,
-    /// Only an update has this here. A create has it outside `network`.
-    #[serde(rename = "allow_internet_access", skip_serializing)]
-    allows_internet: Option<bool>,
-}
-
 /// The settings as the API describes them, without those that were not given.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -70,20 +50,6 @@ pub struct NetworkInfo<'a> {
     mask_request_host: Option<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     https_ports: Option<&'a [u16]>,
-}
-
-#[derive(Clone, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-struct HostRule {
-    #[serde(default)]
-    transform: Transform,
-}
-
-#[derive(Clone, Default, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Transform {
-    #[serde(default)]
-    headers: BTreeMap<String, String>,
 }
 
 impl Network {

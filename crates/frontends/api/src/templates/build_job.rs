@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use gabion_base::{Time, lock};
-use gabion_engine::images::template::Recipe;
+use gabion_engine::images::template::{Recipe, TemplateSource};
 use gabion_engine::operation::Operation;
 use gabion_engine::worker::Event;
 use gabion_http::{Failure, observe};
@@ -15,8 +15,9 @@ use tokio::sync::Notify;
 
 use super::build_log::BuildLog;
 use super::dockerfile::Dockerfile;
-use super::{Build, Status, TemplateSource, release};
-use crate::sandboxes::create;
+use super::release;
+use crate::records::template::{Build, Status};
+use crate::served::launch;
 use crate::server::Server;
 
 /// A build that is under way.
@@ -60,7 +61,7 @@ impl BuildJob {
         })?;
         if self.build.start.is_some() {
             self.log.add("info", "trying the start command");
-            create::try_build(&self.server, &self.build, true)
+            launch::try_build(&self.server, &self.build, true)
                 .await
                 .map_err(|failure| (failure.message, Some("finalize".to_owned())))?;
         }
@@ -68,7 +69,7 @@ impl BuildJob {
             && let Some(source) = &self.build.source
         {
             self.log.add("info", "sending it to the cluster's registry");
-            let sent = node.library.publish(&self.server, Some(&self.key.name), &self.template, source).await;
+            let sent = node.library.publish(Some(&self.key.name), &self.template, source).await;
             sent.map_err(|failure| (failure.message, Some("finalize".to_owned())))?;
         }
         Ok(())

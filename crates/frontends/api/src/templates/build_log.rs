@@ -11,6 +11,7 @@ use gabion_store::Store;
 use serde::{Deserialize, Serialize};
 
 use crate::keys;
+use crate::records::json_table;
 
 const MAX_SIZE: usize = 4 << 20;
 
@@ -44,7 +45,7 @@ pub(super) struct BuildLog {
 
 impl BuildLog {
     pub fn begin(store: &Store, key: &Key, build: &str) -> Result<Self> {
-        crate::json_table::make_directory(&keys::directory(store, key, "templates"))?;
+        json_table::make_directory(&keys::directory(store, key, "templates"))?;
         File::create(path(store, key, build))
             .map(|file| Self { file, size: 0, is_truncated: false })
             .cannot("write the build's log")

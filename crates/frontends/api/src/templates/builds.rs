@@ -1,19 +1,17 @@
 //! Builds of templates. A client first requests a build, then starts it with its steps, and then polls its status.
 
-use std::collections::HashMap;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-use gabion_base::{Time, lock};
+use gabion_base::Time;
 use gabion_engine::EXTENSIONS;
 use gabion_engine::images::NoProgress;
-use gabion_engine::images::template::{BaseImage, Recipe};
+use gabion_engine::images::template::{BaseImage, Recipe, TEMPLATE_REGISTRY, TemplateSource};
 use gabion_http::{Empty, Failure, Outcome, Reply};
 use gabion_image::Images;
 use gabion_policy::image::Reference;
 use gabion_policy::{Host, split_port};
 use gabion_protocol::ids;
-use gabion_protocol::key::Key;
 use gabion_protocol::template_names::{BASE, split};
 use gabion_store::Store;
 use hyper::StatusCode;
@@ -24,86 +22,16 @@ use tokio::sync::Notify;
 use super::build_job::BuildJob;
 use super::build_log::{self, BuildLog, LogEntry};
 use super::dockerfile::{Dockerfile, Step};
-use super::{
-    Build, DEFAULT_TAG, Records, Status, TEMPLATE_REGISTRY, Template, TemplateSource, find, find_and_fetch,
-    find_own, for_new_build, image_of, table, tags, uploads,
-};
+use super::{Records, find, find_and_fetch, find_own, for_new_build, tags, uploads};
+use crate::call::Call;
 use crate::ceiling::Size;
-use crate::control::Call;
-use crate::keys;
-use crate::sandboxes::{StartCommand, logs};
+use crate::records::notes::StartCommand;
+use crate::records::template::{Build, DEFAULT_TAG, Status, Template, image_of};
 use crate::server::Server;
+use crate::{keys, log_level};
 
-const MAX_BUILDS: usize = 8;
-const MAX_BUILDS_PER_KEY: usize = 4;
 /// The image that the SDKs' `from_base_image` names, for which the template `base` stands in.
 const E2B_BASE_IMAGE: &str = "e2bdev/base";
-
-/// How many sandboxes were created from a template, and when the last one was. It is also sent to routers.
-type Spawns = (u64, Option<Time>);
-
-/// The builds that are under way, and how often each template has been used.
-pub struct Builds {
-    /// When the server started.
-    pub since: Time,
-    /// By the build's id: the name of its key, and the signal that cancels it.
-    under_way: Mutex<HashMap<String, (String, Arc<Notify>)>>,
-    /// The counts since the server started, by key and template.
-    spawns: Mutex<HashMap<(String, String), Spawns>>,
-}
-
-impl Default for Builds {
-    fn default() -> Self {
-        Self { since: Time::now(), under_way: Mutex::default(), spawns: Mutex::default() }
-    }
-}
-
-impl Builds {
-    pub fn under_way(&self) -> usize {
-        lock(&self.under_way).len()
-    }
-
-    /// Fails if the key or the server has too many builds under way. The caller holds the lock on the records.
-    fn check_room_for(&self, key: &Key) -> Outcome<()> {
-        let all = lock(&self.under_way);
-        let own = all.values().filter(|(owner, _)| *owner == key.name).count();
-        if own >= MAX_BUILDS_PER_KEY || all.len() >= MAX_BUILDS {
-            return Err(Failure::too_many(format!(
-                "a key has at most {MAX_BUILDS_PER_KEY} builds under way, and the server {MAX_BUILDS}"
-            )));
-        }
-        Ok(())
-    }
-
-    pub(super) fn cancel(&self, build: &str) {
-        if let Some((_, cancelled)) = lock(&self.under_way).get(build) {
-            cancelled.notify_one();
-        }
-    }
-
-    pub(super) fn note_finished(&self, build: &str) {
-        lock(&self.under_way).remove(build);
-    }
-
-    pub fn note_spawn(&self, key: &Key, template: &str) {
-        let mut all = lock(&self.spawns);
-        let spawns = all.entry((key.name.clone(), template.to_owned())).or_default();
-        *spawns = (spawns.0 + 1, Some(Time::now()));
-    }
-
-    /// Returns a key's counts, by template.
-    pub fn spawns_of(&self, key: &Key) -> HashMap<String, Spawns> {
-        let all = lock(&self.spawns);
-        all.iter()
-            .filter(|((owner, _), _)| *owner == key.name)
-            .map(|((_, id), spawns)| (id.clone(), *spawns))
-            .collect()
-    }
-
-    pub(super) fn spawns(&self, key: &Key, template: &str) -> (u64, Option<Time>) {
-        lock(&self.spawns).get(&(key.name.clone(), template.to_owned())).copied().unwrap_or_default()
-    }
-}
 
 impl Build {
     fn mark_interrupted(&mut self) {
@@ -117,7 +45,7 @@ impl Build {
 /// asked for.
 pub fn fail_interrupted_builds(store: &Store) {
     for key in keys::all(store) {
-        for mut template in table(store, Some(&key.name)).all() {
+        for mut template in Template::table(store, Some(&key.name)).all() {
             let mut left = Vec::new();
             for build in template.builds.iter_mut().filter(|build| build.status == Status::Building) {
                 build.mark_interrupted();
@@ -330,7 +258,7 @@ pub async fn start(call: &Call, template: &str, id: &str) -> Outcome<Reply> {
         let build = build.clone();
         let log = BuildLog::begin(&server.store, &call.key, id)?;
         template.save(&call.templates(), &call.key)?;
-        lock(&server.builds.under_way).insert(id.to_owned(), (call.key.name.clone(), cancelled.clone()));
+        server.builds.note_started(id, &call.key, cancelled.clone());
         Outcome::Ok((template.id, build, log))
     })?;
     let recipe = Recipe {
@@ -353,7 +281,7 @@ pub async fn start(call: &Call, template: &str, id: &str) -> Outcome<Reply> {
 fn find_for_status(call: &Call, name: &str, id: &str) -> Outcome<Template> {
     let Some(node) = &call.server.node else { return find(call, name) };
     call.with_records(|| {
-        let is_under_way = lock(&call.server.builds.under_way).contains_key(id);
+        let is_under_way = call.server.builds.is_under_way(id);
         let mut template = find(call, name)?;
         match template.builds.iter_mut().find(|build| build.id == id && build.status == Status::Building) {
             Some(Build { node: Some(other), .. }) if *other != node.tag => {
@@ -392,9 +320,9 @@ pub fn status(call: &Call, template: &str, id: &str) -> Outcome<Reply> {
     let template = find_for_status(call, template, id)?;
     let build =
         template.builds.iter().find(|build| build.id == id).ok_or_else(|| Failure::missing("build", id))?;
-    let min_rank = logs::min_level_rank(&query)?;
+    let min_rank = log_level::min_rank(&query)?;
     let entries = build_log::read(&call.server.store, &call.key, id)
-        .filter(|entry| logs::level_rank(&entry.level) >= min_rank);
+        .filter(|entry| log_level::rank(&entry.level) >= min_rank);
     let entries = entries.skip(query.value("logsOffset")?.unwrap_or(0)).take(query.limit(1000, 1000)?);
     let entries: Vec<LogEntry> = tokio::task::block_in_place(|| entries.collect());
     Ok(Reply::ok(StatusReply {

@@ -5,9 +5,10 @@ use gabion_http::{Failure, Outcome, PageItem, Reply, to_json};
 use gabion_protocol::template_names::{BASE, split};
 use serde::{Deserialize, Serialize};
 
-use super::{Build, Status, Template, build_log, find, find_own, release};
-use crate::control::Call;
-use crate::envd;
+use super::{build_log, find, find_own, release};
+use crate::call::Call;
+use crate::records::template::{Build, Status, Template};
+use crate::served::ENVD_VERSION;
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
@@ -95,7 +96,7 @@ fn describe_build<'a>(call: &Call, template: &'a Template, build: &'a Build) -> 
         max_cpu_count: max_size.cpu_count,
         max_memory_mb: max_size.memory_mb,
         disk_size_mb: ceiling.disk >> 20,
-        envd_version: envd::VERSION,
+        envd_version: ENVD_VERSION,
         tags: template.tags_of(build),
         finished_at: build.finished,
     };

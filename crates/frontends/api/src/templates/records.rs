@@ -4,8 +4,8 @@ use gabion_http::{Failure, Outcome};
 use gabion_protocol::template_names::{BASE, INTERPRETER_TEMPLATE, is_template_id};
 use gabion_store::Store;
 
-use super::{Template, table};
-use crate::cluster::Library;
+use crate::node::library::Library;
+use crate::records::template::Template;
 use crate::server::Server;
 
 pub struct Records<'a> {
@@ -39,7 +39,7 @@ impl Records<'_> {
 
     /// Reads a template. With `may_be_stale`, the copy that was read last stands in while the registry is down.
     pub fn get(&self, id: &str, may_be_stale: bool) -> Outcome<Option<Template>> {
-        let Some(library) = self.library else { return Ok(table(self.store, self.owner).get(id)?) };
+        let Some(library) = self.library else { return Ok(Template::table(self.store, self.owner).get(id)?) };
         let can_exist = if self.owner.is_some() { is_template_id(id) } else { id == INTERPRETER_TEMPLATE };
         if !can_exist {
             return Ok(None);
@@ -51,7 +51,7 @@ impl Records<'_> {
     }
 
     pub fn all(&self) -> Outcome<Vec<Template>> {
-        let Some(library) = self.library else { return Ok(table(self.store, self.owner).all()) };
+        let Some(library) = self.library else { return Ok(Template::table(self.store, self.owner).all()) };
         library.ids(self.owner)?.iter().filter_map(|id| library.get(self.owner, id).transpose()).collect()
     }
 
@@ -69,14 +69,14 @@ impl Records<'_> {
     pub fn put(&self, template: &Template) -> Outcome<()> {
         match self.library {
             Some(library) => library.put(self.owner, template),
-            None => Ok(table(self.store, self.owner).put(&template.id, template)?),
+            None => Ok(Template::table(self.store, self.owner).put(&template.id, template)?),
         }
     }
 
     pub fn remove(&self, id: &str) -> Outcome<()> {
         match self.library {
             Some(library) => library.remove(self.owner, id),
-            None => Ok(table(self.store, self.owner).remove(id)?),
+            None => Ok(Template::table(self.store, self.owner).remove(id)?),
         }
     }
 }

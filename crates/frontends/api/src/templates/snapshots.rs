@@ -2,6 +2,7 @@
 
 use gabion_base::{Context, Time};
 use gabion_engine::ProcessRetention;
+use gabion_engine::images::template::TemplateSource;
 use gabion_engine::operation::{Operation, SnapshotRequest};
 use gabion_http::{Failure, Outcome, PageItem, Reply};
 use gabion_protocol::ids;
@@ -9,10 +10,11 @@ use gabion_protocol::template_names::split;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::{Build, DEFAULT_TAG, Status, Template, TemplateSource, for_new_build, normalize_name, release};
-use crate::cluster::Node;
-use crate::control::Call;
-use crate::sandboxes::ServedSandbox;
+use super::{for_new_build, normalize_name, release};
+use crate::call::Call;
+use crate::node::Node;
+use crate::records::template::{Build, DEFAULT_TAG, Status, Template};
+use crate::served::ServedSandbox;
 
 /// A snapshot as the API describes it. One node also sends this to another, in reply to the call `snapshot`.
 #[derive(Serialize, Deserialize)]
@@ -81,7 +83,7 @@ pub async fn take(call: &Call, id: &str) -> Outcome<SnapshotInfo> {
     let mut is_in_doubt = false;
     let recorded = async {
         let Some(node) = &server.node else { return record(call, taken).await };
-        node.library.publish(server, Some(&call.key.name), &taken.template, &source).await?;
+        node.library.publish(Some(&call.key.name), &taken.template, &source).await?;
         let recorded = match taken.name {
             Some(_) => record_at_home(call, node, &taken).await,
             None => record(call, taken).await,

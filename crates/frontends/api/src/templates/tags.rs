@@ -5,8 +5,9 @@ use gabion_http::{Failure, Outcome, Reply};
 use gabion_protocol::template_names::split;
 use serde::{Deserialize, Serialize};
 
-use super::{DEFAULT_TAG, find, find_own, find_ready, normalize_name, release};
-use crate::control::Call;
+use super::{find, find_own, find_ready, normalize_name, release};
+use crate::call::Call;
+use crate::records::template::{DEFAULT_TAG, MAX_TAGS};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -33,7 +34,7 @@ struct TagInfo {
 }
 
 pub(super) fn check_all(tags: &[String]) -> Outcome<Vec<String>> {
-    if tags.len() > super::MAX_TAGS {
+    if tags.len() > MAX_TAGS {
         return Err(Failure::invalid("there are too many tags"));
     }
     tags.iter().map(|tag| normalize_name("tag", tag)).collect()

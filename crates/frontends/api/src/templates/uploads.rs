@@ -11,9 +11,10 @@ use gabion_protocol::key::{Key, tokens_match};
 use gabion_store::Store;
 use serde::Serialize;
 
-use crate::control::Call;
+use crate::call::Call;
+use crate::keys;
+use crate::records::json_table;
 use crate::server::Server;
-use crate::{json_table, keys};
 
 /// The limit on the size of all that a key has uploaded and that has not expired.
 const MAX_TOTAL_SIZE: u64 = 8 << 30;

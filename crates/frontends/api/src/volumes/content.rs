@@ -19,8 +19,8 @@ use serde::{Deserialize, Serialize};
 use tokio::task::block_in_place;
 
 use crate::keys;
-use crate::meter::Meter;
 use crate::server::Server;
+use crate::server::meter::Meter;
 
 const CHUNK_SIZE: usize = 256 * 1024;
 
@@ -209,7 +209,7 @@ pub async fn answer(server: &Server, id: &str, what: &str, request: &mut Request
     let key = authenticate(server, id, request);
     let key = key.ok_or_else(|| Failure::unauthenticated("the token is missing, or is not this volume's"))?;
     super::table(&server.store, &key).get(id)?.ok_or_else(|| Failure::missing("volume", id))?;
-    super::check_here(server, &key.name)?;
+    server.check_volumes_here(&key.name)?;
     let volume_root = server.store.volume_path(&key.name, id);
     let method = request.head.method.clone();
     let share = server.streams.take(&key.name, 1)?;

@@ -12,12 +12,11 @@ use gabion_store::Store;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use crate::cluster::keyring::Changes;
-use crate::control::Call;
-use crate::json_table::{self, JsonTable};
-use crate::keys;
-use crate::sandboxes::ServedSandbox;
-use crate::server::Server;
+use crate::call::Call;
+use crate::node::keyring::Changes;
+use crate::records::json_table::{self, JsonTable};
+use crate::served::{ServedSandbox, disk_limits};
+use crate::{key_files, keys};
 
 #[derive(Serialize, Deserialize)]
 pub struct Volume {
@@ -68,17 +67,6 @@ fn find(call: &Call, id: &str) -> Outcome<Volume> {
     table(&call.server.store, &call.key).get(id)?.ok_or_else(|| Failure::missing("volume", id))
 }
 
-/// Fails if another node has the key's volumes. In a cluster one node has them all, so that a sandbox can mount any
-/// of them.
-fn check_here(server: &Server, key: &str) -> Outcome<()> {
-    if let Some(node) = &server.node
-        && let Some(tag) = node.volumes_elsewhere(key)
-    {
-        return Err(Failure::elsewhere(&tag));
-    }
-    Ok(())
-}
-
 pub fn ids(store: &Store, key: &Key) -> Vec<String> {
     table(store, key).all().into_iter().map(|volume| volume.id).collect()
 }
@@ -93,20 +81,12 @@ pub fn discard(store: &Store, key: &str, id: &str) -> Outcome<()> {
     Ok(())
 }
 
-/// Fails if a volume is over the limit on disk. Each sandbox can add up to its own limit, so such a volume is not
-/// mounted again.
-pub fn check_room(server: &Server, key: &str, id: &str) -> Outcome<()> {
-    check_here(server, key)
-        .map_err(|_| Failure::unavailable("the sandbox's volumes are moving to another node"))?;
-    server.meters.open(&server.store.volume_path(key, id), server.ceiling.disk, "the volume", 0).map(drop)
-}
-
 /// Returns the id of the volume with this name, if it can be mounted here.
 pub fn for_mounting(call: &Call, name: &str) -> Outcome<String> {
-    check_here(&call.server, &call.key.name)?;
+    call.server.check_volumes_here(&call.key.name)?;
     let volume = table(&call.server.store, &call.key).all().into_iter().find(|volume| volume.name == name);
     let id = volume.ok_or_else(|| Failure::missing("volume", name))?.id;
-    check_room(&call.server, &call.key.name, &id)?;
+    disk_limits::check_volume(&call.server, &call.key.name, &id)?;
     Ok(id)
 }
 
@@ -127,7 +107,7 @@ pub async fn create(call: &Call) -> Outcome<Reply> {
     let path = store.volume_path(&call.key.name, &volume.id);
     let node = call.server.node.as_ref();
     let plan = || {
-        check_here(&call.server, &call.key.name)?;
+        call.server.check_volumes_here(&call.key.name)?;
         if let Some(node) = node {
             node.check_open()?;
         }
@@ -150,7 +130,7 @@ pub async fn create(call: &Call) -> Outcome<Reply> {
         }
         Ok((changes, ()))
     };
-    call.change_files(plan).await?;
+    key_files::change(call, plan).await?;
     Ok(Reply::created(volume.describe(call)))
 }
 
@@ -191,7 +171,7 @@ pub async fn destroy(call: &Call, id: &str) -> Outcome<Reply> {
         }
         Ok((changes, ()))
     };
-    call.change_files(plan).await?;
+    key_files::change(call, plan).await?;
     discard(store, &call.key.name, id)?;
     Ok(Reply::no_content())
 }

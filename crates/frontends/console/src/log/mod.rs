@@ -16,12 +16,11 @@ mod tree;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use gabion_base::{Context, Error, Result};
+use gabion_base::{Context, Error, Result, lock};
 use gabion_store::LogFile;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::lock;
 use filter::{Filter, FilteredRows};
 use index::Index;
 

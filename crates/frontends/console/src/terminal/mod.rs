@@ -8,11 +8,10 @@ use std::collections::HashMap;
 use std::num::NonZeroU16;
 use std::sync::{Arc, Mutex};
 
-use gabion_base::{Context, Error, Result};
+use gabion_base::{Context, Error, Result, lock};
 use serde::Deserialize;
 use serde_json::Value;
 
-use crate::lock;
 use session::Session;
 
 const MAX_TERMINALS: usize = 16;

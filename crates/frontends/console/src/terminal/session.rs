@@ -2,11 +2,11 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
-use std::os::unix::process::CommandExt;
 use std::process::{Child, Command};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
+use gabion_base::lock;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions};
@@ -15,7 +15,6 @@ use rustix::termios::{self, Winsize};
 use serde_json::Value;
 
 use super::{ScreenRequest, Size, frame};
-use crate::lock;
 
 const SCROLLBACK: usize = 2000;
 /// A few bytes can ask for 65,535 repeats of a character, so only this many are processed each time that the screen is locked.

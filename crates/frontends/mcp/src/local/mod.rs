@@ -23,7 +23,8 @@ use gabion_policy::{Key, NetworkRule, WorkspaceMode};
 use gabion_store::Store;
 
 use crate::backend::{Backend, ReachedSandbox, SandboxAction};
-use crate::tools::{ToolOptions, Tools};
+use crate::catalogue::ToolOptions;
+use crate::tools::Tools;
 use janitor::{Creation, Janitor};
 
 const MAX_SNAPSHOTS: usize = 32;

@@ -16,6 +16,7 @@ use hyper_util::rt::TokioIo;
 
 use super::replay::ReplayableBody;
 use crate::node::{Node, SendError};
+use crate::node_calls;
 use crate::router::Router;
 
 /// The most nodes that one request is sent to, as each names another.
@@ -155,8 +156,9 @@ impl<'a> Forwarder<'a> {
                     &router.fleet.count_elsewhere(key, &tag).to_string(),
                 );
             }
-            let response =
-                node.send(router, request).await.map_err(|cause| ForwardError { tag: tag.clone(), cause })?;
+            let response = node_calls::send(router, &node, request)
+                .await
+                .map_err(|cause| ForwardError { tag: tag.clone(), cause })?;
             let Some(other) = response.headers().get(ELSEWHERE_HEADER) else {
                 return Ok(self.relay_response(&node, response));
             };
@@ -173,7 +175,7 @@ impl<'a> Forwarder<'a> {
             // A node that has just started may only lack the keys, which a refresh gives it. The refresh also lets the next
             // request find the right node at once.
             if let Some(node) = router.fleet.node(&tag) {
-                let _ = node.refresh(router).await;
+                let _ = node_calls::refresh(router, &node).await;
             }
         }
         Err(ForwardError { tag, cause: SendError::Refused(format!("{reason}; try again")) })

@@ -17,6 +17,7 @@ use hyper::{Method, StatusCode};
 use serde_json::{Map, Value, json};
 
 use crate::node::Node;
+use crate::node_calls;
 use crate::router::Router;
 
 /// In a list's reply, this says how many nodes' sandboxes are not in the list.
@@ -45,7 +46,7 @@ async fn get_page(router: &Router, node: Arc<Node>, key: &str, target: &str) -> 
     let request = hyper::Request::get(target).header(HOST, Role::Node.name()).header(wire::KEY, key);
     let request = request.body(whole("")).cannot("call a node")?;
     let read = async {
-        let Ok(response) = node.send(router, request).await else { return Ok(None) };
+        let Ok(response) = node_calls::send(router, &node, request).await else { return Ok(None) };
         if response.headers().contains_key(ELSEWHERE_HEADER) {
             return Ok(None);
         }

@@ -7,7 +7,9 @@ use std::time::Duration;
 
 use gabion_base::{Context, Error, Result, Time, lock};
 use gabion_engine::images::parcels::{self, ParcelItem};
+use gabion_engine::images::template::TemplateSource;
 use gabion_engine::operation::{Operation, Transfer};
+use gabion_engine::worker::Workers;
 use gabion_http::{Failure, Outcome, observe};
 use gabion_image::{Artifact, ArtifactRepository};
 use gabion_policy::Settings;
@@ -19,9 +21,9 @@ use serde_json::json;
 
 use super::gates::Gates;
 use super::keyring::creation_of;
-use crate::json_table::JsonTable;
-use crate::server::Server;
-use crate::templates::{self, Template, TemplateSource};
+use crate::ceiling::Ceiling;
+use crate::records::json_table::JsonTable;
+use crate::records::template::Template;
 
 /// The start of the tag under which a template's record is stored.
 const RECORD_PREFIX: &str = "template-";
@@ -45,6 +47,9 @@ pub struct Library {
     store: Store,
     repository: String,
     settings: Settings,
+    /// The flags of the server's ceiling, under which transfers run.
+    flags: Vec<(String, String)>,
+    workers: Arc<Workers>,
     /// The clients of the registry, by repository.
     clients: Mutex<HashMap<String, Arc<ArtifactRepository>>>,
     /// The templates as they were last read, by repository and id.
@@ -81,7 +86,7 @@ fn registry_failure(error: Error) -> Failure {
 }
 
 impl Library {
-    pub fn new(store: &Store, repository: &str, settings: &Settings) -> Result<Self> {
+    pub fn new(store: &Store, repository: &str, ceiling: &Ceiling, workers: Arc<Workers>) -> Result<Self> {
         let parsed = Reference::parse(&format!("{repository}/all")).ok();
         if parsed.is_none_or(|name| !repository.starts_with(&format!("{}/", name.registry))) {
             return Err(Error::new(format!(
@@ -94,7 +99,9 @@ impl Library {
         Ok(Self {
             store: store.clone(),
             repository: repository.to_owned(),
-            settings: settings.clone(),
+            settings: ceiling.settings.clone(),
+            flags: ceiling.flags.clone(),
+            workers,
             clients: Mutex::default(),
             records: Mutex::default(),
             copies: Mutex::new(table.all().into_iter().map(|copy| (tag_of(&copy.source), copy)).collect()),
@@ -191,25 +198,19 @@ impl Library {
         self.with_client(owner, |client| client.delete(tag))
     }
 
-    pub async fn send(&self, server: &Server, owner: Owner<'_>, tag: &str, cargo: ParcelItem) -> Outcome<()> {
-        let transfer = self.transfer(server, owner, tag, cargo);
-        server.workers.run(Operation::Send(transfer)).await.map(drop).map_err(registry_failure)
+    pub async fn send(&self, owner: Owner<'_>, tag: &str, cargo: ParcelItem) -> Outcome<()> {
+        let transfer = self.transfer(owner, tag, cargo);
+        self.workers.run(Operation::Send(transfer)).await.map(drop).map_err(registry_failure)
     }
 
-    pub async fn receive(
-        &self,
-        server: &Server,
-        owner: Owner<'_>,
-        tag: &str,
-        cargo: ParcelItem,
-    ) -> Outcome<()> {
-        let transfer = self.transfer(server, owner, tag, cargo);
-        server.workers.run(Operation::Receive(transfer)).await.map(drop).map_err(registry_failure)
+    pub async fn receive(&self, owner: Owner<'_>, tag: &str, cargo: ParcelItem) -> Outcome<()> {
+        let transfer = self.transfer(owner, tag, cargo);
+        self.workers.run(Operation::Receive(transfer)).await.map(drop).map_err(registry_failure)
     }
 
-    fn transfer(&self, server: &Server, owner: Owner<'_>, tag: &str, cargo: ParcelItem) -> Transfer {
+    fn transfer(&self, owner: Owner<'_>, tag: &str, cargo: ParcelItem) -> Transfer {
         let reference = format!("{}:{tag}", self.repository_of(owner));
-        Transfer { cargo, reference, flags: server.ceiling.flags.clone() }
+        Transfer { cargo, reference, flags: self.flags.clone() }
     }
 
     fn record_copy(&self, owner: Owner<'_>, template: &str, source: &TemplateSource) -> Outcome<()> {
@@ -222,14 +223,8 @@ impl Library {
     }
 
     /// Sends a build to the registry. This has to come before any record names the build.
-    pub async fn publish(
-        &self,
-        server: &Server,
-        owner: Owner<'_>,
-        template: &str,
-        source: &TemplateSource,
-    ) -> Outcome<()> {
-        self.send(server, owner, &tag_of(source), cargo_of(source)).await?;
+    pub async fn publish(&self, owner: Owner<'_>, template: &str, source: &TemplateSource) -> Outcome<()> {
+        self.send(owner, &tag_of(source), cargo_of(source)).await?;
         self.record_copy(owner, template, source)
     }
 
@@ -242,20 +237,14 @@ impl Library {
     }
 
     /// Fetches a build from the registry, unless this node has a copy.
-    pub async fn fetch(
-        &self,
-        server: &Server,
-        owner: Owner<'_>,
-        template: &str,
-        source: &TemplateSource,
-    ) -> Outcome<()> {
+    pub async fn fetch(&self, owner: Owner<'_>, template: &str, source: &TemplateSource) -> Outcome<()> {
         let tag = tag_of(source);
         if self.touch_copy(&tag) {
             return Ok(());
         }
         let _guard = self.fetches.close(&tag).await;
         if !self.touch_copy(&tag) {
-            self.receive(server, owner, &tag, cargo_of(source)).await?;
+            self.receive(owner, &tag, cargo_of(source)).await?;
             self.record_copy(owner, template, source)?;
         }
         Ok(())
@@ -278,17 +267,17 @@ impl Library {
         }
     }
 
-    async fn drop_copies(&self, server: &Server, is_unwanted: impl Fn(&LocalCopy) -> bool) {
+    async fn drop_copies(&self, is_unwanted: impl Fn(&LocalCopy) -> bool) {
         let all: Vec<LocalCopy> = lock(&self.copies).values().cloned().collect();
         for copy in all.into_iter().filter(|copy| is_unwanted(copy)) {
             let _guard = self.fetches.close(&tag_of(&copy.source)).await;
             self.forget(&copy.source);
-            let _ = server.workers.run(Operation::ReleaseTemplates(vec![copy.source])).await;
+            let _ = self.workers.run(Operation::ReleaseTemplates(vec![copy.source])).await;
         }
     }
 
-    pub async fn drop_copies_of(&self, server: &Server, key: &str) {
-        self.drop_copies(server, |copy| copy.owner.as_deref() == Some(key)).await
+    pub async fn drop_copies_of(&self, key: &str) {
+        self.drop_copies(|copy| copy.owner.as_deref() == Some(key)).await
     }
 
     pub fn remove_all_of(&self, key: &str, created: Time) -> Outcome<()> {
@@ -302,7 +291,7 @@ impl Library {
     }
 
     /// Drops the copies of what has been deleted, or is not in use.
-    pub async fn clean_up(&self, server: &Server) {
+    pub async fn clean_up(&self) {
         lock(&self.records).clear();
         self.fetches.forget_unused();
         let is_deleted = |copy: &LocalCopy| {
@@ -314,17 +303,17 @@ impl Library {
             idle if idle < Duration::from_secs(600) => false,
             idle => idle > KEPT_FOR || is_deleted(copy),
         };
-        self.drop_copies(server, is_unwanted).await;
+        self.drop_copies(is_unwanted).await;
     }
 
     /// Hands what `gabion prepare` has made here over to all nodes.
-    pub async fn share_prepared(&self, server: &Server) -> Outcome<()> {
-        let table = templates::table(&server.store, None);
+    pub async fn share_prepared(&self) -> Outcome<()> {
+        let table = Template::table(&self.store, None);
         let Some(template) = table.get(INTERPRETER_TEMPLATE)? else { return Ok(()) };
         let earlier = self.get(None, &template.id)?;
         let sources = template.sources();
         for source in &sources {
-            self.publish(server, None, &template.id, source).await?;
+            self.publish(None, &template.id, source).await?;
         }
         self.put(None, &template)?;
         table.remove(&template.id)?;

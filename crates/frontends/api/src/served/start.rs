@@ -7,25 +7,14 @@ use gabion_engine::link::Link;
 use gabion_engine::{Summary, SupervisorReply, SupervisorRequest, Task};
 use gabion_guest::protocol::{Control, Report, Stdio, Work};
 use gabion_http::{Failure, Outcome};
-use serde::{Deserialize, Serialize};
 
 use super::ServedSandbox;
-use crate::envd::UNLISTED;
+use crate::records::notes::StartCommand;
 
+/// The label of a job of the server's own, which clients do not see.
+pub const UNLISTED: &str = "";
 /// How many bytes are kept of the end of a command's output.
 const MAX_OUTPUT_TAIL: usize = 2000;
-
-/// A template's start command, and the command that tells when it is ready.
-#[derive(Clone, Serialize, Deserialize)]
-pub struct StartCommand {
-    pub command: Option<String>,
-    /// This command is run again and again until it succeeds.
-    pub ready: Option<String>,
-}
-
-impl StartCommand {
-    pub const TIMEOUT: Duration = Duration::from_secs(300);
-}
 
 async fn spawn_command(served: &ServedSandbox, argv: &[&str], timeout: Duration) -> Outcome<Link> {
     let task = Task {
@@ -68,7 +57,7 @@ pub async fn run_to_end(served: &ServedSandbox, argv: &[&str], timeout: Duration
 }
 
 /// Runs the sandbox's start command, and waits until the ready command succeeds.
-pub(super) async fn start(served: &ServedSandbox) -> Outcome<()> {
+pub async fn start(served: &ServedSandbox) -> Outcome<()> {
     let Some(StartCommand { command, ready }) = &served.notes.start else { return Ok(()) };
     if served.stored.record.is_resumed {
         return Ok(());

@@ -4,23 +4,18 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use gabion_base::{Context, Result, Time, lock};
-use gabion_http::{Failure, Outcome, observe};
+use gabion_base::{Result, Time, lock};
 use gabion_protocol::ids;
 use gabion_protocol::key::Key;
-use gabion_protocol::wire::{self, Offer, RouterRequest, SharedKey};
+use gabion_protocol::wire::{self, Offer, SharedKey};
 use gabion_store::Store;
-use serde_json::json;
 
-use super::Node;
-use crate::server::Server;
-use crate::{json_table, keys, sandboxes, secrets};
+use crate::keys;
+use crate::records::json_table;
 
 /// A key that is this new is kept even if a router does not offer it, since that router may not have heard of it
 /// yet.
 const NEW_FOR: Duration = Duration::from_secs(5);
-const MAX_ATTEMPTS: usize = 16;
-const REMOVAL_RETRY_DELAY: Duration = Duration::from_secs(3);
 /// The file in a key's directory that says when the key was made. A later key of the same name must get nothing of
 /// this one's.
 const CREATED_FILE: &str = "created";
@@ -97,10 +92,15 @@ impl Keyring {
         Ok(wanted)
     }
 
-    /// Stores the keys that a router has sent, removes those that are gone, and has sandboxes read changed secrets
-    /// again.
-    pub async fn take(&self, server: &Arc<Server>, given: Vec<SharedKey>) -> Outcome<()> {
-        let guard = self.writing.lock().await;
+    /// Stores the keys that a router has sent, and returns each with the names of its secrets' files that changed. For
+    /// a key that is gone it calls `start_removal` with the time at which that was made, and expects [`Self::note_removed`].
+    pub async fn take(
+        &self,
+        store: &Store,
+        given: Vec<SharedKey>,
+        start_removal: impl Fn(Key, Time),
+    ) -> Result<Vec<(Key, Vec<String>)>> {
+        let _guard = self.writing.lock().await;
         let mut taken = KeysByName::new();
         let mut stale = Vec::new();
         for shared in given {
@@ -108,13 +108,13 @@ impl Keyring {
             if !ids::is_id(&name) || self.get(&name).is_some_and(|own| own.version >= shared.version) {
                 continue;
             }
-            let earlier = creation_of(&server.store, &name);
+            let earlier = creation_of(store, &name);
             if shared.is_removed || earlier.is_some_and(|earlier| earlier != shared.key.created) {
-                keys::forget(&server.store, &name)?;
+                keys::forget(store, &name)?;
                 self.forget(&name);
                 if lock(&self.removing).insert(name.clone()) {
                     let created = earlier.unwrap_or(shared.key.created);
-                    tokio::spawn(remove_all_of(server.clone(), shared.key.clone(), created));
+                    start_removal(shared.key.clone(), created);
                 }
             }
             if !shared.is_removed {
@@ -122,24 +122,18 @@ impl Keyring {
                 if lock(&self.removing).contains(&name) {
                     continue;
                 }
-                let changed = tokio::task::block_in_place(|| write_files(&server.store, &shared))?;
+                let changed = tokio::task::block_in_place(|| write_files(store, &shared))?;
                 stale.push((shared.key.clone(), changed));
             }
             taken.insert(name, (Arc::new(shared), Instant::now()));
         }
         lock(&self.known).get_or_insert_default().extend(taken);
-        drop(guard);
-        // A sandbox that is busy must not hold up the router's other calls.
-        let server = server.clone();
-        let refreshed = tokio::spawn(async move {
-            for (key, changed) in stale.iter().filter(|(_, changed)| !changed.is_empty()) {
-                if let Err(failure) = secrets::refresh_users(&server, key, changed).await {
-                    observe::warn("stale-secret", json!({ "key": key.name, "message": failure.message }));
-                }
-            }
-        });
-        let _ = tokio::time::timeout(Duration::from_secs(2), refreshed).await;
-        Ok(())
+        Ok(stale)
+    }
+
+    /// Records that this node has nothing left of the earlier key of this name, so that a new one can be taken.
+    pub fn note_removed(&self, name: &str) {
+        lock(&self.removing).remove(name);
     }
 }
 
@@ -172,58 +166,4 @@ fn write_files(store: &Store, SharedKey { key, files, .. }: &SharedKey) -> Resul
     }
     keys::save(store, key)?;
     Ok(changed)
-}
-
-/// Removes all that the key of this name and time of creation had: first here, and then in the registry.
-async fn remove_all_of(server: Arc<Server>, key: Key, created: Time) {
-    let Some(node) = &server.node else { return };
-    let warn_and_wait = async |failure: Failure| {
-        observe::warn("key-not-removed", json!({ "key": key.name, "message": failure.message }));
-        tokio::time::sleep(REMOVAL_RETRY_DELAY).await
-    };
-    while let Err(failure) = remove_here(&server, node, &key).await {
-        warn_and_wait(failure).await;
-    }
-    lock(&node.keyring.removing).remove(&key.name);
-    while let Err(failure) = node.library.remove_all_of(&key.name, created) {
-        warn_and_wait(failure).await;
-    }
-}
-
-async fn remove_here(server: &Server, node: &Node, key: &Key) -> Outcome<()> {
-    let store = &server.store;
-    let path = store.key_path(&key.name);
-    for entry in server.index.of_key(key) {
-        if let Some((_guard, served)) = sandboxes::ServedSandbox::lock_and_read(server, &entry).await {
-            sandboxes::lifecycle::remove(server, &served, "killed").await?;
-        }
-    }
-    node.library.drop_copies_of(server, &key.name).await;
-    if path.exists() {
-        tokio::task::block_in_place(|| store.discard(&path).cannot_on("remove", &path)?.delete())?;
-    }
-    Ok(())
-}
-
-impl Node {
-    /// Changes a key's files on all nodes. `plan` is asked again whenever someone else has changed the key meanwhile.
-    pub async fn amend<T>(
-        &self,
-        server: &Arc<Server>,
-        key: &str,
-        plan: impl Fn() -> Outcome<(Changes, T)>,
-    ) -> Outcome<T> {
-        for attempt in 0..MAX_ATTEMPTS {
-            let version = self.keyring.get(key).ok_or_else(|| Failure::missing("key", key))?.version;
-            let (files, outcome) = plan()?;
-            if let Some(shared) =
-                self.ask(&RouterRequest::Amend { key: key.to_owned(), version, files }).await?
-            {
-                self.keyring.take(server, vec![shared]).await?;
-                return Ok(outcome);
-            }
-            tokio::time::sleep(Duration::from_millis(20) * attempt as u32).await;
-        }
-        Err(Failure::unavailable("too many calls are changing this key's secrets and volumes at once"))
-    }
 }

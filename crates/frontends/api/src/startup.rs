@@ -1,8 +1,7 @@
-//! The server's shared state, and its life: from the operator's flags to listening, and on to its shutdown.
+//! The server's life: from the operator's flags to listening, and on to its shutdown.
 
 use std::fs::File;
-use std::net::{SocketAddr, TcpListener};
-use std::path::PathBuf;
+use std::net::TcpListener;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -11,12 +10,12 @@ use gabion_engine::images::Library;
 use gabion_engine::images::NoProgress;
 use gabion_engine::link::watch_descriptor;
 use gabion_engine::worker::{Role, Workers};
+use gabion_http::Failure;
 use gabion_http::allowance::Allowance;
 use gabion_http::observe::{self, Gauges};
-use gabion_http::{self, Failure};
 use gabion_image::Progress;
 use gabion_policy::image::Reference;
-use gabion_policy::{Key, split_port};
+use gabion_policy::split_port;
 use gabion_protocol::route::domain_of;
 use gabion_protocol::wire;
 use gabion_store::Store;
@@ -24,63 +23,22 @@ use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use rustix::process::{Resource, Rlimit};
 use serde_json::json;
-use tokio_rustls::TlsAcceptor;
 
 use crate::address::{self, Address};
 use crate::ceiling::Ceiling;
-use crate::cluster::{self, Membership, Node};
-use crate::control::Replies;
-use crate::meter::Meters;
-use crate::sandboxes::{self, Index};
-use crate::templates::{self, BASE_IMAGE, Builds};
-use crate::{certificate, json_table};
+use crate::node::Node;
+use crate::records::json_table;
+use crate::records::template::BASE_IMAGE;
+use crate::served::launch;
+use crate::server::builds::Builds;
+use crate::server::index::Index;
+use crate::server::meter::Meters;
+use crate::server::replies::Replies;
+use crate::server::{Options, Server};
+use crate::{certificate, cluster, sandboxes, templates};
 
 /// How long the calls that are under way get to finish at a shutdown.
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(10);
-
-/// The operator's flags for `gabion serve`.
-pub struct Options {
-    pub listen: SocketAddr,
-    pub domain: Option<String>,
-    /// The files of the operator's certificate and its key.
-    pub tls: Option<(PathBuf, PathBuf)>,
-    /// The flags that set the ceiling, and the image of the template `base`.
-    pub flags: Vec<(Key, String)>,
-    /// The registries from which builds may pull images.
-    pub pulls_from: Vec<String>,
-    pub max_sandboxes: usize,
-    /// Whether every sandbox's ports need its token.
-    pub has_private_ports: bool,
-    pub has_soft_limits: bool,
-    /// This is set if the server is a node of a cluster.
-    pub membership: Option<Membership>,
-}
-
-/// The state that all requests share.
-pub struct Server {
-    pub store: Store,
-    pub options: Options,
-    pub ceiling: Ceiling,
-    /// The server's domain, with its port.
-    pub domain: String,
-    pub tls: TlsAcceptor,
-    pub node: Option<Arc<Node>>,
-    /// The workers that carry out the engine's operations, since the server itself must not fork.
-    pub workers: Workers,
-    pub index: Index,
-    pub builds: Builds,
-    pub replies: Replies,
-    pub gauges: Gauges,
-    /// Limits connections to sandboxes' ports, audit streams, and transfers of volumes and builds.
-    pub streams: Arc<Allowance>,
-    /// Limits the calls to the control plane that are under way.
-    pub calls: Arc<Allowance>,
-    /// Limits the bytes of requests' bodies that are buffered.
-    pub bodies: Arc<Allowance>,
-    pub meters: Meters,
-    /// This lock is held while a record of a template, volume or secret is changed.
-    pub records: Mutex<()>,
-}
 
 /// Makes the image of the template `base`, and warns of what sandboxes will lack.
 fn prepare_base(store: &Store, ceiling: &Ceiling, progress: &dyn Progress) -> Result<()> {
@@ -121,14 +79,14 @@ pub fn serve(store: Store, options: Options, progress: &dyn Progress) -> Result<
     // ordinary user's ids.
     store.make_image_directories()?;
     let entered_namespace = gabion_engine::enter_user_namespace(true);
-    let workers = Workers::start(&store, Role::Server)?;
+    let workers = Arc::new(Workers::start(&store, Role::Server)?);
 
     let max_files = rustix::process::getrlimit(Resource::Nofile).maximum;
     let _ = rustix::process::setrlimit(Resource::Nofile, Rlimit { current: max_files, maximum: max_files });
     let ceiling = Ceiling::new(&store, &options.flags, &options.pulls_from)?;
     ceiling.check_apart_from(listen)?;
     let node = match &options.membership {
-        Some(membership) => Some(Node::new(&store, membership, &ceiling.settings)?),
+        Some(membership) => Some(Node::new(&store, membership, &ceiling, workers.clone())?),
         None => None,
     };
     let (tls, authority) = match &node {
@@ -144,7 +102,7 @@ pub fn serve(store: Store, options: Options, progress: &dyn Progress) -> Result<
     let signals = watch_ending_signals()?;
     let address = Address { listen, domain: domain.clone(), authority };
     let server = Arc::new(Server {
-        index: Index::load(&store),
+        index: Index::load(&store, options.max_sandboxes, node.clone()),
         store,
         options,
         ceiling,
@@ -188,7 +146,7 @@ async fn run(
     address: &Address,
     address_file: &File,
 ) -> Result<()> {
-    sandboxes::check_can_start(server).await?;
+    check_can_start(server).await?;
     let signals = watch_descriptor(signals)?;
     let lifeline = watch_descriptor(server.workers.lifeline()?)?;
     address.publish(address_file)?;
@@ -237,4 +195,11 @@ fn announce(server: &Server, address: &Address) {
         let message = "other machines can connect, and plain HTTP shows their keys to the network; give them domain mode";
         observe::warn("exposed", json!({ "message": message }));
     }
+}
+
+/// Tries the template `base` out, because a server that can start no sandbox, or cannot enforce its ceiling, should
+/// say so before it listens.
+async fn check_can_start(server: &Server) -> Result<()> {
+    let tried = launch::try_build(server, &templates::base_build(server), false).await;
+    tried.map_err(|failure| Error::new(failure.message).at("no sandbox can be started"))
 }

@@ -1,5 +1,7 @@
 //! Decides which part of the API a request is for.
 
+mod control;
+
 use std::sync::Arc;
 
 use gabion_http::observe::Gauges;
@@ -12,7 +14,7 @@ use tokio_rustls::TlsAcceptor;
 
 use crate::cluster::{self, Admitted};
 use crate::server::Server;
-use crate::{control, envd, interpreter, ports, templates, volumes};
+use crate::{envd, interpreter, ports, templates, volumes};
 
 impl Front for Server {
     const MAX_CONNECTIONS: u64 = 4096;

@@ -7,7 +7,6 @@ use gabion_policy::units::show_size;
 
 use super::ServedSandbox;
 use crate::server::Server;
-use crate::volumes;
 
 /// A margin for what a sandbox writes before its limit stops it, and for tidying up after that.
 const OVERSHOOT: u64 = 1 << 30;
@@ -47,8 +46,17 @@ impl ServedSandbox {
 
     pub fn check_volumes(&self, server: &Server) -> Outcome<()> {
         for (id, _) in &self.service.volumes {
-            volumes::check_room(server, &self.entry.owner, id)?;
+            check_volume(server, &self.entry.owner, id)?;
         }
         Ok(())
     }
+}
+
+/// Fails if a volume is over the limit on disk. Each sandbox can add up to its own limit, so such a volume is not
+/// mounted again.
+pub fn check_volume(server: &Server, key: &str, id: &str) -> Outcome<()> {
+    server
+        .check_volumes_here(key)
+        .map_err(|_| Failure::unavailable("the sandbox's volumes are moving to another node"))?;
+    server.meters.open(&server.store.volume_path(key, id), server.ceiling.disk, "the volume", 0).map(drop)
 }

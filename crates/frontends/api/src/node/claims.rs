@@ -11,7 +11,7 @@ use gabion_base::{Time, lock};
 use gabion_protocol::wire::Claim;
 use gabion_store::Store;
 
-use crate::json_table;
+use crate::records::json_table;
 
 /// A claim lasts as long as a node remembers its reply.
 pub const CLAIMED_FOR: Duration = Duration::from_secs(600);

@@ -1,35 +1,53 @@
 //! The index of the server's sandboxes and their owners. It is in memory, and is rebuilt from the records at each
 //! start.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, AtomicI64, Ordering};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use gabion_base::{Context, Time, lock};
-use gabion_engine::sandboxes::State;
-use gabion_http::{Failure, Outcome};
+use gabion_engine::sandboxes::StoredSandbox;
+use gabion_http::{Failure, Outcome, observe};
 use gabion_protocol::ids;
 use gabion_protocol::key::Key;
 use gabion_store::{Service, Store};
-use tokio::sync::Semaphore;
+use serde_json::json;
+use tokio::sync::{OwnedMutexGuard, Semaphore};
 
-use super::metrics::History;
-use super::{SandboxGuard, SandboxNotes, ServedSandbox};
-use crate::control::Call;
-use crate::envd::Feeds;
-use crate::json_table;
-use crate::server::Server;
+use super::feeds::Feeds;
+use crate::node::Node;
+use crate::records::json_table;
+use crate::records::notes::SandboxNotes;
 
 /// The limit on connections to the ports of one sandbox.
 const MAX_CONNECTIONS: usize = 512;
+
+/// The lock on a sandbox. While it is held, no other call changes the sandbox.
+pub type SandboxGuard = OwnedMutexGuard<()>;
+
+/// What a sandbox was using at one moment.
+#[derive(Clone, Copy)]
+pub struct Sample {
+    pub time: Time,
+    pub cpu: Duration,
+    /// The share of all the sandbox's cores that it has used since the sample before.
+    pub cpu_percent: f64,
+    pub memory: u64,
+    pub disk: u64,
+}
+
+/// A sandbox's latest samples, oldest first.
+#[derive(Default)]
+pub struct History(pub VecDeque<Sample>);
 
 /// What the server keeps in memory about a sandbox.
 pub struct IndexEntry {
     pub id: String,
     pub owner: String,
     pub created: Time,
-    /// The [`Call::attempt`] that created the sandbox.
+    /// The digest that all retries share of the call that created the sandbox.
     pub attempt: Option<String>,
     /// A call holds this lock while it changes the sandbox.
     pub change_lock: Arc<tokio::sync::Mutex<()>>,
@@ -109,29 +127,40 @@ impl IndexEntry {
         self.has_advised.load(Ordering::Relaxed)
     }
 
-    /// Records that the client has been told about a blocked connection, and returns whether it had been before.
-    pub(super) fn mark_advised(&self) -> bool {
-        self.has_advised.swap(true, Ordering::Relaxed)
+    /// Returns a line that tells the client how a blocked connection could be allowed, and logs the same. It does
+    /// so only once for each sandbox.
+    pub fn take_advice(&self, blocked: &[gabion_engine::Blocked]) -> Option<String> {
+        let (destination, remedy) =
+            blocked.iter().find_map(|blocked| Some((&blocked.destination, blocked.remedy.as_ref()?)))?;
+        let had_advised = self.has_advised.swap(true, Ordering::Relaxed);
+        if had_advised {
+            return None;
+        }
+        let message = format!(
+            "{destination} was blocked; the operator can let new sandboxes through with: gabion serve {remedy}"
+        );
+        observe::warn("blocked", json!({ "sandbox": self.id, "key": self.owner, "message": message }));
+        Some(format!("gabion: {}\n", gabion_base::text::escape(message)))
     }
 }
 
 /// Why a sandbox is added to the index, which decides what limits apply.
 #[derive(Clone, Copy)]
 pub enum Admission<'a> {
-    New(&'a Call),
+    /// A key creates it, which has so many sandboxes on a cluster's other nodes.
+    New { key: &'a Key, sandboxes_elsewhere: usize },
     /// It comes from another node, where it was counted against its key's quota. One that follows its volumes is
     /// taken even by a full node, since it can run only where they are.
-    Moved {
-        follows_volumes: bool,
-    },
+    Moved { follows_volumes: bool },
 }
 
-pub struct StateCounts {
-    pub running: usize,
-    pub paused: usize,
+pub struct Index {
+    entries: Mutex<HashMap<String, Arc<IndexEntry>>>,
+    store: Store,
+    /// The most sandboxes that the server holds.
+    capacity: usize,
+    node: Option<Arc<Node>>,
 }
-
-pub struct Index(Mutex<HashMap<String, Arc<IndexEntry>>>);
 
 /// Returns the path of a sandbox's marker: an empty file that says whose it was, for as long as its log is kept.
 pub fn marker(store: &Store, key: &str, id: &str) -> PathBuf {
@@ -139,9 +168,9 @@ pub fn marker(store: &Store, key: &str, id: &str) -> PathBuf {
 }
 
 impl Index {
-    pub fn load(store: &Store) -> Self {
+    pub fn load(store: &Store, capacity: usize, node: Option<Arc<Node>>) -> Self {
         let entry = |name: String| {
-            let stored = super::find(store, &name)?;
+            let stored = find_stored(store, &name)?;
             let service = stored.service()?;
             let notes: SandboxNotes = serde_json::from_str(&service.notes).ok()?;
             let created = notes.created.unwrap_or(stored.record.created);
@@ -149,51 +178,42 @@ impl Index {
             entry.note_start(service);
             Some((name, entry))
         };
-        Self(Mutex::new(store.sandbox_names().into_iter().filter_map(entry).collect()))
+        let entries = Mutex::new(store.sandbox_names().into_iter().filter_map(entry).collect());
+        Self { entries, store: store.clone(), capacity, node }
     }
 
     pub fn len(&self) -> usize {
-        lock(&self.0).len()
+        lock(&self.entries).len()
     }
 
     pub fn get(&self, id: &str) -> Option<Arc<IndexEntry>> {
-        lock(&self.0).get(id).cloned()
+        lock(&self.entries).get(id).cloned()
     }
 
     pub fn all(&self) -> Vec<Arc<IndexEntry>> {
-        lock(&self.0).values().cloned().collect()
+        lock(&self.entries).values().cloned().collect()
     }
 
     pub fn of_key(&self, key: &Key) -> Vec<Arc<IndexEntry>> {
-        lock(&self.0).values().filter(|entry| entry.owner == key.name).cloned().collect()
+        lock(&self.entries).values().filter(|entry| entry.owner == key.name).cloned().collect()
     }
 
     pub fn forget(&self, id: &str) {
-        lock(&self.0).remove(id);
+        lock(&self.entries).remove(id);
     }
 
     /// Forgets the sandboxes that a deadline or the operator has removed.
-    pub fn forget_gone(&self, store: &Store) {
+    pub fn forget_gone(&self) {
         for entry in self.all() {
-            if entry.change_lock.try_lock().is_ok() && !store.has_sandbox(&entry.id) {
+            if entry.change_lock.try_lock().is_ok() && !self.store.has_sandbox(&entry.id) {
                 self.forget(&entry.id);
             }
         }
     }
 
-    pub fn count_states(&self, store: &Store) -> StateCounts {
-        let states: Vec<State> = self
-            .all()
-            .iter()
-            .filter_map(|entry| Some(ServedSandbox::read_unexpired(store, entry)?.state))
-            .collect();
-        let running = states.iter().filter(|state| **state == State::Running).count();
-        StateCounts { running, paused: states.len() - running }
-    }
-
     /// Counts the sandboxes of each key, without those that are still starting.
     pub fn counts(&self) -> BTreeMap<String, usize> {
-        let all = lock(&self.0);
+        let all = lock(&self.entries);
         let mut counts = BTreeMap::<&String, usize>::new();
         for entry in all.values().filter(|entry| !entry.is_starting()) {
             *counts.entry(&entry.owner).or_default() += 1;
@@ -202,45 +222,48 @@ impl Index {
     }
 
     /// Chooses an id for a sandbox that is yet to start, and counts it against the quotas. It is returned locked.
-    pub fn reserve(&self, call: &Call, attempt: Option<String>) -> Outcome<(SandboxGuard, Arc<IndexEntry>)> {
-        let id = format!("s{}{}", call.server.node.as_ref().map_or("", |node| &node.tag), ids::random(12)?);
+    pub fn reserve(
+        &self,
+        key: &Key,
+        sandboxes_elsewhere: usize,
+        attempt: Option<String>,
+    ) -> Outcome<(SandboxGuard, Arc<IndexEntry>)> {
+        let id = format!("s{}{}", self.node.as_ref().map_or("", |node| &node.tag), ids::random(12)?);
         self.insert(
-            &call.server,
-            IndexEntry::new(id, call.key.name.clone(), Time::now(), attempt),
-            Admission::New(call),
+            IndexEntry::new(id, key.name.clone(), Time::now(), attempt),
+            Admission::New { key, sandboxes_elsewhere },
         )
     }
 
     /// Locks an entry and adds it, if the limits allow that.
     pub fn insert(
         &self,
-        server: &Server,
         entry: Arc<IndexEntry>,
         admission: Admission<'_>,
     ) -> Outcome<(SandboxGuard, Arc<IndexEntry>)> {
         let guard = entry.change_lock.clone().try_lock_owned().cannot("lock a new sandbox")?;
-        if self.try_insert(server, &entry, admission).is_err() {
+        if self.try_insert(&entry, admission).is_err() {
             // Sandboxes that are gone may still be counted.
-            self.forget_gone(&server.store);
-            self.try_insert(server, &entry, admission)?;
+            self.forget_gone();
+            self.try_insert(&entry, admission)?;
         }
         Ok((guard, entry))
     }
 
-    fn try_insert(&self, server: &Server, entry: &Arc<IndexEntry>, admission: Admission<'_>) -> Outcome<()> {
+    fn try_insert(&self, entry: &Arc<IndexEntry>, admission: Admission<'_>) -> Outcome<()> {
         let is_exempt = matches!(admission, Admission::Moved { follows_volumes: true });
-        let max = if is_exempt { usize::MAX } else { server.options.max_sandboxes };
-        let mut all = lock(&self.0);
-        if let Some(node) = &server.node {
+        let max = if is_exempt { usize::MAX } else { self.capacity };
+        let mut all = lock(&self.entries);
+        if let Some(node) = &self.node {
             node.check_open()?;
         }
-        if let Admission::New(Call { key, sandboxes_elsewhere, .. }) = admission
+        if let Admission::New { key, sandboxes_elsewhere } = admission
             && all.values().filter(|other| other.owner == key.name).count() + sandboxes_elsewhere
                 >= key.quotas.sandboxes
         {
             return Err(Failure::over_quota("sandboxes", key.quotas.sandboxes, &key.name));
         }
-        if all.len() >= max && server.node.is_some() {
+        if all.len() >= max && self.node.is_some() {
             return Err(Failure::not_here(format!("the node holds its {max} sandboxes")));
         }
         if all.len() >= max {
@@ -250,5 +273,16 @@ impl Index {
         }
         all.insert(entry.id.clone(), entry.clone());
         Ok(())
+    }
+}
+
+/// Reads a sandbox's record. A damaged one is logged, and counts as missing.
+pub fn find_stored(store: &Store, name: &str) -> Option<StoredSandbox> {
+    match StoredSandbox::try_to_find(store, name) {
+        Ok(found) => found,
+        Err(error) => {
+            observe::damaged(&error);
+            None
+        }
     }
 }

@@ -1,144 +1,26 @@
 //! The control plane: the calls that take an API key. This module authenticates them, makes retries safe, and
 //! routes them.
 
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
 
-use gabion_base::{Context, Time, digest, lock};
+use gabion_base::{Context, Time};
 use gabion_http::observe::{self, Metrics};
-use gabion_http::{Failure, Outcome, Query, Reply, Request, Response, parse_json, respond, whole};
+use gabion_http::{Failure, Outcome, Reply, Request, Response, respond, whole};
 use gabion_protocol::key::Key;
 use gabion_protocol::wire;
 use hyper::header::{HeaderName, HeaderValue};
 use hyper::{Method, StatusCode};
 use serde::Serialize;
-use serde::de::DeserializeOwned;
 use serde_json::json;
-use tokio::sync::OnceCell;
 
-use crate::cluster::keyring::Changes;
-use crate::sandboxes::{StateCounts, create, fork, lifecycle, listing, logs, metrics, network};
+use crate::call::Call;
+use crate::sandboxes::metrics::{self, StateCounts};
+use crate::sandboxes::{create, fork, lifecycle, listing, logs, network};
 use crate::server::Server;
 use crate::templates::{builds, catalogue, snapshots, tags, uploads};
-use crate::{extensions, json_table, keys, mcp, secrets, volumes};
+use crate::{extensions, keys, mcp, secrets, volumes};
 
 const MAX_BODY_SIZE: usize = 1 << 20;
-/// How many replies to calls with an `Idempotency-Key` are kept for retries.
-const MAX_CACHED_REPLIES: usize = 4096;
-const REPLY_CACHE_TIME: Duration = Duration::from_secs(600);
-
-/// An authenticated call to the control plane, with its whole body.
-pub struct Call {
-    pub server: Arc<Server>,
-    pub key: Key,
-    /// The scheme and host that the client used.
-    pub base_url: String,
-    /// The digest of the call's `Idempotency-Key`, the key's name and the path. All retries of a call share it.
-    pub attempt: Option<String>,
-    /// How many sandboxes the key has on a cluster's other nodes.
-    pub sandboxes_elsewhere: usize,
-    method: Method,
-    segments: Vec<String>,
-    query: String,
-    body: Vec<u8>,
-}
-
-struct CachedReply {
-    since: Instant,
-    /// The digest of the request's body, which a retry has to match.
-    body_digest: String,
-    reply: Arc<OnceCell<Reply>>,
-}
-
-/// The replies to recent calls that had an `Idempotency-Key`, by [`Call::attempt`].
-#[derive(Default)]
-pub struct Replies(Mutex<HashMap<String, CachedReply>>);
-
-impl Replies {
-    /// Returns the cell that holds, or will hold, the reply to this call and its retries.
-    fn slot(&self, attempt: &str, body: &[u8]) -> Outcome<Arc<OnceCell<Reply>>> {
-        let mut all = lock(&self.0);
-        let body_digest = digest(body);
-        if all.len() >= MAX_CACHED_REPLIES {
-            let oldest = all.values().map(|cached| cached.since.elapsed()).max().unwrap_or_default();
-            all.retain(|_, cached| cached.since.elapsed() < REPLY_CACHE_TIME.min(oldest / 2));
-        }
-        let new =
-            || CachedReply { since: Instant::now(), body_digest: body_digest.clone(), reply: Arc::default() };
-        let cached = all.entry(attempt.to_owned()).or_insert_with(new);
-        if cached.body_digest != body_digest {
-            return Err(Failure::conflict("this Idempotency-Key came with another body before"));
-        }
-        Ok(cached.reply.clone())
-    }
-}
-
-impl Call {
-    pub fn json<T: DeserializeOwned>(&self) -> Outcome<T> {
-        parse_json(&self.body)
-    }
-
-    /// Makes an empty call on behalf of a key, for work that no client has asked this server for directly.
-    pub fn internal(server: &Arc<Server>, key: Key) -> Self {
-        Self {
-            server: server.clone(),
-            key,
-            base_url: String::new(),
-            attempt: None,
-            sandboxes_elsewhere: 0,
-            method: Method::POST,
-            segments: Vec::new(),
-            query: String::new(),
-            body: Vec::new(),
-        }
-    }
-
-    /// Makes another call by the same key, with this body and query.
-    pub fn subcall(&self, body: &serde_json::Value, query: &str) -> Self {
-        Self {
-            base_url: self.base_url.clone(),
-            sandboxes_elsewhere: self.sandboxes_elsewhere,
-            query: query.to_owned(),
-            body: body.to_string().into(),
-            ..Self::internal(&self.server, self.key.clone())
-        }
-    }
-
-    /// Parses the query, and refuses any parameter that is not in `known`.
-    pub fn query(&self, known: &[&str]) -> Outcome<Query> {
-        Query::parse(&self.query, known)
-    }
-
-    /// Runs `work` under the lock on the keys' records. It may block on the disk.
-    pub fn with_records<T>(&self, work: impl FnOnce() -> T) -> T {
-        tokio::task::block_in_place(|| {
-            let _guard = lock(&self.server.records);
-            work()
-        })
-    }
-
-    /// Changes the files of the key's secrets and volumes. `plan` looks at the current files, and returns the
-    /// changes and a value for the caller. In a cluster it may be called several times.
-    pub async fn change_files<T>(&self, plan: impl Fn() -> Outcome<(Changes, T)>) -> Outcome<T> {
-        if let Some(node) = &self.server.node {
-            return node.amend(&self.server, &self.key.name, plan).await;
-        }
-        self.with_records(|| {
-            let (changes, outcome) = plan()?;
-            for (file, content) in &changes {
-                if let Some((directory, name)) = wire::location_of(file) {
-                    json_table::set_file(
-                        &keys::directory(&self.server.store, &self.key, directory),
-                        name,
-                        content.as_deref(),
-                    )?;
-                }
-            }
-            Ok(outcome)
-        })
-    }
-}
 
 /// Authenticates a request to the control plane, and answers it. On a node, the router has checked the token, and
 /// names the key.
@@ -295,7 +177,7 @@ async fn route(call: &Call) -> Outcome<Reply> {
 /// Returns the server's page of metrics.
 fn metrics_page(server: &Server) -> String {
     let mut all = Metrics::default();
-    let StateCounts { running, paused } = server.index.count_states(&server.store);
+    let StateCounts { running, paused } = metrics::count_states(server);
     all.by_state("sandboxes", "Sandboxes of all keys.", &[("running", running), ("paused", paused)]);
     all.gauge("sandboxes_max", "The most that the server holds.", server.options.max_sandboxes);
     all.gauge("builds", "Builds under way.", server.builds.under_way());
