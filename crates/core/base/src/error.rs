@@ -1,8 +1,11 @@
 //! The one error type, which says what failed, on what, and how to fix it.
 
+use std::any::Any;
 use std::fmt;
+use std::io;
 use std::path::Path;
 
+use rustix::io::Errno;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 pub type Result<T> = std::result::Result<T, Error>;
@@ -44,6 +47,8 @@ pub enum ErrorKind {
     UntrustedCertificate,
     /// A server answered a TLS hello with something that is not TLS.
     NotTls,
+    /// A disk is full, or the quota on it is used up.
+    OutOfSpace,
 }
 
 /// An error as JSON has it. The kind is internal, and is left out.
@@ -102,11 +107,17 @@ impl Error {
         Self { kind, ..self }
     }
 
-    /// Returns "cannot ACTION: CAUSE", without the number of a system error.
+    /// Returns "cannot ACTION: CAUSE". The number of a system error is left out of the message, and decides the kind.
+    ///
+    /// That number is taken from the end of the cause's text, where `std` puts it, because libraries wrap an `io::Error` in
+    /// types of their own.
     pub fn cannot(action: &str, cause: &dyn fmt::Display) -> Self {
         let cause = cause.to_string();
-        let without_number = cause.rsplit_once(" (os error ").map_or(cause.as_str(), |(text, _)| text);
-        Self::new(format!("cannot {action}: {without_number}"))
+        let (text, rest) = cause.rsplit_once(" (os error ").unwrap_or((&cause, ""));
+        let number = rest.split_once(')').and_then(|(number, _)| number.parse::<i32>().ok());
+        let is_full = [Errno::NOSPC, Errno::DQUOT].iter().any(|errno| number == Some(errno.raw_os_error()));
+        let kind = if is_full { ErrorKind::OutOfSpace } else { ErrorKind::Other };
+        Self::new(format!("cannot {action}: {text}")).with_kind(kind)
     }
 
     #[must_use]
@@ -114,9 +125,8 @@ impl Error {
         Self { fix: Some(fix.into()), ..self }
     }
 
-    /// Also true of what git says, which is asked to speak English.
     pub fn is_out_of_space(&self) -> bool {
-        ["No space left on device", "Disk quota exceeded"].iter().any(|words| self.message.contains(words))
+        self.kind == ErrorKind::OutOfSpace
     }
 
     /// Says where the bad value came from: a flag, or a file and line.
@@ -140,19 +150,45 @@ pub trait Context<T> {
     fn cannot_on(self, action: &str, path: impl AsRef<Path>) -> Result<T>;
 }
 
-impl<T, E: fmt::Display> Context<T> for std::result::Result<T, E> {
+/// Like [`Error::cannot`], but also keeps a full disk as the kind if the cause is an [`Error`], or an `io::Error` around one.
+fn with_cause(action: &str, cause: &(impl fmt::Display + Any)) -> Error {
+    let error = Error::cannot(action, cause);
+    let cause: &dyn Any = cause;
+    let inner = match cause.downcast_ref::<io::Error>() {
+        Some(wrapper) => wrapper.get_ref().and_then(|inner| inner.downcast_ref::<Error>()),
+        None => cause.downcast_ref::<Error>(),
+    };
+    if inner.is_some_and(Error::is_out_of_space) {
+        return error.with_kind(ErrorKind::OutOfSpace);
+    }
+    error
+}
+
+impl<T, E: fmt::Display + Any> Context<T> for std::result::Result<T, E> {
     fn cannot(self, action: &str) -> Result<T> {
-        self.map_err(|cause| Error::cannot(action, &cause))
+        self.map_err(|cause| with_cause(action, &cause))
     }
 
     fn cannot_on(self, action: &str, path: impl AsRef<Path>) -> Result<T> {
-        self.map_err(|cause| Error::cannot(&format!("{action} {}", crate::text::path(path.as_ref())), &cause))
+        self.map_err(|cause| with_cause(&format!("{action} {}", crate::text::path(path.as_ref())), &cause))
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_full_disk_is_known_by_its_number_through_any_context() {
+        let full = Err::<(), _>(Errno::NOSPC).cannot("write").unwrap_err();
+        assert_eq!(full.message, "cannot write: No space left on device");
+        assert!(full.is_out_of_space());
+        assert!(Err::<(), _>(io::Error::from(Errno::DQUOT)).cannot("write").unwrap_err().is_out_of_space());
+        assert!(Err::<(), _>(full.clone()).cannot("save").unwrap_err().is_out_of_space());
+        assert!(Err::<(), _>(io::Error::other(full)).cannot("save").unwrap_err().is_out_of_space());
+        let missing = Err::<(), _>(Errno::NOENT).cannot_on("read", "No space left on device");
+        assert!(!missing.unwrap_err().is_out_of_space());
+    }
 
     #[test]
     fn the_kind_crosses_a_channel_and_an_error_without_one_is_a_message_and_an_option() {

@@ -82,9 +82,9 @@ pub fn apply<'c>(
     }
     let packs = history.check();
     if let Some(error) = history.failures.iter().find(|error| error.is_out_of_space()) {
-        return Err(
-            Error::new(format!("{error}; nothing was changed")).fix("free some space in the state directory")
-        );
+        return Err(Error::new(format!("{error}; nothing was changed"))
+            .with_kind(error.kind)
+            .fix("free some space in the state directory"));
     }
     let built = build_new_repositories(reviewed, &history.imports, &packs)?;
 

@@ -9,7 +9,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use gabion_base::{Context, Error, Result, entry, text, tree};
+use gabion_base::{Context, Error, ErrorKind, Result, entry, text, tree};
 use gabion_policy::paths::is_within;
 use gabion_store::{ScratchDirectory, Store};
 use rustix::fs::FileType;
@@ -204,5 +204,9 @@ pub fn output_of(command: &mut Command) -> Result<Vec<u8>> {
 fn git_error(errors: &[u8]) -> Error {
     let errors = String::from_utf8_lossy(errors);
     let first: String = errors.lines().next().unwrap_or("it was killed").chars().take(300).collect();
-    Error::new(format!("git says: {}", text::escape(first)))
+    // Git reports a full disk only in its text, and is asked to speak English.
+    let is_full =
+        ["No space left on device", "Disk quota exceeded"].iter().any(|words| first.contains(words));
+    let kind = if is_full { ErrorKind::OutOfSpace } else { ErrorKind::Other };
+    Error::new(format!("git says: {}", text::escape(first))).with_kind(kind)
 }

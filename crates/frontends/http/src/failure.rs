@@ -8,14 +8,13 @@ use serde_json::Value;
 
 pub type Outcome<T> = Result<T, Failure>;
 
-/// The start of the message of [`Failure::elsewhere`]. The other node's tag follows it.
-const ELSEWHERE_PREFIX: &str = "that is now at the node ";
-
 /// Why a request was refused or has failed, as the client is told.
 #[derive(Clone, Debug)]
 pub struct Failure {
     pub status: StatusCode,
     pub message: String,
+    /// The tag of the node to ask instead, in a failure from [`Self::elsewhere`].
+    pub node_to_ask: Option<String>,
 }
 
 /// The JSON form of a [`Failure`].
@@ -27,7 +26,7 @@ pub struct ErrorBody {
 
 impl Failure {
     pub fn new(status: StatusCode, message: impl Into<String>) -> Self {
-        Self { status, message: message.into() }
+        Self { status, message: message.into(), node_to_ask: None }
     }
 
     pub fn invalid(message: impl Into<String>) -> Self {
@@ -95,7 +94,10 @@ impl Failure {
 
     /// Like [`Self::not_here`], but names the node to ask instead.
     pub fn elsewhere(node: &str) -> Self {
-        Self::not_here(format!("{ELSEWHERE_PREFIX}{node}"))
+        Self {
+            node_to_ask: Some(node.to_owned()),
+            ..Self::not_here(format!("that is now at the node {node}"))
+        }
     }
 
     /// If this is a [`Self::not_here`] failure, returns the tag of the node to ask instead, which may be empty.
@@ -103,7 +105,7 @@ impl Failure {
         if self.status != StatusCode::MISDIRECTED_REQUEST {
             return None;
         }
-        Some(self.message.strip_prefix(ELSEWHERE_PREFIX).unwrap_or_default())
+        Some(self.node_to_ask.as_deref().unwrap_or_default())
     }
 
     /// Rebuilds a failure from the body that [`Self::json`] made on another node or router.
