@@ -13,6 +13,8 @@ pub mod operation;
 pub mod proposal;
 pub mod prune;
 pub mod report;
+pub mod screen;
+pub mod shell;
 pub mod why;
 pub mod worker;
 

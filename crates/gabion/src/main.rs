@@ -9,7 +9,6 @@ mod light;
 mod pager;
 mod progress;
 mod say;
-mod screen;
 
 use std::io::Write;
 use std::process::ExitCode;

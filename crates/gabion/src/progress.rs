@@ -6,12 +6,12 @@ use std::sync::LazyLock;
 
 use gabion_base::text::count;
 use gabion_engine::images::build::Watcher;
+use gabion_engine::screen::ScreenFilter;
 use gabion_engine::{BaselineStage, Config};
 use gabion_image::Progress;
 use indicatif::{MultiProgress, ProgressBar, ProgressFinish, ProgressStyle};
 
 use crate::say;
-use crate::screen::ScreenFilter;
 
 static BARS: LazyLock<MultiProgress> = LazyLock::new(MultiProgress::new);
 

@@ -259,7 +259,9 @@ fn dispatch(
         Operation::Pause { name } => StoredSandbox::open(store, &name)?.set_paused(true)?,
         Operation::Resume { name } => StoredSandbox::open(store, &name)?.set_paused(false)?,
         Operation::CatchUp { name } => {
-            StoredSandbox::open(store, &name)?.catch_up(extensions)?;
+            if let Some(config) = StoredSandbox::open(store, &name)?.catch_up(extensions)? {
+                lifecycle::warn_of_settings(&config, frontend);
+            }
         }
         Operation::Remove { name, force } => lifecycle::remove(store, &name, force, frontend)?,
         Operation::CollectLayers => {

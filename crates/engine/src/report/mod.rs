@@ -4,6 +4,7 @@ mod apply;
 mod banner;
 mod changes;
 mod colours;
+mod command;
 mod diff;
 mod json;
 mod listing;
@@ -21,6 +22,7 @@ pub use changes::{
     change_line, change_notes, commit_heading, commit_lines, object_lines, ref_line, short_ref,
 };
 pub use colours::Colours;
+pub use command::{how_to_come_back, stale_warnings, supervisor_killed, taken_over};
 pub(crate) use diff::DiffReport;
 pub use json::{ApplyJson, ChangeInfo, DiffJson, RefInfo};
 pub(crate) use listing::sandbox_rows;

@@ -11,6 +11,7 @@ use serde_json::Value;
 
 use crate::reply::{Failure, to_json};
 use crate::state::State;
+use crate::terminal::Target;
 use crate::{operations, review, sandboxes};
 
 /// As long as `gabion stop` gives a sandbox's processes by default.
@@ -54,7 +55,10 @@ pub fn answer(state: &State, call: &str, body: &[u8]) -> std::result::Result<Val
         "changes" => review::changes(state, &log).and_then(to_json),
         "apply" => review::apply(state, name()?, parse(body)?).and_then(to_json),
         "undo" => review::undo(state, &log, parse(body)?).and_then(to_json),
-        "open-terminal" => terminals.open(&log.id, &name()?, parse(body)?),
+        "open-terminal" => {
+            let target = Target { store: store.clone(), workers: workers.clone(), name: name()? };
+            terminals.open(&log.id, target, parse(body)?)
+        }
         "close-terminal" => Ok(terminals.close(&log.id)),
         "screen" => Ok(terminals.screen(&log.id, &parse(body)?)),
         "keys" => terminals.type_keys(&log.id, &parse(body)?),

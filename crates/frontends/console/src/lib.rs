@@ -15,6 +15,7 @@ mod state;
 mod terminal;
 
 use std::net::{SocketAddr, TcpListener};
+use std::sync::Arc;
 
 use gabion_base::{Context, Result};
 use gabion_engine::worker::{Role, Workers};
@@ -33,7 +34,7 @@ impl Console {
     /// Starts the workers and takes the port. If the port of `requested` is 0, the kernel picks one.
     pub fn bind(store: Store, requested: SocketAddr) -> Result<Self> {
         // The workers come first, so that no sandbox is ever a copy of a process that had the token.
-        let workers = Workers::start(&store, Role::Console)?;
+        let workers = Arc::new(Workers::start(&store, Role::Console)?);
         let (address, listeners) = sockets::bind(requested)?;
         let state = State {
             store,

@@ -1,5 +1,7 @@
 //! The state that all of the console's calls share.
 
+use std::sync::Arc;
+
 use gabion_engine::worker::Workers;
 use gabion_store::Store;
 
@@ -8,7 +10,7 @@ use crate::{access, log, sandboxes, terminal};
 /// What all of the console's calls share.
 pub struct State {
     pub store: Store,
-    pub workers: Workers,
+    pub workers: Arc<Workers>,
     pub access: access::AccessControl,
     pub reports: sandboxes::Reports,
     pub logs: log::Logs,

@@ -5,12 +5,11 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use gabion_base::channel::wait;
+use gabion_engine::screen::ScreenFilter;
 use rustix::event::PollFlags;
 use rustix::fs::FileType;
 use rustix::io::{Errno, Result};
 use rustix::pipe::PIPE_BUF;
-
-use crate::screen::ScreenFilter;
 
 /// One destination of the command's output, with the bytes that still have to be written to it.
 pub struct Output {

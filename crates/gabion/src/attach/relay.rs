@@ -5,8 +5,9 @@ use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
 use gabion_base::channel::{Channel, wait};
-use gabion_base::{Context, Error, Result};
-use gabion_engine::{CodeUnmapper, Started, Summary, SupervisorReply};
+use gabion_base::{Context, Result};
+use gabion_engine::shell::DetachKeys;
+use gabion_engine::{CodeUnmapper, Started, Summary, SupervisorReply, report};
 use gabion_guest::protocol::{Control, Report, Stream, WindowSize};
 use nix::sys::signal::{self, SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
@@ -38,8 +39,6 @@ const HANG_UP_GRACE: Duration = Duration::from_secs(2);
 const FOREGROUND_POLL_INTERVAL: Duration = Duration::from_millis(200);
 
 const CONTROL_C: u8 = 3;
-/// Ctrl-P and then Ctrl-Q. The first key is passed on at once, since shells and editors use it.
-const DETACH_KEYS: [u8; 2] = [16, 17];
 
 pub struct Relay {
     supervisor: Channel,
@@ -54,10 +53,10 @@ pub struct Relay {
     has_started: bool,
     /// Whether the command can go on without this process, as one in a lasting sandbox can.
     can_detach: bool,
-    /// Whether SIGQUIT detaches. It takes the place of [`DETACH_KEYS`] in `gabion attach` without a terminal.
+    /// Whether SIGQUIT detaches. It takes the place of the [`DetachKeys`] in `gabion attach` without a terminal.
     quit_detaches: bool,
     is_detached: bool,
-    last_key: u8,
+    detach_keys: DetachKeys,
     hung_up_at: Option<Instant>,
     interrupt: Option<Interrupt>,
     code_unmapper: CodeUnmapper,
@@ -96,7 +95,7 @@ impl Relay {
             has_started: false,
             can_detach: started.is_some(),
             is_detached: false,
-            last_key: 0,
+            detach_keys: DetachKeys::default(),
             hung_up_at: None,
             interrupt: None,
             code_unmapper: CodeUnmapper::begin(),
@@ -139,8 +138,7 @@ impl Relay {
                 }
             }
             if !is_open {
-                return Err(Error::new("the supervisor was killed, and the sandbox with it")
-                    .fix("`gabion ls` shows what was kept"));
+                return Err(report::supervisor_killed());
             }
             if self.hung_up_at.is_some_and(|time| time.elapsed() >= HANG_UP_GRACE) {
                 self.hung_up_at = None;
@@ -172,9 +170,7 @@ impl Relay {
             SupervisorReply::Report(report) => self.handle_report(report),
             SupervisorReply::Failed(error) => return Err(error),
             SupervisorReply::Detached => {
-                return Err(Error::new(
-                    "another `gabion attach` has taken the command over, and it goes on there",
-                ));
+                return Err(report::taken_over());
             }
             SupervisorReply::Note(note) if self.terminal.is_none() => crate::say::line(note),
             SupervisorReply::SignInPage(url) => gabion_engine::agents::login::open_in_browser(&url),
@@ -337,24 +333,10 @@ impl Relay {
         if keys.contains(&CONTROL_C) {
             self.interrupt = Some(Interrupt { reached_job: false });
         }
-        if self.can_detach
-            && let Some(index) = self.scan_for_detach_keys(&keys)
-        {
-            keys.truncate(index.saturating_sub(1));
-            self.is_detached = true;
+        if self.can_detach {
+            self.is_detached |= self.detach_keys.cut_from(&mut keys);
         }
         self.send(&Control::Keys(keys));
-    }
-
-    /// Returns the index of the second of [`DETACH_KEYS`]. The first may have been the last key of the previous call.
-    fn scan_for_detach_keys(&mut self, keys: &[u8]) -> Option<usize> {
-        for (index, &key) in keys.iter().enumerate() {
-            let previous = std::mem::replace(&mut self.last_key, key);
-            if [previous, key] == DETACH_KEYS {
-                return Some(index);
-            }
-        }
-        None
     }
 
     fn receive_signal(&mut self) -> io::Result<()> {

@@ -7,7 +7,7 @@ use gabion_base::channel::Channel;
 use gabion_base::{Error, Result, text};
 use gabion_engine::EXTENSIONS;
 use gabion_engine::sandboxes::StoredSandbox;
-use gabion_engine::{CommandStatus, Started, Task};
+use gabion_engine::{CommandStatus, Started, Task, report};
 use gabion_guest::protocol::Work;
 use gabion_policy::units::parse_duration;
 use gabion_policy::{Isolation, Variable};
@@ -17,10 +17,6 @@ use super::summary;
 use crate::attach::{self, Attachment, CommandEnd};
 use crate::{arguments, ask, say};
 
-/// A script that starts the user's own shell if the sandbox has it, and otherwise bash or sh.
-const START_SHELL: &str =
-    r#"for shell in "$SHELL" bash sh; do command -v "$shell" > /dev/null && exec "$shell"; done"#;
-
 pub fn shell(store: &Store, arguments: arguments::Shell) -> Result<u8> {
     let tier = StoredSandbox::open(store, &arguments.name)?.record.isolation;
     exec(store, shell_as_exec(arguments, tier)?)
@@ -28,16 +24,8 @@ pub fn shell(store: &Store, arguments: arguments::Shell) -> Result<u8> {
 
 /// Turns the arguments of `shell` into those of the `exec` that starts the shell.
 pub(super) fn shell_as_exec(arguments: arguments::Shell, tier: Isolation) -> Result<arguments::Exec> {
-    let words: &[&str] = match tier {
-        Isolation::Wasm => {
-            return Err(Error::new("the wasm tier has no shell")
-                .fix(format!("run one command: gabion exec {} -- python FILE", arguments.name)));
-        }
-        Isolation::Simulated if rustix::termios::isatty(rustix::stdio::stdin()) => &["bash", "-i"],
-        Isolation::Simulated => &["bash"],
-        _ => &["sh", "-c", START_SHELL],
-    };
-    let command = words.iter().map(OsString::from).collect();
+    let is_typed = rustix::termios::isatty(rustix::stdio::stdin());
+    let command = gabion_engine::shell::command(&arguments.name, tier, is_typed)?;
     let arguments::Shell { name, options } = arguments;
     Ok(arguments::Exec { name, command, detach: false, tty: false, interactive: false, options })
 }
@@ -151,10 +139,7 @@ fn choose_command<'a>(
 /// Relays a command of a lasting sandbox until it ends or the user detaches, and returns the exit status.
 pub(super) fn follow(attachment: Attachment, channel: Channel, started: &Started, quiet: bool) -> Result<u8> {
     let Some(CommandEnd { summary: ended, interrupt }) = attachment.follow(channel, started)? else {
-        say::line(format!(
-            "the command goes on; to come back to it: gabion attach {} {}",
-            started.name, started.command
-        ));
+        say::line(report::how_to_come_back(started));
         return Ok(0);
     };
     summary::print_for_exec(&ended, quiet);

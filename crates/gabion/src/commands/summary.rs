@@ -1,6 +1,6 @@
 //! Prints the warnings that come before a command, and the summary that comes after it.
 
-use gabion_engine::report::{self, describe_waiting_sync, some_of};
+use gabion_engine::report;
 use gabion_engine::{Started, Summary};
 use gabion_policy::WorkspaceMode;
 
@@ -20,26 +20,9 @@ pub fn print_for_exec(summary: &Summary, quiet: bool) {
     }
 }
 
-/// Warns that a lasting sandbox lags behind the project. Secrets that it can read are reported even when quiet.
+/// Warns that a lasting sandbox lags behind the project.
 pub fn warn_stale(started: &Started, quiet: bool) {
-    let Started { name, exposed: (exposed, total), is_behind, sync_waits_because, .. } = started;
-    if let Some(reason) = sync_waits_because
-        && !quiet
-    {
-        say::line(describe_waiting_sync(reason));
-    }
-    if *is_behind && !quiet {
-        say::lines([
-            format!(
-                "{name} has not caught up with your latest commit, or with your edits to files that you applied"
-            ),
-            format!("fix: gabion stop {name} && gabion start {name}"),
-        ]);
-    }
-    if *total > 0 {
-        say::lines([
-            format!("{name} can read {}, which appeared after its start", some_of(exposed, *total)),
-            format!("fix: gabion stop {name} && gabion start {name}"),
-        ]);
+    for warning in report::stale_warnings(started, quiet) {
+        say::lines(warning);
     }
 }

@@ -3,6 +3,7 @@
 
 mod frame;
 mod session;
+mod shell;
 
 use std::collections::HashMap;
 use std::num::NonZeroU16;
@@ -13,6 +14,8 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use session::Session;
+
+pub use shell::Target;
 
 const MAX_TERMINALS: usize = 16;
 
@@ -51,7 +54,7 @@ pub struct Terminals(Mutex<HashMap<String, Arc<Session>>>);
 
 impl Terminals {
     /// Starts a shell in the sandbox, unless the one that was started before is still running.
-    pub fn open(&self, id: &str, name: &str, size: Size) -> Result<Value> {
+    pub fn open(&self, id: &str, target: Target, size: Size) -> Result<Value> {
         let mut sessions = lock(&self.0);
         sessions.retain(|_, session| !session.has_ended());
         if !sessions.contains_key(id) {
@@ -59,7 +62,7 @@ impl Terminals {
                 return Err(Error::new(format!("the console has {MAX_TERMINALS} terminals open"))
                     .fix("leave one with `exit`"));
             }
-            sessions.insert(id.to_owned(), Session::start(name, size).cannot("open a terminal")?);
+            sessions.insert(id.to_owned(), Session::start(target, size).cannot("open a terminal")?);
         }
         Ok(Value::Null)
     }

@@ -1,19 +1,18 @@
-//! Runs `gabion shell` on a pseudo-terminal, and keeps the screen that it draws.
+//! A pseudo-terminal with a shell behind it, and the screen that the shell draws.
 
 use std::io;
 use std::os::fd::OwnedFd;
-use std::process::{Child, Command};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use gabion_base::lock;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
-use rustix::process::{Pid, Signal, WaitId, WaitIdOptions};
 use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{self, Winsize};
 use serde_json::Value;
 
+use super::shell::{self, Signals, Target};
 use super::{ScreenRequest, Size, frame};
 
 const SCROLLBACK: usize = 2000;
@@ -26,8 +25,7 @@ const POLL_TIMEOUT: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
 
 pub struct Session {
     master: OwnedFd,
-    /// It is `None` once the process has been reaped, after which its id may be another process's.
-    child: Mutex<Option<Child>>,
+    signals: Signals,
     emulator: Mutex<Emulator>,
     changed: Condvar,
 }
@@ -65,8 +63,9 @@ impl vt100::Callbacks for QueryReplies {
 }
 
 impl Session {
-    /// Starts a shell in the named sandbox, and a thread that reads its output.
-    pub fn start(name: &str, size: Size) -> io::Result<Arc<Self>> {
+    /// Starts a thread that relays a shell in the sandbox, and another that reads its output. The caller is on one of the
+    /// runtime's threads.
+    pub fn start(target: Target, size: Size) -> io::Result<Arc<Self>> {
         let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
         let master = pty::openpt(flags)?;
         pty::unlockpt(&master)?;
@@ -76,37 +75,30 @@ impl Session {
         let mut settings = termios::tcgetattr(&device)?;
         settings.input_modes |= termios::InputModes::IUTF8;
         termios::tcsetattr(&device, termios::OptionalActions::Now, &settings)?;
-        // In a group of its own, the shell neither gets the console's Ctrl-C nor can signal the console as part of its job.
-        let child = Command::new("/proc/self/exe")
-            .arg0("gabion")
-            .args(["shell", name])
-            .current_dir("/")
-            .process_group(0)
-            .envs([("TERM", "xterm-256color"), ("COLORTERM", "truecolor")])
-            .stdin(device.try_clone()?)
-            .stdout(device.try_clone()?)
-            .stderr(device)
-            .spawn()?;
+        rustix::io::ioctl_fionbio(&device, true)?;
 
         let (rows, columns) = size.bounded();
         let parser = vt100::Parser::new_with_callbacks(rows, columns, SCROLLBACK, QueryReplies::default());
         let emulator = Mutex::new(Emulator { parser, version: 0, has_ended: false });
         let session =
-            Arc::new(Self { master, child: Mutex::new(Some(child)), emulator, changed: Condvar::new() });
+            Arc::new(Self { master, signals: Signals::default(), emulator, changed: Condvar::new() });
         let reader = session.clone();
         std::thread::Builder::new().spawn(move || reader.read_output())?;
+        // Filtering a flood of output would hold up the runtime's only thread, so the relay has a thread of its own.
+        let runtime = tokio::runtime::Handle::current();
+        let relayed = session.clone();
+        std::thread::Builder::new()
+            .spawn(move || runtime.block_on(shell::run(target, device, &relayed.signals)))?;
         Ok(session)
     }
 
-    /// Feeds the shell's output to the emulator until the terminal closes, and then reaps the shell.
+    /// Feeds the shell's output to the emulator until the relay closes its end of the terminal.
     fn read_output(&self) {
         let mut chunk = [0; CHUNK_SIZE];
         loop {
             match rustix::io::read(&self.master, &mut chunk) {
                 Err(Errno::AGAIN | Errno::INTR) => {
-                    if self.wait_for(PollFlags::IN) == Ok(0) {
-                        self.continue_if_stopped();
-                    }
+                    let _ = self.wait_for(PollFlags::IN);
                 }
                 Ok(0) | Err(_) => break,
                 Ok(length) => {
@@ -119,36 +111,11 @@ impl Session {
                 }
             }
         }
-        let child = lock(&self.child).take();
-        if let Some(mut child) = child {
-            let _ = child.wait();
-        }
         self.update(|emulator| emulator.has_ended = true);
     }
 
     fn wait_for(&self, interest: PollFlags) -> rustix::io::Result<usize> {
         poll(&mut [PollFd::new(&self.master, interest)], Some(&POLL_TIMEOUT))
-    }
-
-    /// `gabion shell` stops when its command does, and here no shell is above it to say `fg`.
-    fn continue_if_stopped(&self) {
-        if self.has_stopped() {
-            self.signal(Signal::CONT);
-        }
-    }
-
-    /// Collects the shell's report that it has stopped, if there is one.
-    fn has_stopped(&self) -> bool {
-        let child = lock(&self.child);
-        let Some(child) = child.as_ref() else { return false };
-        let options = WaitIdOptions::STOPPED | WaitIdOptions::NOHANG;
-        matches!(rustix::process::waitid(WaitId::Pid(Pid::from_child(child)), options), Ok(Some(_)))
-    }
-
-    fn signal(&self, signal: Signal) {
-        if let Some(child) = lock(&self.child).as_ref() {
-            let _ = rustix::process::kill_process(Pid::from_child(child), signal);
-        }
     }
 
     /// Changes the emulator, and wakes the requests that wait for a new version of the screen.
@@ -165,7 +132,7 @@ impl Session {
 
     /// Detaches the shell, as closing a real terminal would.
     pub fn hang_up(&self) {
-        self.signal(Signal::HUP);
+        self.signals.hung_up.notify_one();
     }
 
     /// Returns the screen, once it differs from the version that the page has or `MAX_WAIT_TIME` has passed.
@@ -205,8 +172,7 @@ impl Session {
         let (rows, columns) = size.bounded();
         self.update(|emulator| emulator.parser.set_size(rows, columns));
         set_size(&self.master, size)?;
-        // The kernel signals only processes that have this as their controlling terminal, and the shell does not.
-        self.signal(Signal::WINCH);
+        self.signals.resized.notify_one();
         Ok(())
     }
 }
