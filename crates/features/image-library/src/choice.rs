@@ -91,7 +91,7 @@ fn use_named_image(
     };
     let writes_to_host = config.mode().access() == Some(Access::ReadWrite)
         || config.settings.mounts.iter().any(|mount| mount.access == Access::ReadWrite);
-    config.image = Some(library.base(name, &image, writes_to_host, service)?);
+    config.image = Some(library.sandbox_image(name, &image, writes_to_host, service)?);
     config.image_command = command_of(image.configuration.config);
     Ok(())
 }

@@ -1,4 +1,6 @@
-//! The workstation: an image with Chromium, JupyterLab and VS Code. What runs inside is in `inside/`, beside `src`.
+//! Builds and starts the workstation, which is an image with Chromium, JupyterLab and VS Code.
+//!
+//! The programs that run in its sandbox are in `inside/`, beside `src/`.
 
 mod services;
 mod template;
@@ -6,5 +8,5 @@ mod template;
 pub use services::{Addresses, add_port, start_services};
 pub use template::{IMAGE, check_prepared, prepare};
 
-/// Where the image has its programs.
-const PLACE: &str = "/opt/gabion/workstation";
+/// The directory in the image that holds the programs of `inside/`.
+const PROGRAM_DIRECTORY: &str = "/opt/gabion/workstation";

@@ -1,4 +1,4 @@
-//! Starts a workstation's services, and finds their addresses. All are behind one port, and a token in the path.
+//! Starts a workstation's services, and finds their addresses. They share one port, and each path starts with a token.
 
 use std::ffi::OsString;
 use std::net::{Ipv4Addr, TcpListener};
@@ -11,19 +11,20 @@ use gabion_policy::{Key, Publish};
 use gabion_store::Store;
 use serde::Serialize;
 
-use super::PLACE;
+use super::PROGRAM_DIRECTORY;
 use gabion_sandbox::config::{Extensions, SandboxOptions};
 use gabion_sandbox::messages::{Summary, SupervisorReply, Task};
 use gabion_sandbox::sandboxes::StoredSandbox;
 
-/// Inside, `door.mjs` listens on it.
+/// The port on which `door.mjs` listens inside the sandbox.
 const PORT: u16 = 7421;
 const TOKEN_FILE: &str = "/dev/shm/workstation/token";
 const TOKEN_LENGTH: usize = 32;
-/// Longer than `service.mjs` waits, so that it can say why.
+/// This is longer than `service.mjs` waits, so that the script can say why a service did not start.
 const TIMEOUT: Duration = Duration::from_secs(150);
 const MAX_OUTPUT: usize = 4096;
 
+/// The name of a workstation's sandbox, and the URLs of its services on the host.
 #[derive(Serialize)]
 pub struct Addresses {
     pub name: String,
@@ -32,6 +33,7 @@ pub struct Addresses {
     pub editor: String,
 }
 
+/// Returns the host's port on which [`PORT`] is published.
 fn host_port<'a>(published: impl Iterator<Item = &'a String>) -> Option<u16> {
     published
         .filter_map(|text| Publish::parse(text).ok())
@@ -43,14 +45,18 @@ fn host_port<'a>(published: impl Iterator<Item = &'a String>) -> Option<u16> {
 pub fn add_port(options: &mut SandboxOptions) -> Result<()> {
     let published = options.flags.iter().filter(|(key, _)| *key == Key::Publish).map(|(_, value)| value);
     if host_port(published).is_none() {
-        let free = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).and_then(|listener| listener.local_addr());
-        let host_port = free.cannot("find a free port on loopback")?.port();
+        let host_port = find_free_port().cannot("find a free port on loopback")?;
         options.flags.push((Key::Publish, Publish { host_port, port: PORT }.to_string()));
     }
     Ok(())
 }
 
-/// In a sandbox that is up. Those that are running stay as they are.
+fn find_free_port() -> std::io::Result<u16> {
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0))?;
+    Ok(listener.local_addr()?.port())
+}
+
+/// Starts the services in the running sandbox `name`. Services that are running already stay as they are.
 pub fn start_services(store: &Store, extensions: &'static dyn Extensions, name: &str) -> Result<Addresses> {
     let mut stored = StoredSandbox::open(store, name)?;
     let status = stored.status()?.ok_or_else(|| stored.not_running())?;
@@ -59,45 +65,57 @@ pub fn start_services(store: &Store, extensions: &'static dyn Extensions, name: 
             "choose another name, or copy it: gabion snapshot {name} SNAP; gabion workstation --snapshot SNAP"
         ))
     })?;
-    let words = ["/usr/local/bin/node".to_owned(), format!("{PLACE}/start.mjs"), PORT.to_string()];
-    let (ended, output) =
-        run_to_end(&mut stored, extensions, Work::Program(words.map(OsString::from).into()))?;
-    if ended.code != 0 {
-        let need = match ended.limits_hit.is_empty() {
-            true => "the image of `gabion prepare workstation`, or one built on that",
-            false => "a higher limit",
-        };
-        let limits = ended.limits_hit.into_iter().map(|(_, message)| message);
-        let said = Some(text::escape(output.trim_ascii())).filter(|said| !said.is_empty());
-        let reasons: Vec<String> = limits.chain(ended.error.map(|error| error.message)).chain(said).collect();
-        return Err(Error::new(format!("the services of {name} did not start: {}", reasons.join("; ")))
-            .fix(format!("it needs {need}; to remove it: gabion rm --force {name}")));
+    let words =
+        ["/usr/local/bin/node".to_owned(), format!("{PROGRAM_DIRECTORY}/start.mjs"), PORT.to_string()];
+    let work = Work::Program(words.map(OsString::from).into());
+    let (summary, output) = run_to_end(&mut stored, extensions, work)?;
+    if summary.code != 0 {
+        return Err(describe_failure(name, summary, &output));
     }
-    let start = format!("127.0.0.1:{port}/{}", token(&mut stored, extensions)?);
+    let token = read_token(&mut stored, extensions)?;
+    let prefix = format!("127.0.0.1:{port}/{token}");
     Ok(Addresses {
         name: name.to_owned(),
-        devtools: format!("ws://{start}/devtools"),
-        jupyter: format!("http://{start}/jupyter/lab"),
-        editor: format!("http://{start}/editor/"),
+        devtools: format!("ws://{prefix}/devtools"),
+        jupyter: format!("http://{prefix}/jupyter/lab"),
+        editor: format!("http://{prefix}/editor/"),
     })
 }
 
-/// By a file call, since what a program prints is in the audit log. The file's bytes end the answer.
-fn token(stored: &mut StoredSandbox, extensions: &'static dyn Extensions) -> Result<String> {
-    let (_, answer) = run_to_end(
-        stored,
-        extensions,
-        Work::Call(Call { path: TOKEN_FILE.to_owned(), action: Action::Read }),
-    )?;
+fn describe_failure(name: &str, summary: Summary, output: &[u8]) -> Error {
+    let need = if summary.limits_hit.is_empty() {
+        "the image of `gabion prepare workstation`, or one built on that"
+    } else {
+        "a higher limit"
+    };
+    let mut reasons: Vec<String> = summary.limits_hit.into_iter().map(|(_, message)| message).collect();
+    if let Some(error) = summary.error {
+        reasons.push(error.message);
+    }
+    let output = text::escape(output.trim_ascii());
+    if !output.is_empty() {
+        reasons.push(output);
+    }
+    Error::new(format!("the services of {name} did not start: {}", reasons.join("; ")))
+        .fix(format!("it needs {need}; to remove it: gabion rm --force {name}"))
+}
+
+/// Reads the token with a file call, since what a program prints would go into the audit log.
+fn read_token(stored: &mut StoredSandbox, extensions: &'static dyn Extensions) -> Result<String> {
+    let call = Call { path: TOKEN_FILE.to_owned(), action: Action::Read };
+    let (_, reply) = run_to_end(stored, extensions, Work::Call(call))?;
+    // The file's bytes are at the end of the reply.
+    if let Some(token) = reply.last_chunk::<TOKEN_LENGTH>()
+        && token.iter().all(u8::is_ascii_hexdigit)
+    {
+        return Ok(text::lossy(token));
+    }
     let name = &stored.sandbox.name;
-    let token = answer.last_chunk::<TOKEN_LENGTH>().filter(|token| token.iter().all(u8::is_ascii_hexdigit));
-    token.map(|token| text::lossy(token)).ok_or_else(|| {
-        Error::new(format!("{TOKEN_FILE} in {name} is not a token"))
-            .fix(format!("get a new one: gabion stop {name}; gabion workstation --name {name}"))
-    })
+    Err(Error::new(format!("{TOKEN_FILE} in {name} is not a token"))
+        .fix(format!("get a new one: gabion stop {name}; gabion workstation --name {name}")))
 }
 
-/// With the start of its output.
+/// Runs a job in the sandbox, and returns its summary and the first [`MAX_OUTPUT`] bytes of its output.
 fn run_to_end(
     stored: &mut StoredSandbox,
     extensions: &'static dyn Extensions,
@@ -114,7 +132,8 @@ fn run_to_end(
         is_detached: false,
         label: None,
     };
-    let (mut channel, mut output) = (stored.run(extensions, task, |_| ())?.0, Vec::new());
+    let mut channel = stored.run(extensions, task, |_| ())?.0;
+    let mut output = Vec::new();
     loop {
         match channel.receive().cannot("hear the supervisor")? {
             Some(SupervisorReply::Report(Report::Output(stream, bytes))) => {

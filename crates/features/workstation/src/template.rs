@@ -6,20 +6,22 @@ use gabion_policy::Key;
 use gabion_policy::image::Reference;
 use gabion_store::Store;
 
-use super::PLACE;
+use super::PROGRAM_DIRECTORY;
 use gabion_image_library::build::{Build, Watcher, build};
 use gabion_sandbox::config::{Extensions, SandboxOptions};
 
 pub const IMAGE: &str = "workstation";
-/// Debian, with the Node that the editor needs.
-const USUAL_BASE: &str = "node:24-bookworm-slim";
+/// This image is Debian, with the Node that the editor needs.
+const DEFAULT_BASE_IMAGE: &str = "node:24-bookworm-slim";
 const PRESETS: [&str; 3] = ["@apt", "@npm", "@pip"];
 const SECONDS_IN_A_DAY: u64 = 24 * 60 * 60;
 
+/// Pairs the name of each file in `inside/` with its content.
 macro_rules! programs {
     ($($name:literal),*) => { [$(($name, include_str!(concat!("../inside/", $name)))),*] };
 }
 
+/// Returns `inside/Dockerfile`, followed by a `COPY` that has the programs as here-documents.
 fn dockerfile() -> String {
     let programs = programs![
         "actions.mjs",
@@ -37,21 +39,25 @@ fn dockerfile() -> String {
     ];
     let sources = programs.map(|(name, _)| format!("<<'{name}' ")).concat();
     let contents = programs.map(|(name, content)| format!("{content}{name}\n")).concat();
-    format!("{}COPY --chmod=755 {sources}{PLACE}/\n{contents}", include_str!("../inside/Dockerfile"))
+    format!(
+        "{}COPY --chmod=755 {sources}{PROGRAM_DIRECTORY}/\n{contents}",
+        include_str!("../inside/Dockerfile")
+    )
 }
 
-/// On the image that the flags name. Its steps reach the user's own package mirrors.
+/// Builds the workstation on the image that the flags name. The steps can reach the user's own package mirrors.
 pub fn prepare(
     store: &Store,
     extensions: &'static dyn Extensions,
     flags: Vec<(Key, String)>,
     watcher: &impl Watcher,
 ) -> Result<Image> {
-    let (base, mut flags): (Vec<_>, Vec<_>) = flags.into_iter().partition(|(key, _)| *key == Key::Image);
-    let base = Reference::parse(base.last().map_or(USUAL_BASE, |(_, name)| name))?;
+    let (image_flags, mut flags): (Vec<_>, Vec<_>) =
+        flags.into_iter().partition(|(key, _)| *key == Key::Image);
+    let base_image = Reference::parse(image_flags.last().map_or(DEFAULT_BASE_IMAGE, |(_, name)| name))?;
     flags.extend(PRESETS.map(|preset| (Key::Allow, preset.to_owned())));
     let day = Time::now().since(Time(0)).as_secs() / SECONDS_IN_A_DAY;
-    let asked = Build {
+    let request = Build {
         // No project's settings have a say in an image that all projects share.
         selection: SandboxOptions {
             workspace: Some(store.path().to_owned()),
@@ -61,17 +67,21 @@ pub fn prepare(
         file: Some(IMAGE.into()),
         text: Some(dockerfile()),
         names: vec![Reference::parse(IMAGE)?],
-        arguments: vec![("BASE".to_owned(), base.to_string()), ("DAY".to_owned(), day.to_string())],
+        arguments: vec![("BASE".to_owned(), base_image.to_string()), ("DAY".to_owned(), day.to_string())],
         target: None,
         uses_cache: true,
         cache_name: String::new(),
         pulls: false,
     };
-    build(store, extensions, &asked, watcher)
+    build(store, extensions, &request, watcher)
 }
 
-/// Without this, whatever a registry has under that name would be pulled.
+/// Fails unless the workstation has been built. Without this check, a start would pull whatever a registry has under
+/// its name.
 pub fn check_prepared(store: &Store, progress: &dyn Progress) -> Result<()> {
-    let missing = || Error::new("the workstation has not been built").fix("run: gabion prepare workstation");
-    Images::open(store, progress, 0)?.find(&Reference::parse(IMAGE)?)?.map(drop).ok_or_else(missing)
+    let images = Images::open(store, progress, 0)?;
+    if images.find(&Reference::parse(IMAGE)?)?.is_none() {
+        return Err(Error::new("the workstation has not been built").fix("run: gabion prepare workstation"));
+    }
+    Ok(())
 }

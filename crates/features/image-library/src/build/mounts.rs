@@ -1,254 +1,173 @@
-//! `RUN --mount`.
+//! Prepares the files and directories on the host that `RUN --mount` shares with a step.
 
-use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::{Seek, Write};
-use std::os::fd::AsFd;
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::{File, Permissions};
+use std::io::{self, BufWriter, Seek, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
-use std::rc::Rc;
 
-use gabion_base::ids::Ids;
-use gabion_base::{Context, Error, Result, digest, entry, text, tree};
+use gabion_base::ids::{IdMap, Ids};
+use gabion_base::{Context, Result, Time, entry, tree};
 use gabion_image::Draft;
-use gabion_image::dockerfile::{CopyInput, CopySource, parse_mode};
+use gabion_image::dockerfile::{CopyInput, CopySource, CopyStep};
 use gabion_policy::Access;
 use gabion_policy::paths::below;
-use gabion_store::{ImageDirectory, RootFilesystem, Stack};
+use gabion_store::{ImageDirectory, RootFilesystem};
 
 use super::copy::fingerprint;
-use super::{Builder, Stage};
+use super::mount_options::Mount;
+use super::{Builder, empty_filesystem};
 
-/// Each with its other spellings.
-const OPTIONS: [(&str, &[&str]); 14] = [
-    ("env", &[]),
-    ("from", &[]),
-    ("gid", &[]),
-    ("id", &[]),
-    ("mode", &[]),
-    ("required", &[]),
-    ("ro", &["readonly"]),
-    ("rw", &["readwrite"]),
-    ("sharing", &[]),
-    ("size", &[]),
-    ("source", &["src"]),
-    ("target", &["dst", "destination"]),
-    ("type", &[]),
-    ("uid", &[]),
-];
-/// The name of a bind mount's copy in its draft.
-const COPY: &str = "copy";
+/// The name of a bind mount's copy in its draft. It is a part of the mount's fingerprint.
+const COPY_NAME: &str = "copy";
 
-pub(super) enum Mount {
-    Bind {
-        source: Rc<CopySource>,
-        path: String,
-        target: PathBuf,
-    },
-    Cache {
-        name: String,
-        target: PathBuf,
-        owner: Ids,
-        mode: u32,
-        access: Access,
-    },
-    Scratch {
-        target: PathBuf,
-    },
-    /// It has only the placeholder, as a file or a variable.
-    Secret {
-        placeholder: Option<String>,
-        target: Option<PathBuf>,
-        variable: Option<String>,
-    },
-}
+/// A path on the host, its target in the sandbox, and the sandbox's access to it.
+type PreparedMount = (PathBuf, PathBuf, Access);
 
-/// What has to last as long as the step.
+/// Keeps a step's temporary directories, and its locks on caches, until it is dropped.
 #[derive(Default)]
-pub(super) struct Held {
+pub(super) struct MountGuard {
     drafts: Vec<Draft>,
     locks: BTreeMap<String, File>,
 }
 
-/// A cache has what earlier steps wrote, so no link in it is followed.
-fn make_inner_points(mounts: &[(PathBuf, PathBuf, Access)]) -> std::io::Result<()> {
-    for (outer, place, _) in mounts.iter().filter(|(.., access)| *access == Access::ReadWrite) {
-        for (source, rest) in
-            mounts.iter().filter_map(|(source, target, _)| Some((source, below(target, place)?)))
-        {
-            let (root, inner) =
-                (tree::open_root(outer)?, if source.is_dir() { rest.join("below") } else { rest.to_owned() });
-            let (parent, name) = entry::make_parent(root.as_fd(), &inner, 0o755)?;
-            (!source.is_dir()).then(|| entry::create((parent.as_fd(), name)));
+impl Builder<'_> {
+    /// Returns a mount's part in the step's cache key. Only the files of a bind mount count.
+    pub(super) fn mount_fingerprint(&self, mount: &Mount) -> Result<String> {
+        let Mount::Bind { source, path, .. } = mount else { return Ok(String::new()) };
+        fingerprint(&self.bind_copy(&empty_filesystem(), source, path))
+    }
+
+    /// Returns the copy that puts `path` of `source` at [`COPY_NAME`] in the empty filesystem `root`.
+    fn bind_copy<'s>(&self, root: &'s RootFilesystem, source: &'s CopySource, path: &str) -> CopyStep<'s> {
+        self.plain_copy(root, vec![CopyInput::Files(source, path.to_owned())], Path::new("/").join(COPY_NAME))
+    }
+
+    /// Adds `mounts` to the step's sandbox. The guard has to last as long as the step.
+    pub(super) fn prepare_mounts(&mut self, mounts: &[Mount]) -> Result<MountGuard> {
+        let images = &self.library.images;
+        let mut guard = MountGuard::default();
+        // Caches are locked in the order of their names, so that two builds cannot wait for each other.
+        for name in cache_names(mounts) {
+            guard.locks.insert(name.to_owned(), images.lock(name)?);
+        }
+        for mount in mounts {
+            let draft = images.draft()?;
+            if let Some(prepared) = self.prepare_mount(mount, &draft)? {
+                self.run.config.additions.prepared_mounts.push(prepared);
+            }
+            guard.drafts.push(draft);
+        }
+        make_nested_mount_points(&self.run.config.additions.prepared_mounts).cannot("make a mount point")?;
+        Ok(guard)
+    }
+
+    /// Returns `None` for a secret that is missing, or that is only a variable.
+    fn prepare_mount(&mut self, mount: &Mount, draft: &Draft) -> Result<Option<PreparedMount>> {
+        let temporary = draft.0.join("mount");
+        match mount {
+            Mount::Bind { source, path, target } => {
+                self.copy_bound_files(source, path, &draft.0.join("archive"), &temporary)?;
+                Ok(Some((temporary.join(COPY_NAME), target.clone(), Access::CopyOnWrite)))
+            }
+            Mount::Cache { name, target, owner, mode, access } => {
+                let path = self.prepare_cache(name, *owner, *mode)?;
+                Ok(Some((path, target.clone(), *access)))
+            }
+            Mount::Tmpfs { target } => {
+                make_directory(&temporary, Ids::ROOT, 0o1777, self.library.map)
+                    .cannot_on("make", &temporary)?;
+                Ok(Some((temporary, target.clone(), Access::ReadWrite)))
+            }
+            Mount::Secret { placeholder, target, variable } => {
+                let Some(placeholder) = placeholder else { return Ok(None) };
+                if let Some(variable) = variable {
+                    self.run.config.additions.variables.push((variable.clone(), placeholder.clone()));
+                }
+                let Some(target) = target else { return Ok(None) };
+                Ok(Some(write_file_mount(&temporary, placeholder, target.clone())?))
+            }
+        }
+    }
+
+    /// Copies `path` of `source` into the new directory `to`, by way of the file `archive`.
+    fn copy_bound_files(&self, source: &CopySource, path: &str, archive: &Path, to: &Path) -> Result<()> {
+        let map = self.library.map;
+        let empty = empty_filesystem();
+        let mut file = BufWriter::new(File::create_new(archive).cannot_on("write", archive)?);
+        self.bind_copy(&empty, source, path).write(&mut file, true)?;
+        file.flush().cannot_on("write", archive)?;
+        file.rewind().cannot_on("write", archive)?;
+        let directory = make_directory(to, Ids::ROOT, 0o755, map).cannot_on("make", to)?;
+        self.library.images.unpack_archive(file.get_ref(), &directory, &empty, map)?;
+        Ok(())
+    }
+
+    /// Makes a cache's directory if it is missing, records that it is used now, and returns its path.
+    fn prepare_cache(&self, name: &str, owner: Ids, mode: u32) -> Result<PathBuf> {
+        let path = self.library.images.store.image_directory(ImageDirectory::Caches).join(name);
+        let directory = match tree::open_root(&path) {
+            Ok(directory) => directory,
+            Err(_) => make_directory(&path, owner, mode, self.library.map).cannot_on("make", &path)?,
+        };
+        entry::set_time((directory.as_fd(), ".".as_ref()), Time::now()).cannot_on("use", &path)?;
+        Ok(path)
+    }
+}
+
+fn cache_names(mounts: &[Mount]) -> BTreeSet<&str> {
+    let mut names = BTreeSet::new();
+    for mount in mounts {
+        if let Mount::Cache { name, .. } = mount {
+            names.insert(name.as_str());
+        }
+    }
+    names
+}
+
+/// Makes and opens a directory that belongs to `owner` inside the sandbox.
+fn make_directory(path: &Path, owner: Ids, mode: u32, map: IdMap) -> io::Result<OwnedFd> {
+    std::fs::create_dir(path)?;
+    let directory = tree::open_root(path)?;
+    let Ids { uid, gid } = map.on_host(owner, Ids::of_caller());
+    entry::set_owner((directory.as_fd(), ".".as_ref()), (uid, gid))?;
+    rustix::fs::fchmod(&directory, rustix::fs::Mode::from_raw_mode(mode))?;
+    Ok(directory)
+}
+
+/// Writes `text` to an executable file at `path`, and returns a read-only mount of that file at `target`.
+pub(super) fn write_file_mount(path: &Path, text: &str, target: PathBuf) -> Result<PreparedMount> {
+    std::fs::write(path, text).cannot_on("write", path)?;
+    std::fs::set_permissions(path, Permissions::from_mode(0o555)).cannot_on("write", path)?;
+    Ok((path.to_owned(), target, Access::ReadOnly))
+}
+
+/// Makes a mount point for each mount that lies inside a writable one.
+fn make_nested_mount_points(mounts: &[PreparedMount]) -> io::Result<()> {
+    for (outer_source, outer_target, access) in mounts {
+        if *access != Access::ReadWrite {
+            continue;
+        }
+        for (source, target, _) in mounts {
+            if let Some(relative) = below(target, outer_target) {
+                make_mount_point(outer_source, relative, source.is_dir())?;
+            }
         }
     }
     Ok(())
 }
 
-fn nowhere() -> RootFilesystem {
-    RootFilesystem::new(Stack::new([]))
-}
-
-impl Builder<'_> {
-    pub(super) fn parse_mount(&mut self, stage: &Stage, written: &str) -> Result<Mount> {
-        let mut options = BTreeMap::new();
-        for option in written.split(',').filter(|option| !option.is_empty()) {
-            let (key, value) = option.split_once('=').unwrap_or((option, "true"));
-            let known =
-                OPTIONS.iter().find(|(name, others)| key.eq_ignore_ascii_case(name) || others.contains(&key));
-            options.insert(
-                known.ok_or_else(|| Error::new(format!("--mount has no option {}", text::escape(key))))?.0,
-                value,
-            );
-        }
-        let (option, runtime) =
-            (|name: &str| options.get(name).map(|value| (*value).to_owned()), &stage.configuration.config);
-        let target = option("target").map(|target| runtime.absolute(&target));
-        if target.as_ref().is_some_and(|target| {
-            target.iter().nth(1).is_none_or(|first| ["dev", "proc", "sys"].iter().any(|own| first == *own))
-        }) {
-            return Err(Error::new("a mount cannot be at /, or in /dev, /proc or /sys")
-                .fix("give it another target, or set a WORKDIR"));
-        }
-        let needed = target.clone().ok_or_else(|| Error::new("--mount needs a target"));
-        let number = |name: &str| {
-            option(name).map_or(Ok(0), |id| {
-                id.parse().map_err(|_| Error::new(format!("the mount's {name} is not a number")))
-            })
-        };
-        Ok(match options.get("type").copied().unwrap_or("bind") {
-            "bind" => Mount::Bind {
-                source: self.source(stage, option("from"))?,
-                path: option("source").unwrap_or_default(),
-                target: needed?,
-            },
-            "cache" if options.contains_key("from") => {
-                return Err(Error::new("a cache mount with from= is not supported").fix("use type=bind"));
-            }
-            "cache" => {
-                let (target, owner) = (needed?, Ids { uid: number("uid")?, gid: number("gid")? });
-                let id = format!("{} {owner:?}", option("id").unwrap_or_else(|| text::path(&target)));
-                let name = format!("{}-{}", &digest(id.as_bytes())[..32], self.library.map.key());
-                let access =
-                    if options.get("ro") == Some(&"true") { Access::ReadOnly } else { Access::ReadWrite };
-                Mount::Cache {
-                    name,
-                    target,
-                    owner,
-                    mode: option("mode").map_or(Ok(0o755), |mode| parse_mode(&mode, 0, true))?,
-                    access,
-                }
-            }
-            "secret" => {
-                let name = option("id")
-                    .or(option("source"))
-                    .or_else(|| Some(target.as_ref()?.file_name()?.to_str()?.to_owned()));
-                let name = name.ok_or_else(|| Error::new("a secret mount needs an id"))?;
-                let variable = name.replace(['-', '.'], "_");
-                let secret =
-                    self.run.config.secrets.iter().find(|secret| secret.name.eq_ignore_ascii_case(&variable));
-                if secret.is_none() && options.get("required") == Some(&"true") {
-                    return Err(Error::new(text::escape(format!("it needs the secret {name}")))
-                        .fix(text::escape(format!("add: --secret {}@HOST", variable.to_uppercase()))));
-                }
-                let usual = || {
-                    (!options.contains_key("env")).then(|| runtime.absolute(&format!("/run/secrets/{name}")))
-                };
-                Mount::Secret {
-                    placeholder: secret.map(|secret| secret.placeholder.clone()),
-                    target: target.or_else(usual),
-                    variable: option("env"),
-                }
-            }
-            "tmpfs" => Mount::Scratch { target: needed? },
-            other => {
-                return Err(Error::new(format!(
-                    "a mount of the type {} is not supported",
-                    text::escape(other)
-                )));
-            }
-        })
+/// Makes a directory or a file at `relative` in `outer`. No link is followed, since a cache holds what earlier steps wrote.
+fn make_mount_point(outer: &Path, relative: &Path, is_directory: bool) -> io::Result<()> {
+    let root = tree::open_root(outer)?;
+    if is_directory {
+        // The directory is made as the parent of a name in it.
+        entry::make_parent(root.as_fd(), &relative.join("below"), 0o755)?;
+    } else {
+        let (parent, name) = entry::make_parent(root.as_fd(), relative, 0o755)?;
+        // An earlier step may have left the file there.
+        let _ = entry::create((parent.as_fd(), name));
     }
-
-    /// What of it the step's layer depends on.
-    pub(super) fn mount_inputs(&self, mount: &Mount) -> Result<String> {
-        let Mount::Bind { source, path, .. } = mount else { return Ok(String::new()) };
-        fingerprint(&self.plain_copy(
-            &nowhere(),
-            vec![CopyInput::Files(source, path.clone())],
-            Path::new("/").join(COPY),
-        ))
-    }
-
-    pub(super) fn prepare_mounts(&mut self, mounts: &[Mount]) -> Result<Held> {
-        let (images, map, mut held) = (&self.library.images, self.library.map, Held::default());
-        // In one order, so that two builds cannot wait for each other.
-        let caches = mounts
-            .iter()
-            .filter_map(|mount| if let Mount::Cache { name, .. } = mount { Some(name) } else { None });
-        for name in caches.collect::<std::collections::BTreeSet<_>>() {
-            held.locks.insert(name.clone(), images.lock(name)?);
-        }
-        let make = |path: &Path, owner: Ids, mode: u32| {
-            let made = std::fs::create_dir(path).and_then(|()| {
-                let (directory, Ids { uid, gid }) =
-                    (tree::open_root(path)?, map.on_host(owner, Ids::of_caller()));
-                entry::set_owner((directory.as_fd(), ".".as_ref()), (uid, gid))?;
-                Ok(rustix::fs::fchmod(&directory, rustix::fs::Mode::from_raw_mode(mode))
-                    .map(|()| directory)?)
-            });
-            made.cannot_on("make", path)
-        };
-        for mount in mounts {
-            let draft = images.draft()?;
-            let inner = draft.0.join("mount");
-            let shared = match mount {
-                Mount::Bind { source, path, target } => {
-                    let (archive, empty) = (draft.0.join("archive"), nowhere());
-                    let mut file =
-                        std::io::BufWriter::new(File::create_new(&archive).cannot_on("write", &archive)?);
-                    self.plain_copy(
-                        &empty,
-                        vec![CopyInput::Files(source, path.clone())],
-                        Path::new("/").join(COPY),
-                    )
-                    .write(&mut file, true)?;
-                    file.flush().and_then(|()| file.rewind()).cannot_on("write", &archive)?;
-                    images.unpack_archive(file.get_ref(), &make(&inner, Ids::ROOT, 0o755)?, &empty, map)?;
-                    Some((inner.join(COPY), target.clone(), Access::CopyOnWrite))
-                }
-                Mount::Cache { name, target, owner, mode, access } => {
-                    let path = images.store.image_directory(ImageDirectory::Caches).join(name);
-                    let directory = tree::open_root(&path).or_else(|_| make(&path, *owner, *mode))?;
-                    entry::set_time((directory.as_fd(), ".".as_ref()), gabion_base::Time::now())
-                        .cannot_on("use", &path)?;
-                    Some((path, target.clone(), *access))
-                }
-                Mount::Scratch { target } => make(&inner, Ids::ROOT, 0o1777)
-                    .map(|_| Some((inner, target.clone(), Access::ReadWrite)))?,
-                Mount::Secret { placeholder, target, variable } => {
-                    self.run.config.additions.variables.extend(variable.clone().zip(placeholder.clone()));
-                    let file = placeholder.as_ref().zip(target.clone());
-                    file.map(|(text, target)| self.file_mount(&inner, text, target)).transpose()?
-                }
-            };
-            self.run.config.additions.prepared_mounts.extend(shared);
-            held.drafts.push(draft);
-        }
-        make_inner_points(&self.run.config.additions.prepared_mounts)
-            .cannot("make a mount point")
-            .map(|()| held)
-    }
-
-    pub(super) fn file_mount(
-        &self,
-        path: &Path,
-        text: &str,
-        target: PathBuf,
-    ) -> Result<(PathBuf, PathBuf, Access)> {
-        let mode = std::os::unix::fs::PermissionsExt::from_mode(0o555);
-        std::fs::write(path, text)
-            .and_then(|()| std::fs::set_permissions(path, mode))
-            .cannot_on("write", path)?;
-        Ok((path.to_owned(), target, Access::ReadOnly))
-    }
+    Ok(())
 }

@@ -1,24 +1,43 @@
-//! `RUN`: a sandbox in the image so far, whose own layer becomes the image's next.
+//! Carries out `RUN`, in a sandbox on the image so far. The sandbox's changes become the image's next layer.
 
 use std::ffi::OsString;
 use std::path::Path;
 use std::time::Duration;
 
+use gabion_base::channel::Channel;
 use gabion_base::ids::{IdMap, Ids};
-use gabion_base::{Context, Error, Result, Time};
+use gabion_base::{Context, Error, Result};
 use gabion_guest::protocol::{Control, Report, Stdio};
 use gabion_image::Layer;
 use gabion_image::dockerfile::{Instruction, Variables};
-use gabion_store::SandboxImage;
-use gabion_view::find_account;
-
-use super::{Builder, Stage};
 use gabion_sandbox::messages::{Summary, SupervisorReply};
 use gabion_sandbox::sandboxes::{self, StoredSandbox};
 use gabion_sandbox::supervisor::{Afterwards, start};
+use gabion_store::SandboxImage;
+use gabion_view::find_account;
 
-/// Where a here-document with a `#!` line is run from.
-const SCRIPT: &str = "/dev/gabion/script";
+use super::mount_options::Mount;
+use super::mounts::write_file_mount;
+use super::step::StepOutput;
+use super::{Builder, Stage, expand_flags};
+
+/// A here-document with a `#!` line is run from this path.
+const SCRIPT_PATH: &str = "/dev/gabion/script";
+const LOCK_TIMEOUT: Duration = Duration::from_secs(5);
+
+/// A parsed `RUN` instruction.
+struct RunStep {
+    line: usize,
+    command: Vec<String>,
+    script: String,
+    /// Whether the script is a here-document with a `#!` line.
+    is_program: bool,
+    environment: Vec<String>,
+    /// The values of `--mount`, with their variables expanded.
+    mount_flags: Vec<String>,
+    mounts: Vec<Mount>,
+    is_offline: bool,
+}
 
 impl Builder<'_> {
     pub(super) fn run(
@@ -26,128 +45,175 @@ impl Builder<'_> {
         stage: &Stage,
         instruction: &Instruction,
         variables: &Variables,
-    ) -> Result<(Option<Layer>, Time)> {
-        let (runtime, script) = (&stage.configuration.config, instruction.script());
+    ) -> Result<StepOutput> {
+        let step = self.parse_run(stage, instruction, variables)?;
+        let inputs = self.describe_inputs(stage, &step)?;
+        self.cached_layer(stage, instruction, &inputs, |builder| builder.run_in_sandbox(stage, &step))
+    }
+
+    fn parse_run(
+        &mut self,
+        stage: &Stage,
+        instruction: &Instruction,
+        variables: &Variables,
+    ) -> Result<RunStep> {
+        let script = instruction.script();
         let is_program = script.starts_with("#!") && !instruction.documents.is_empty();
-        let command = instruction.list().unwrap_or_else(|| {
-            if is_program { vec![SCRIPT.to_owned()] } else { runtime.in_shell(script.clone()) }
-        });
+        let command = match instruction.list() {
+            Some(words) => words,
+            None if is_program => vec![SCRIPT_PATH.to_owned()],
+            None => stage.configuration.config.in_shell(script.clone()),
+        };
         if command.is_empty() {
             return Err(Error::new("RUN needs a command"));
         }
-        let written = instruction
-            .flags
-            .iter()
-            .filter(|(name, _)| name == "mount")
-            .map(|(_, value)| variables.word(value));
-        let written = written.collect::<Result<Vec<_>>>()?;
-        let mounts =
-            written.iter().map(|mount| self.parse_mount(stage, mount)).collect::<Result<Vec<_>>>()?;
-        let mounted = mounts.iter().map(|mount| self.mount_inputs(mount)).collect::<Result<Vec<_>>>()?;
-        let environment: Vec<String> =
-            variables.values.iter().map(|(name, value)| format!("{name}={value}")).collect();
-        let is_offline = instruction.flag("network") == Some("none");
-        let inputs = (
-            &command,
-            &script,
-            &environment,
-            &runtime.user,
-            &runtime.working_dir,
-            &written,
-            &mounted,
-            is_offline,
-        );
-        let inputs = serde_json::to_string(&inputs).cannot("describe the step")?;
-        self.layer(stage, instruction, &inputs, |builder| {
-            let (library, map) = (builder.library, builder.library.map);
-            let layers = library.unpack(&stage.layers, map)?;
-            let account = find_account(&library.images.store.rooted(&[], &layers)?, &runtime.user)?;
-            let config = &mut builder.run.config;
-            config.built_layers = layers.len() - stage.inherited;
-            config.image = Some(SandboxImage {
-                name: format!("line {}", instruction.line),
-                manifest: None,
-                layers,
-                map,
-                owner: if map == IdMap::Single { account.ids } else { Ids::ORDINARY },
-                user: runtime.user.clone(),
-                environment,
-                directory: Some(runtime.absolute("")),
-                volumes: runtime.volumes(),
-                has_host_tools: config.launch.service.as_ref().is_some_and(|service| service.has_host_tools),
-            });
-            (config.additions.prepared_mounts, config.additions.variables, config.is_offline) =
-                (Vec::new(), Vec::new(), is_offline);
-            let (_held, draft) = (builder.prepare_mounts(&mounts)?, library.images.draft()?);
-            let program = is_program
-                .then(|| builder.file_mount(&draft.0.join("script"), &script, SCRIPT.into()))
-                .transpose()?;
-            builder.run.config.additions.prepared_mounts.extend(program);
-            builder.run.command = command.iter().map(OsString::from).collect();
-            let layer = builder.execute();
-            builder.run.config.is_offline = false;
-            layer
+        let mount_flags = expand_flags(instruction, "mount", variables)?;
+        let mut mounts = Vec::new();
+        for flag in &mount_flags {
+            mounts.push(self.parse_mount(stage, flag)?);
+        }
+        Ok(RunStep {
+            line: instruction.line,
+            command,
+            script,
+            is_program,
+            environment: variables.values.iter().map(|(name, value)| format!("{name}={value}")).collect(),
+            mount_flags,
+            mounts,
+            is_offline: instruction.flag("network") == Some("none"),
         })
     }
 
+    /// Describes the step for its cache key. Any change to this text makes all cached `RUN` steps miss.
+    fn describe_inputs(&self, stage: &Stage, step: &RunStep) -> Result<String> {
+        let mut mount_fingerprints = Vec::new();
+        for mount in &step.mounts {
+            mount_fingerprints.push(self.mount_fingerprint(mount)?);
+        }
+        let run_config = &stage.configuration.config;
+        let inputs = (
+            &step.command,
+            &step.script,
+            &step.environment,
+            &run_config.user,
+            &run_config.working_dir,
+            &step.mount_flags,
+            &mount_fingerprints,
+            step.is_offline,
+        );
+        serde_json::to_string(&inputs).cannot("describe the step")
+    }
+
+    fn run_in_sandbox(&mut self, stage: &Stage, step: &RunStep) -> Result<Option<Layer>> {
+        self.configure_sandbox(stage, step)?;
+        let _mount_guard = self.prepare_mounts(&step.mounts)?;
+        let draft = self.library.images.draft()?;
+        if step.is_program {
+            let mount = write_file_mount(&draft.0.join("script"), &step.script, SCRIPT_PATH.into())?;
+            self.run.config.additions.prepared_mounts.push(mount);
+        }
+        self.run.command = step.command.iter().map(OsString::from).collect();
+        let layer = self.execute();
+        self.run.config.is_offline = false;
+        layer
+    }
+
+    /// Gives the sandbox the stage's image, and clears what the previous step added to it.
+    fn configure_sandbox(&mut self, stage: &Stage, step: &RunStep) -> Result<()> {
+        let run_config = &stage.configuration.config;
+        let map = self.library.map;
+        let layers = self.library.unpack(&stage.layers, map)?;
+        let account = find_account(&self.library.images.store.rooted(&[], &layers)?, &run_config.user)?;
+        let config = &mut self.run.config;
+        config.built_layers = layers.len() - stage.inherited_layers;
+        config.image = Some(SandboxImage {
+            name: format!("line {}", step.line),
+            manifest: None,
+            layers,
+            map,
+            owner: if map == IdMap::Single { account.ids } else { Ids::ORDINARY },
+            user: run_config.user.clone(),
+            environment: step.environment.clone(),
+            directory: Some(run_config.absolute("")),
+            volumes: run_config.volumes(),
+            has_host_tools: config.launch.service.as_ref().is_some_and(|service| service.has_host_tools),
+        });
+        config.additions.prepared_mounts.clear();
+        config.additions.variables.clear();
+        config.is_offline = step.is_offline;
+        Ok(())
+    }
+
+    /// Runs the sandbox to its end, and returns its changes as a layer.
     fn execute(&mut self) -> Result<Option<Layer>> {
-        let store = self.library.images.store;
-        (self.run.stdio, self.run.afterwards) =
-            (Stdio { terminal: None, merged: true }, Afterwards::KeepOnSuccess);
-        let mut news = start(store, &self.run)?;
-        let summary = loop {
-            let answer = match news.receive().cannot("hear the supervisor")? {
-                Some(SupervisorReply::Started(_)) => Control::Input(Vec::new()),
-                Some(SupervisorReply::Report(Report::Output(stream, bytes))) => {
-                    self.watcher.output(&bytes);
-                    Control::Written(stream, bytes.len())
-                }
-                Some(SupervisorReply::Finished(summary)) => break summary,
-                Some(SupervisorReply::Failed(error)) => return Err(error),
-                Some(_) => continue,
-                None => return Err(Error::new("the supervisor ended early")),
-            };
-            let _ = news.send(&answer);
-        };
+        self.run.stdio = Stdio { terminal: None, merged: true };
+        self.run.afterwards = Afterwards::KeepOnSuccess;
+        let mut channel = start(self.library.images.store, &self.run)?;
+        let summary = self.relay_output(&mut channel)?;
         self.watcher.end_output();
         if summary.code != 0 || summary.error.is_some() {
-            return Err(failure(summary));
+            return Err(describe_failure(summary));
         }
-        summary
-            .blocked
-            .0
-            .iter()
-            .for_each(|blocked| self.watcher.note(&format!("{} was blocked", blocked.destination)));
-        let mut stored = StoredSandbox::open(store, &summary.name)?;
-        stored
-            .lock(Duration::from_secs(5))?
-            .then_some(())
-            .ok_or_else(|| Error::new(format!("{} is in use", summary.name)))?;
-        let root = stored.record.areas.iter().find(|area| area.target == Path::new("/"));
-        let changes =
-            store.stack(&stored.sandbox, root.ok_or_else(|| Error::new("the step's files are gone"))?);
-        let layer = changes.and_then(|changes| self.library.layer_of(&changes, self.library.map));
-        sandboxes::delete(store, &stored.sandbox).and(layer)
+        for blocked in &summary.blocked.0 {
+            self.watcher.note(&format!("{} was blocked", blocked.destination));
+        }
+        self.pack_and_delete(&summary.name)
+    }
+
+    /// Passes the command's output to the watcher until the sandbox ends. The command gets an empty input.
+    fn relay_output(&self, channel: &mut Channel) -> Result<Summary> {
+        loop {
+            match channel.receive().cannot("hear the supervisor")? {
+                Some(SupervisorReply::Started(_)) => {
+                    let _ = channel.send(&Control::Input(Vec::new()));
+                }
+                Some(SupervisorReply::Report(Report::Output(stream, bytes))) => {
+                    self.watcher.output(&bytes);
+                    let _ = channel.send(&Control::Written(stream, bytes.len()));
+                }
+                Some(SupervisorReply::Finished(summary)) => return Ok(summary),
+                Some(SupervisorReply::Failed(error)) => return Err(error),
+                Some(_) => {}
+                None => return Err(Error::new("the supervisor ended early")),
+            }
+        }
+    }
+
+    /// Packs the changes of the finished sandbox `name`, and deletes the sandbox even if the packing fails.
+    fn pack_and_delete(&self, name: &str) -> Result<Option<Layer>> {
+        let store = self.library.images.store;
+        let mut stored = StoredSandbox::open(store, name)?;
+        if !stored.lock(LOCK_TIMEOUT)? {
+            return Err(Error::new(format!("{name} is in use")));
+        }
+        let Some(root) = stored.record.areas.iter().find(|area| area.target == Path::new("/")) else {
+            return Err(Error::new("the step's files are gone"));
+        };
+        let layer = match store.stack(&stored.sandbox, root) {
+            Ok(changes) => self.library.pack_changes(&changes, self.library.map),
+            Err(error) => Err(error),
+        };
+        sandboxes::delete(store, &stored.sandbox)?;
+        layer
     }
 }
 
-fn failure(Summary { name, code, error, limits_hit, blocked: (blocked, _), troubles, .. }: Summary) -> Error {
-    let destinations = blocked.iter().map(|blocked| format!("{} was blocked", blocked.destination));
-    let reasons = limits_hit
-        .into_iter()
-        .map(|(_, message)| message)
-        .chain(destinations)
-        .chain(troubles.into_iter().map(|trouble| trouble.message));
+/// Returns the sandbox's own error, or else one with the exit status and all that may have caused it.
+fn describe_failure(summary: Summary) -> Error {
+    if let Some(error) = summary.error {
+        return error;
+    }
+    let (blocked, _) = &summary.blocked;
+    let mut reasons = vec![format!("RUN exited {}", summary.code)];
+    reasons.extend(summary.limits_hit.into_iter().map(|(_, message)| message));
+    reasons.extend(blocked.iter().map(|blocked| format!("{} was blocked", blocked.destination)));
+    reasons.extend(summary.troubles.into_iter().map(|trouble| trouble.message));
     let mut remedies: Vec<&str> = blocked.iter().filter_map(|blocked| blocked.remedy.as_deref()).collect();
     remedies.dedup();
-    let fix = match remedies.is_empty() {
-        true => format!("see its output above, or what it ran: gabion log {name} --tree"),
-        false => format!("to let that through, add: {}", remedies.join(" ")),
+    let fix = if remedies.is_empty() {
+        format!("see its output above, or what it ran: gabion log {} --tree", summary.name)
+    } else {
+        format!("to let that through, add: {}", remedies.join(" "))
     };
-    error.unwrap_or_else(|| {
-        Error::new(
-            std::iter::once(format!("RUN exited {code}")).chain(reasons).collect::<Vec<_>>().join("; "),
-        )
-        .fix(fix)
-    })
+    Error::new(reasons.join("; ")).fix(fix)
 }
