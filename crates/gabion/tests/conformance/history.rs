@@ -469,3 +469,27 @@ fn a_hidden_file_in_a_split_index_does_not_look_deleted() {
         "file outer sub/inner\n"
     );
 }
+
+#[test]
+fn a_packed_branch_does_not_look_deleted_after_a_sync() {
+    let world = World::with_repository();
+    let branch = world.host("git pack-refs --all; git branch --show-current").ok().to_owned();
+    world.create("box", "");
+    world.host("git tag later").ok();
+    world.exec("box", "git rev-parse --verify later").ok();
+    assert_eq!(listed_refs(&world, "box"), [""; 0]);
+    world.host("git checkout -qb other; $GABION apply box").ok();
+    world.host(&format!("git rev-parse --verify refs/heads/{branch}")).ok();
+}
+
+#[test]
+fn the_deletion_of_a_tag_that_came_by_sync_or_was_applied_is_listed() {
+    let world = World::with_repository();
+    world.create("box", "");
+    world.host("git tag synced").ok();
+    world.exec("box", "git tag applied synced").ok();
+    world.gabion("apply box").ok();
+    assert_eq!(listed_refs(&world, "box"), [""; 0]);
+    world.exec("box", "git tag -d synced applied").ok();
+    assert_eq!(listed_refs(&world, "box"), ["deleted refs/tags/applied", "deleted refs/tags/synced"]);
+}

@@ -1,6 +1,7 @@
 //! Finds how a sandbox's repositories differ from what it and the host last agreed on. This is cheap: it reads no
 //! object and runs nothing.
 
+use std::cell::LazyCell;
 use std::collections::{BTreeMap, HashSet};
 use std::ffi::OsStr;
 use std::io;
@@ -393,21 +394,37 @@ impl RepositoryDiff {
             let listed = packed.iter().flat_map(|packed| git_refs::parse_packed(packed, prefix));
             now.extend(listed.map(|(name, id)| (name.to_owned(), Some(id.to_owned()))));
         }
+        let packed_at_start = LazyCell::new(|| self.common.at_start("packed-refs").unwrap_or_default());
+        let listed_at_start = LazyCell::new(|| {
+            let listed =
+                APPLIED_REFS.iter().flat_map(|prefix| git_refs::parse_packed(&packed_at_start, prefix));
+            listed.collect::<BTreeMap<&str, &str>>()
+        });
         for (name, branch) in &self.agreed.branches {
-            let is_untouched = if branch.packed {
-                packed.is_none()
-            } else {
-                matches!(LayeredFile::read(&self.common.layers, name, 0), LayeredFile::Untouched)
-            };
+            let is_untouched =
+                if branch.packed { packed.is_none() } else { self.has_loose_ref_of_start(name) };
             if is_untouched {
                 now.insert(name.clone(), Some(branch.commit.clone()));
+            } else if packed.is_none() {
+                // A ref that has lost its file still has any value that `packed-refs` gives it.
+                now.insert(name.clone(), listed_at_start.get(name.as_str()).map(|id| (*id).to_owned()));
+            } else {
+                now.entry(name.clone()).or_default();
             }
-            now.entry(name.clone()).or_default();
         }
         for prefix in APPLIED_REFS {
             self.read_loose(&self.common.layers.descend(Path::new(prefix))?, prefix, &mut now)?;
         }
         Ok(now)
+    }
+
+    /// Whether the sandbox still has the file of the ref `name` that it started with.
+    fn has_loose_ref_of_start(&self, name: &str) -> bool {
+        if !matches!(LayeredFile::read(&self.common.layers, name, 0), LayeredFile::Untouched) {
+            return false;
+        }
+        // A tag that came later leaves no whiteout when it is deleted. A branch's file may be a mask, which no layer has.
+        name.starts_with(BRANCHES) || self.common.at_start(name).is_some()
     }
 
     fn read_loose(
