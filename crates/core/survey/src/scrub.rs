@@ -157,7 +157,7 @@ pub fn scrub_urls(text: &str) -> String {
     let mut scrubbed = String::with_capacity(text.len());
     let mut rest = text;
     while let Some((before, after)) = rest.split_once("://") {
-        let end = after.find(|c: char| c.is_whitespace() || "\"'<".contains(c)).unwrap_or(after.len());
+        let end = end_of_url(after);
         // In a list, the next URL may follow with only a comma between.
         let end = after[..end].find("://").and_then(|next| after[..next].rfind([',', '|'])).unwrap_or(end);
         let url = without_login(&after[..end], before.ends_with("ssh"));
@@ -168,11 +168,38 @@ pub fn scrub_urls(text: &str) -> String {
     scrubbed + rest
 }
 
+/// Returns the length of the URL that `text` starts with. The scheme has been taken off.
+fn end_of_url(text: &str) -> usize {
+    let end_from = |start: usize| {
+        let length = text[start..].find(|c: char| c.is_whitespace() || "\"'<".contains(c));
+        length.map_or(text.len(), |length| start + length)
+    };
+    let end = end_from(0);
+    // What would end a URL can also stand in its password.
+    let Some((_, password)) = text[..end].split_once(':') else { return end };
+    if text[..end].contains(['@', '/']) || text[end..].starts_with("</") || is_variable(password) {
+        return end;
+    }
+    let may_have_spaces = password.parse::<u16>().is_err();
+    let ends_search = |c: char| "\"\r\n".contains(c) || (c.is_whitespace() && !may_have_spaces);
+    let rest = text[end..].split(ends_search).next().unwrap_or_default();
+    match rest.split("://").next().unwrap_or_default().find('@') {
+        Some(at) => end_from(end + at),
+        None => end,
+    }
+}
+
+/// Whether `text` starts with a variable of a shell or a template, as the port in `host:${PORT}` does.
+fn is_variable(text: &str) -> bool {
+    text.starts_with("${") || text.starts_with("{{")
+}
+
 /// `url` is the part of a URL that follows `://`.
 fn without_login(url: &str, is_ssh: bool) -> &str {
     let authority_end = url.find('/').unwrap_or(url.len());
     let authority = &url[..authority_end];
-    let has_password = authority.split_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_err());
+    let before_address = authority.split("@[").next().unwrap_or(authority);
+    let has_password = before_address.split_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_err());
     // A password such as `123/abc` looks like a port and a path. Only the host that follows it tells them apart.
     let may_have_password =
         authority.contains(':') && !url.starts_with('[') && !(is_ssh && authority.contains('@'));
@@ -184,7 +211,12 @@ fn without_login(url: &str, is_ssh: bool) -> &str {
     }
     // A password may hold a slash, and an npm scope puts `/@` in the path.
     let search_end = if has_password && !url.starts_with('[') {
-        url.find("/@").unwrap_or(url.len())
+        match url.find("/@") {
+            // With no other `@` before it, this one ends a password whose last character is the slash.
+            Some(slash) if !url[..slash].contains('@') && !authority.split(':').any(is_variable) => slash + 2,
+            Some(slash) => slash,
+            None => url.len(),
+        }
     } else {
         authority_end
     };
@@ -207,10 +239,14 @@ fn find_host_after_at_sign(url: &str, start: usize) -> Option<usize> {
 
 /// Whether `text` is an address, `localhost`, a dotted name that ends in letters, or any name with a port.
 fn looks_like_host(text: &str) -> bool {
+    const FILE_EXTENSIONS: [&str; 6] = ["git", "gz", "jar", "json", "tgz", "whl"];
     let has_port =
         text.rsplit_once(':').is_some_and(|(name, port)| !name.is_empty() && port.parse::<u16>().is_ok());
     let is_domain = text.trim_end_matches('.').rsplit_once('.').is_some_and(|(name, last)| {
-        !name.is_empty() && !last.is_empty() && last.chars().all(char::is_alphabetic)
+        !name.is_empty()
+            && !last.is_empty()
+            && last.chars().all(char::is_alphabetic)
+            && !FILE_EXTENSIONS.contains(&last)
     });
     let is_address = text.trim_matches(['[', ']']).parse::<std::net::IpAddr>().is_ok();
     has_port || is_domain || is_address || text.eq_ignore_ascii_case("localhost")
@@ -267,6 +303,14 @@ mod tests {
     }
 
     #[test]
+    fn a_password_goes_whatever_characters_it_has() {
+        for password in ["pa'ss", "12'ss", "pa<ss", "pa ss", "pass/", "pa/ss/"] {
+            let text = format!("url = 'https://me:{password}@host.test/a.git' # b");
+            assert_eq!(scrub_urls(&text), "url = 'https://host.test/a.git' # b");
+        }
+    }
+
+    #[test]
     fn an_at_sign_in_a_path_stays() {
         for url in [
             "https://host:8080/_packaging/feed@Release/npm/",
@@ -275,6 +319,11 @@ mod tests {
             "https://host:8080/pkg@1.2.3",
             "https://host.test/people/me@corp.test/",
             "ssh://git@host:22/team/a@b.git",
+            "ssh://git@[::1]:22/a",
+            "https://host.test:8080/a@b.git",
+            "https://host:${PORT}/@scope/",
+            "https://host:8080 # ask me@corp.test",
+            "<url>https://host:8080</url><mail>me@corp.test</mail>",
         ] {
             assert_eq!(scrub_urls(url), url);
         }
