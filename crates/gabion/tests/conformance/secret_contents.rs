@@ -285,3 +285,11 @@ fn git_ignores_a_redacted_file_in_a_repository_without_an_exclude_file() {
         assert!(!world.has(missing));
     }
 }
+
+#[test]
+fn git_ignores_a_settings_file_that_has_lost_its_token_and_no_other() {
+    let world = World::with_repository();
+    world.write(".npmrc", format!("fund=false\n//registry.test/:_authToken={SECRET}\n"));
+    world.write("plain/.npmrc", "fund=false\n");
+    world.run("--rm", "git status --short -uall").exits(0).says("?? plain/.npmrc").never_says("?? .npmrc");
+}

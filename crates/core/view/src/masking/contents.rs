@@ -5,8 +5,8 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::path::{Path, PathBuf};
 
 use gabion_base::{Result, entry, tree};
-use gabion_policy::WorkspaceMode;
 use gabion_policy::paths::{below, is_within};
+use gabion_policy::{WorkspaceMode, trusted_later};
 use gabion_survey::contents::{FileJudge, Verdict, is_in_dependency};
 use gabion_survey::{EntryKind, git_index, git_refs, sweep};
 use rustix::fs::{self, Mode, OFlags};
@@ -91,10 +91,6 @@ fn apply_verdicts(
     verdicts: BTreeMap<PathBuf, Verdict>,
     secret_by_name: &BTreeSet<PathBuf>,
 ) -> BTreeSet<PathBuf> {
-    let is_shown = |path: &Path| {
-        request.settings.show.iter().any(|shown| is_within(path, shown))
-            || request.settings.show_patterns.iter().any(|pattern| pattern.covers(path, true))
-    };
     let mut visible = BTreeSet::new();
     for (path, verdict) in verdicts {
         if request.asks_to_hide(&path) {
@@ -106,7 +102,7 @@ fn apply_verdicts(
         let is_withheld = matches!(verdict, Verdict::Hidden | Verdict::Redacted(_));
         let committed_version =
             if is_live(request) && is_withheld { content_judge.committed(&path) } else { None };
-        if matches!(verdict, Verdict::Redacted(_)) && !is_shown(&path) {
+        if matches!(verdict, Verdict::Redacted(_)) && !is_shown(request, &path) {
             view.redacted.push(path.clone());
         }
         match (verdict, committed_version) {
@@ -126,6 +122,11 @@ fn apply_verdicts(
         }
     }
     visible
+}
+
+fn is_shown(request: &Request<'_>, path: &Path) -> bool {
+    request.settings.show.iter().any(|shown| is_within(path, shown))
+        || request.settings.show_patterns.iter().any(|pattern| pattern.covers(path, true))
 }
 
 /// Returns the tops of the project's working trees whose history the sandbox can read anyway.
@@ -173,6 +174,16 @@ fn tracked_files_in(directories: &BTreeSet<&Path>, worktrees: &[PathBuf]) -> Vec
 /// `live` mode it would stop at a hidden one.
 fn exclude_from_git(view: &View, request: &Request<'_>, findings: &mut Findings, worktrees: &[PathBuf]) {
     let mut excluded = view.redacted.clone();
+    for path in &findings.settings_files {
+        let is_in_git_directory = path.iter().any(trusted_later::is_git_directory);
+        if is_within(path, request.workspace)
+            && !is_in_git_directory
+            && !is_shown(request, path)
+            && crate::dotfiles::read_scrubbed(path).is_some_and(|file| file.had_credentials)
+        {
+            excluded.push(path.clone());
+        }
+    }
     if is_live(request) {
         excluded.extend(findings.hidden.iter().map(|hidden| hidden.path.clone()));
     }
