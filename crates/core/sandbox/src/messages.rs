@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use crate::limits::{Limit, Resource};
 
 /// A supervisor outlives an upgrade of the binary, so a client's first frame is this number.
-pub const VERSION: u32 = 6;
+pub const VERSION: u32 = 7;
 /// The size in bytes of the largest message between a supervisor and a client.
 pub const MAX_FRAME: usize = 4 << 20;
 
