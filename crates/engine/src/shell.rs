@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 
 use gabion_base::{Error, Result};
-use gabion_policy::Isolation;
+use gabion_policy::{Isolation, Shell};
 
 /// A script that starts the user's own shell if the sandbox has it, and otherwise bash or sh.
 const START_SHELL: &str =
@@ -13,14 +13,14 @@ const DETACH_KEYS: [u8; 2] = [16, 17];
 
 /// Returns the command that starts a shell in the sandbox `name`. `is_typed` says whether its input comes from a terminal.
 pub fn command(name: &str, tier: Isolation, is_typed: bool) -> Result<Vec<OsString>> {
-    let words: &[&str] = match tier {
-        Isolation::Wasm => {
-            return Err(Error::new("the wasm tier has no shell")
+    let words: &[&str] = match tier.capabilities().shell {
+        Shell::None => {
+            return Err(Error::new(format!("the {} tier has no shell", tier.name()))
                 .fix(format!("run one command: gabion exec {name} -- python FILE")));
         }
-        Isolation::Simulated if is_typed => &["bash", "-i"],
-        Isolation::Simulated => &["bash"],
-        _ => &["sh", "-c", START_SHELL],
+        Shell::BuiltIn if is_typed => &["bash", "-i"],
+        Shell::BuiltIn => &["bash"],
+        Shell::Installed => &["sh", "-c", START_SHELL],
     };
     Ok(words.iter().map(OsString::from).collect())
 }

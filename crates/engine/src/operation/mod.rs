@@ -5,8 +5,8 @@
 //! through a [`Frontend`]. The command line calls [`execute`] in its own process. An operation forks, so a front end that has
 //! threads sends it to [`crate::worker`] instead.
 //!
-//! To add an operation, give it a variant here and an arm in `dispatch`. If it can start a sandbox, also add it to
-//! `keeps_callers_limits` below.
+//! To add an operation, give it a variant here and an arm in `dispatch`. If it starts a sandbox and reads nothing that one
+//! wrote, also add it to `keeps_callers_limits` below.
 
 mod apply;
 mod audit_log;
@@ -339,7 +339,8 @@ impl Transfer {
 }
 
 impl Operation {
-    /// Whether it may start a sandbox, which inherits its limit on open files, so that the limit must not be raised for it.
+    /// Whether it may start a sandbox, and reads nothing that one wrote. For any other operation, a worker raises its limit on
+    /// open files, which a new sandbox would inherit, and enters a user namespace if there are projects.
     pub(crate) fn keeps_callers_limits(&self) -> bool {
         matches!(
             self,
@@ -348,6 +349,7 @@ impl Operation {
                 | Self::Start { .. }
                 | Self::CatchUp { .. }
                 | Self::Allow { .. }
+                | Self::Deny { .. }
         )
     }
 }
