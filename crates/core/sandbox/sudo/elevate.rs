@@ -1,8 +1,9 @@
 //! gVisor ignores the set-id bit, so there the guest runs this program again as root. `crates/core/guest/src/set_id.rs` is
 //! the other end.
 
-use std::ffi::{OsString, c_int};
-use std::io::{IoSlice, Read};
+use std::ffi::c_int;
+use std::fs::File;
+use std::io::{self, IoSlice, Read, Write};
 use std::os::fd::AsRawFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::ffi::OsStrExt;
@@ -10,7 +11,12 @@ use std::os::unix::net::{SocketAddr, UnixStream};
 use std::process::ExitCode;
 use std::sync::atomic::{AtomicI32, Ordering};
 
-/// `struct msghdr`.
+const SOL_SOCKET: c_int = 1;
+const SCM_RIGHTS: c_int = 1;
+/// These are SIGHUP, SIGINT, SIGQUIT, SIGUSR1, SIGUSR2, SIGTERM and SIGWINCH.
+const FORWARDED_SIGNALS: [c_int; 7] = [1, 2, 3, 10, 12, 15, 28];
+
+/// This is the `struct msghdr` of sendmsg(2).
 #[repr(C)]
 struct Message<'a> {
     name: [usize; 2],
@@ -21,9 +27,14 @@ struct Message<'a> {
     flags: usize,
 }
 
-/// `struct cmsghdr`, and its descriptors.
+/// This is the `struct cmsghdr` of cmsg(3), followed by its descriptors.
 #[repr(C)]
-struct Rights(usize, [c_int; 2], [c_int; 4]);
+struct Rights {
+    length: usize,
+    level: c_int,
+    kind: c_int,
+    descriptors: [c_int; 4],
+}
 
 unsafe extern "C" {
     safe fn geteuid() -> u32;
@@ -40,36 +51,64 @@ extern "C" fn pass_on(number: c_int) {
     unsafe { write(GUEST.load(Ordering::Relaxed), &(number as u8), 1) };
 }
 
-/// `None` where there is no need, or no such guest.
+/// Has the guest run this command line as root, and returns its exit status. Returns `None` if this process is root already,
+/// or if no guest offers that.
 pub fn through_guest() -> Option<ExitCode> {
-    (geteuid() != 0).then_some(())?;
-    let mut guest = UnixStream::connect_addr(&SocketAddr::from_abstract_name("gabion-set-id").ok()?).ok()?;
-    // The mask can be read only by setting it, and a command that is run here after all must still have it.
-    let mask = umask(0);
-    umask(mask);
-    let numbers = [std::process::id(), mask, std::env::args_os().len() as u32];
-    let variables = std::env::vars_os().map(|(name, value)| [name, "=".into(), value].into_iter().collect());
-    let words =
-        numbers.map(|number| OsString::from(number.to_string())).into_iter().chain(std::env::args_os());
-    let request: Vec<u8> =
-        words.chain(variables).flat_map(|word| [word.as_bytes(), b"\0"].concat()).collect();
-    // A frame that holds an empty message, and then the request.
-    let (empty, directory) = ([0; 4], std::fs::File::open(".").or_else(|_| std::fs::File::open("/")).ok()?);
-    let rights = Rights(size_of::<Rights>(), [1, 1], [0, 1, 2, directory.as_raw_fd()]);
-    let (parts, control_size) = (&IoSlice::new(&empty), size_of::<Rights>());
-    let message = Message { name: [0; 2], parts, part_count: 1, control: &rights, control_size, flags: 0 };
-    // SAFETY: both structs have the kernel's layout, and what they point to outlives the call.
-    (unsafe { sendmsg(guest.as_raw_fd(), &message, 0) } == 4).then_some(())?;
+    if geteuid() == 0 {
+        return None;
+    }
+    let address = SocketAddr::from_abstract_name("gabion-set-id").ok()?;
+    let mut guest = UnixStream::connect_addr(&address).ok()?;
+    send_descriptors(&guest).ok()?;
     guest.read_exact(&mut [0; 4]).ok()?;
-    std::io::Write::write_all(&mut guest, &[&(request.len() as u32).to_le_bytes()[..], &request].concat())
-        .ok()?;
+    let request = describe_process();
+    let length = (request.len() as u32).to_le_bytes();
+    guest.write_all(&[&length[..], &request].concat()).ok()?;
+
     GUEST.store(guest.as_raw_fd(), Ordering::Relaxed);
-    // HUP, INT, QUIT, USR1, USR2, TERM and WINCH.
-    for number in [1, 2, 3, 10, 12, 15, 28] {
+    for number in FORWARDED_SIGNALS {
         // SAFETY: the handler only writes.
         unsafe { signal(number, pass_on) };
     }
     let mut status = [1];
     let _ = guest.read_exact(&mut status);
     Some(status[0].into())
+}
+
+/// Sends a frame with an empty message, and with it the three standard streams and the working directory.
+fn send_descriptors(guest: &UnixStream) -> io::Result<()> {
+    let empty_frame = [0; 4];
+    let directory = File::open(".").or_else(|_| File::open("/"))?;
+    let rights = Rights {
+        length: size_of::<Rights>(),
+        level: SOL_SOCKET,
+        kind: SCM_RIGHTS,
+        descriptors: [0, 1, 2, directory.as_raw_fd()],
+    };
+    let message = Message {
+        name: [0; 2],
+        parts: &IoSlice::new(&empty_frame),
+        part_count: 1,
+        control: &rights,
+        control_size: size_of::<Rights>(),
+        flags: 0,
+    };
+    // SAFETY: both structs have the kernel's layout, and what they point to outlives the call.
+    let sent = unsafe { sendmsg(guest.as_raw_fd(), &message, 0) };
+    if sent == empty_frame.len() as isize { Ok(()) } else { Err(io::Error::last_os_error()) }
+}
+
+/// Returns the process's id, its umask, the number of its arguments, the arguments and the environment. A zero ends each.
+fn describe_process() -> Vec<u8> {
+    // The mask can be read only by setting it, and a command that is run here after all must still have it.
+    let mask = umask(0);
+    umask(mask);
+    let mut request = format!("{}\0{mask}\0{}\0", std::process::id(), std::env::args_os().len()).into_bytes();
+    for argument in std::env::args_os() {
+        request.extend([argument.as_bytes(), b"\0"].concat());
+    }
+    for (name, value) in std::env::vars_os() {
+        request.extend([name.as_bytes(), b"=", value.as_bytes(), b"\0"].concat());
+    }
+    request
 }

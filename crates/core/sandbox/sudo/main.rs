@@ -9,8 +9,11 @@ use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
 
+const ROOT: &str = "#0";
+
+/// The command line, as parsed.
 #[derive(Default)]
-struct Asked {
+struct Options {
     user: Option<String>,
     group: Option<String>,
     is_login: bool,
@@ -21,8 +24,8 @@ struct Asked {
     command: Vec<OsString>,
 }
 
-fn parse(mut words: impl Iterator<Item = OsString>) -> Result<Asked, String> {
-    let mut asked = Asked::default();
+fn parse(mut words: impl Iterator<Item = OsString>) -> Result<Options, String> {
+    let mut options = Options::default();
     while let Some(word) = words.next() {
         let text = word.to_string_lossy().into_owned();
         let letters = match text.split_once('=').unwrap_or((&text, "")) {
@@ -36,11 +39,11 @@ fn parse(mut words: impl Iterator<Item = OsString>) -> Result<Asked, String> {
             (option, _) if option.starts_with("--") => return Err(format!("{option} is not supported")),
             (option, _) if option.starts_with('-') => text[1..].to_owned(),
             (name, value) if name.len() < text.len() && !name.contains('/') => {
-                asked.variables.push((name.to_owned(), value.to_owned()));
+                options.variables.push((name.to_owned(), value.to_owned()));
                 continue;
             }
             _ => {
-                asked.command.push(word);
+                options.command.push(word);
                 break;
             }
         };
@@ -53,12 +56,15 @@ fn parse(mut words: impl Iterator<Item = OsString>) -> Result<Asked, String> {
                 rest => Ok(rest.to_owned()),
             };
             match letter {
-                'u' => asked.user = Some(value()?),
-                'g' => asked.group = Some(value()?),
-                'p' => drop(value()?),
-                'i' => asked.is_login = true,
-                's' => asked.is_shell = true,
-                'v' | 'k' | 'K' | 'l' => asked.may_be_empty = true,
+                'u' => options.user = Some(value()?),
+                'g' => options.group = Some(value()?),
+                // The prompt is never shown.
+                'p' => {
+                    value()?;
+                }
+                'i' => options.is_login = true,
+                's' => options.is_shell = true,
+                'v' | 'k' | 'K' | 'l' => options.may_be_empty = true,
                 'E' | 'H' | 'n' | 'S' => {}
                 _ => return Err(format!("-{letter} is not supported")),
             }
@@ -67,64 +73,111 @@ fn parse(mut words: impl Iterator<Item = OsString>) -> Result<Asked, String> {
             }
         }
     }
-    asked.command.extend(words);
-    Ok(asked)
+    options.command.extend(words);
+    Ok(options)
 }
 
-/// The fields of the line that has this name, or this id as `#ID`.
-fn look_up(list: &str, wanted: &str) -> Option<Vec<String>> {
-    let (field, wanted) = wanted.strip_prefix('#').map_or((0, wanted), |id| (2, id));
-    let list = std::fs::read_to_string(list).ok()?;
-    let line = list.lines().find(|line| line.split(':').nth(field) == Some(wanted))?;
-    Some(line.split(':').map(str::to_owned).chain(std::iter::repeat_n(String::new(), 7)).collect())
+/// A line of `/etc/passwd`.
+struct Account {
+    name: String,
+    uid: String,
+    gid: String,
+    home: String,
+    shell: String,
 }
 
+/// Returns the fields of the line in `file` that has this name, or this id as `#ID`. Missing fields are empty.
+fn look_up(file: &str, wanted: &str) -> Option<[String; 7]> {
+    let (position, wanted) = match wanted.strip_prefix('#') {
+        Some(id) => (2, id),
+        None => (0, wanted),
+    };
+    let text = std::fs::read_to_string(file).ok()?;
+    let line = text.lines().find(|line| line.split(':').nth(position) == Some(wanted))?;
+    Some(std::array::from_fn(|index| line.split(':').nth(index).unwrap_or_default().to_owned()))
+}
+
+/// Finds a user. Root exists even in an image that has no `/etc/passwd`.
+fn find_account(user: &str) -> Result<Account, String> {
+    let [name, _, uid, gid, _, home, shell] = match look_up("/etc/passwd", user) {
+        Some(fields) => fields,
+        None if user == ROOT => ["root", "", "0", "0", "", "/root", ""].map(str::to_owned),
+        None => return Err(format!("unknown user {user}")),
+    };
+    let shell = if shell.is_empty() { "/bin/sh".to_owned() } else { shell };
+    Ok(Account { name, uid, gid, home, shell })
+}
+
+fn find_gid(account: &Account, group: Option<&str>) -> Option<u32> {
+    match group {
+        Some(name) => look_up("/etc/group", name)?[2].parse().ok(),
+        None => account.gid.parse().ok(),
+    }
+}
+
+/// Returns the command itself, or with `-i` or `-s` the user's shell around it.
+fn build_command(options: &Options, account: &Account) -> Command {
+    if let [program, arguments @ ..] = &options.command[..]
+        && !options.is_login
+        && !options.is_shell
+    {
+        let mut command = Command::new(program);
+        command.args(arguments);
+        return command;
+    }
+    let mut shell = Command::new(&account.shell);
+    if options.is_login {
+        shell.arg("-l").current_dir(&account.home);
+    }
+    if !options.command.is_empty() {
+        shell.args(["-c", "\"$@\"", "sudo"]).args(&options.command);
+    }
+    shell
+}
+
+/// Replaces this process with the command. It returns `Ok` only if there is nothing to run.
 fn run() -> Result<(), String> {
-    let Asked { user, group, is_login, is_shell, may_be_empty, variables, command } =
-        parse(std::env::args_os().skip(1))?;
-    if command.is_empty() && !is_login && !is_shell {
-        return may_be_empty
-            .then_some(())
-            .ok_or("usage: sudo [-u USER] [-g GROUP] [-i | -s] [NAME=VALUE] COMMAND".to_owned());
+    let options = parse(std::env::args_os().skip(1))?;
+    if options.command.is_empty() && !options.is_login && !options.is_shell {
+        if options.may_be_empty {
+            return Ok(());
+        }
+        return Err("usage: sudo [-u USER] [-g GROUP] [-i | -s] [NAME=VALUE] COMMAND".to_owned());
     }
-    let (user, number) = (user.unwrap_or_else(|| "#0".to_owned()), |text: &str| text.parse::<u32>().ok());
-    let root = || (user == "#0").then(|| ["root", "", "0", "0", "", "/root", ""].map(str::to_owned).to_vec());
-    let account = look_up("/etc/passwd", &user).or_else(root).ok_or(format!("unknown user {user}"))?;
-    let gid = match &group {
-        Some(name) => look_up("/etc/group", name).and_then(|fields| number(&fields[2])),
-        None => number(&account[3]),
+    let user = options.user.as_deref().unwrap_or(ROOT);
+    let account = find_account(user)?;
+    let Ok(uid) = account.uid.parse::<u32>() else { return Err(format!("unknown user {user}")) };
+    let Some(gid) = find_gid(&account, options.group.as_deref()) else {
+        return Err(format!("unknown group {}", options.group.unwrap_or_default()));
     };
-    let (uid, gid) =
-        number(&account[2]).zip(gid).ok_or(format!("unknown group {}", group.unwrap_or_default()))?;
-    let shell = if account[6].is_empty() { "/bin/sh" } else { &account[6] };
-    let mut child = match command.split_first().filter(|_| !is_login && !is_shell) {
-        Some((program, _)) => Command::new(program),
-        None => Command::new(shell),
-    };
-    if is_login {
-        child.arg("-l").current_dir(&account[5]);
+
+    let mut command = build_command(&options, &account);
+    command.env("HOME", &account.home).env("USER", &account.name).env("LOGNAME", &account.name);
+    if let Some(caller) = std::env::var_os("USER") {
+        command.env("SUDO_USER", caller);
     }
-    let is_wrapped = (is_login || is_shell) && !command.is_empty();
-    child.args(is_wrapped.then_some(["-c", "\"$@\"", "sudo"]).iter().flatten());
-    child.args(&command[usize::from(!is_wrapped).min(command.len())..]);
-    child.env("HOME", &account[5]).env("USER", &account[0]).env("LOGNAME", &account[0]);
-    child.envs(std::env::var_os("USER").map(|caller| ("SUDO_USER", caller))).envs(variables);
+    command.envs(options.variables);
     // A sandbox with one id has nobody else to become.
     if std::fs::metadata("/proc/self").is_ok_and(|own| own.uid() == 0) {
-        child.uid(uid).gid(gid);
+        command.uid(uid).gid(gid);
     }
-    let cause = child.exec();
-    let name = child.get_program().display();
-    Err(if cause.kind() == std::io::ErrorKind::NotFound {
-        format!("{name}: command not found")
-    } else {
-        format!("{name}: {cause}")
-    })
+    let cause = command.exec();
+    let name = command.get_program().display();
+    if cause.kind() == std::io::ErrorKind::NotFound {
+        return Err(format!("{name}: command not found"));
+    }
+    Err(format!("{name}: {cause}"))
 }
 
 fn main() -> ExitCode {
     if let Some(status) = elevate::through_guest() {
         return status;
     }
-    run().map_err(|reason| eprintln!("sudo: {reason}")).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+    match run() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(reason) => {
+            eprintln!("sudo: {reason}");
+            ExitCode::FAILURE
+        }
+    }
 }
