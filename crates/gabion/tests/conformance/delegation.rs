@@ -302,7 +302,8 @@ fn ending_a_parent_ends_its_descendants_and_keeps_their_changes() {
 
 #[test]
 fn depth_and_number_have_limits() {
-    let world = parent("");
+    // A microVM's default memory is too little to share among three more machines.
+    let world = parent(if differs(Difference::RootOwnsKernel) { "--memory 16g" } else { "" });
     let nested = |last: &str| {
         format!("gabion run --rm --delegate -- gabion run --rm --delegate -- gabion run --rm {last}")
     };

@@ -58,7 +58,9 @@ signal.setitimer(signal.ITIMER_REAL, 0.0005, 0.0005)
 thread.join()
 signal.signal(signal.SIGALRM, signal.SIG_IGN)
 ";
-    let Some(outcome) = python(&World::new(), program) else { return };
+    // An emulated processor could do nothing but handle 2,000 signals a second.
+    let interval = if differs(Difference::RootOwnsKernel) { "0.01" } else { "0.0005" };
+    let Some(outcome) = python(&World::new(), &program.replace("0.0005", interval)) else { return };
     assert_eq!(outcome.never_says("Error").ok(), "done\n0\ndone\n");
 }
 
