@@ -87,10 +87,12 @@ impl Builder<'_> {
         layers.push(Layer::Mask(mask_layer.entries));
         layers.extend(lower_layers);
 
+        // A sync adds to the copy of borrowed git objects.
+        let is_borrowed = self.view.borrowed_objects.iter().any(|copy| copy.path == primary.source);
         let host_changes = if let Some(root) = group.baseline_root {
             self.layout.baseline_overlays[root] = Some(index);
             HostChanges::Through
-        } else if primary.role.is_user_chosen() {
+        } else if primary.role.is_user_chosen() || is_borrowed {
             HostChanges::Below
         } else {
             HostChanges::Never

@@ -87,8 +87,6 @@ struct JailedKernel {
     cpus: u64,
     boot_timeout: Duration,
     guest_program: PathBuf,
-    /// The cache in the state directory.
-    cache: PathBuf,
     save_to: Option<PathBuf>,
     restore_from: Option<PathBuf>,
     /// The directory of a boot that is not saved, which is kept until the VMM has ended.
@@ -131,7 +129,6 @@ impl JailedKernel {
             cpus: limits.cpus,
             boot_timeout,
             guest_program,
-            cache: store.path().join("cache"),
             save_to: saving,
             restore_from: saved,
             _scratch: None,
@@ -227,7 +224,7 @@ impl Machine for JailedKernel {
             name: name.to_owned(),
             setup: self.setup,
             mounts: mounts::describe(plan),
-            shared: mounts::shared_with_host(plan, &self.cache),
+            shared: mounts::shared_with_host(plan),
             is_lasting: self.save_to.is_some(),
             resumes: is_restoring,
             vm: self.vmm.as_ref().map(|vmm| vmm.origin),

@@ -12,17 +12,12 @@ pub(super) fn describe(plan: &Plan) -> Mounts {
 }
 
 /// Returns the paths of the mounts whose files the host may change while the sandbox runs.
-///
-/// Those from the state directory's `cache` are among them, since a sync adds to its copy of borrowed git objects.
-pub(super) fn shared_with_host(plan: &Plan, cache: &Path) -> Vec<PathBuf> {
+pub(super) fn shared_with_host(plan: &Plan) -> Vec<PathBuf> {
     let is_shared = |entry: &&Entry| match &entry.content {
         Content::Bind { from: MountOrigin::Overlay(index, _), .. } => {
             plan.overlays[*index].host_changes != HostChanges::Never
         }
-        Content::Bind { from: MountOrigin::Source(index, _), .. } => {
-            let source = &plan.sources[*index];
-            source.is_written_through || (source.is_directory && source.path.starts_with(cache))
-        }
+        Content::Bind { from: MountOrigin::Source(index, _), .. } => plan.sources[*index].is_written_through,
         _ => false,
     };
     plan.entries.iter().filter(is_shared).map(|entry| entry.path.clone()).collect()
