@@ -27,7 +27,7 @@ pub(crate) use diff::DiffReport;
 pub use json::{ApplyJson, ChangeInfo, DiffJson, RefInfo};
 pub(crate) use listing::sandbox_rows;
 pub use listing::{count_changes, describe_changes};
-pub use summary::{describe_waiting_sync, exec_summary, next_steps, run_summary};
+pub use summary::{exec_summary, next_steps, run_summary};
 pub use tally::{describe_tally, left_behind, throw_away_question};
 
 /// Lays out a notice as text. The first line gets Gabion's name, and the others line up under it. All are escaped.

@@ -104,7 +104,7 @@ fn describe_activity(summary: &Summary) -> String {
     parts.join(", ")
 }
 
-pub fn describe_waiting_sync(reason: &str) -> String {
+pub(super) fn describe_waiting_sync(reason: &str) -> String {
     format!("your latest edits have not reached the sandbox: sync waits, because {reason}")
 }
 

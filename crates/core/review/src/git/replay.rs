@@ -181,9 +181,10 @@ impl Replay<'_> {
                     else {
                         return Ok(None);
                     };
-                    let Some(old) = old.clone().filter(|_| !self.files.contains_key(origin)) else {
+                    if self.files.contains_key(origin) {
                         return Ok(None);
-                    };
+                    }
+                    let Some(old) = old.clone() else { return Ok(None) };
                     merges.push((path, [old, current, new]));
                 }
                 _ => return Ok(None),
