@@ -7,6 +7,7 @@ use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use gabion_base::ids::Ids;
 use gabion_base::{Context, Result, Time, raw};
@@ -148,16 +149,18 @@ impl Borrow<OsStr> for PathKey {
 }
 
 /// The directories of one root, by their relative paths. Each comes after its parent.
+///
+/// A scan shares the directories that have not changed with the tree that it started from.
 #[derive(Clone, Debug, Default)]
-pub struct Tree(BTreeMap<PathKey, Directory>);
+pub struct Tree(BTreeMap<PathKey, Arc<Directory>>);
 
 impl Tree {
     pub fn directory(&self, path: &Path) -> Option<&Directory> {
-        self.0.get(path.as_os_str())
+        self.0.get(path.as_os_str()).map(Arc::as_ref)
     }
 
     pub(crate) fn directory_mut(&mut self, path: &Path) -> Option<&mut Directory> {
-        self.0.get_mut(path.as_os_str())
+        self.0.get_mut(path.as_os_str()).map(Arc::make_mut)
     }
 
     pub fn file(&self, path: &Path) -> Option<&File> {
@@ -165,14 +168,18 @@ impl Tree {
     }
 
     pub fn directories(&self) -> impl Iterator<Item = (&Path, &Directory)> {
+        self.shared_directories().map(|(path, directory)| (path, directory.as_ref()))
+    }
+
+    pub(crate) fn shared_directories(&self) -> impl Iterator<Item = (&Path, &Arc<Directory>)> {
         self.0.iter().map(|(path, directory)| (Path::new(&path.0), directory))
     }
 
     pub(crate) fn directories_mut(&mut self) -> impl Iterator<Item = (&Path, &mut Directory)> {
-        self.0.iter_mut().map(|(path, directory)| (Path::new(&path.0), directory))
+        self.0.iter_mut().map(|(path, directory)| (Path::new(&path.0), Arc::make_mut(directory)))
     }
 
-    pub(crate) fn from_directories(directories: impl Iterator<Item = (PathBuf, Directory)>) -> Self {
+    pub(crate) fn from_directories(directories: impl Iterator<Item = (PathBuf, Arc<Directory>)>) -> Self {
         Self(directories.map(|(path, directory)| (PathKey(path.into()), directory)).collect())
     }
 
@@ -240,7 +247,7 @@ impl Manifest {
             for (tree, changes) in manifest.trees.iter_mut().zip(delta) {
                 for (path, directory) in changes {
                     match directory {
-                        Some(directory) => tree.0.insert(path, directory),
+                        Some(directory) => tree.0.insert(path, Arc::new(directory)),
                         None => tree.0.remove(&path),
                     };
                 }
@@ -257,7 +264,7 @@ impl Manifest {
             let mut changes = Vec::new();
             for (path, directory) in &tree.0 {
                 if before.get(path) != Some(directory) {
-                    changes.push((path, Some(directory)));
+                    changes.push((path, Some(directory.as_ref())));
                 }
             }
             changes.extend(before.keys().filter(|path| !tree.0.contains_key(*path)).map(|path| (path, None)));

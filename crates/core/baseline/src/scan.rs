@@ -6,8 +6,9 @@ use std::ffi::{OsStr, OsString};
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use gabion_base::{Context, Result, Time, tree};
+use gabion_base::{Context, Error, Result, Time, tree};
 use gabion_policy::paths::{below, is_within};
 use gabion_survey::{EntryKind, Listing, is_settled};
 use rustix::fs::{self, FileType};
@@ -62,22 +63,90 @@ struct Scanner<'a> {
     user: u32,
 }
 
-impl Scanner<'_> {
+impl<'a> Scanner<'a> {
     /// Goes through the tree one depth at a time, so that the directories of each depth can be listed in parallel.
     fn scan_tree(&self) -> Result<Tree> {
+        let unchanged = self.unchanged_directories()?;
         let mut found = Vec::new();
         let mut level = vec![PathBuf::new()];
         while !level.is_empty() {
-            let read = |path: &PathBuf, _| Ok::<_, gabion_base::Error>(self.scan_directory(path));
-            let directories = parallel::map(&level, DIRECTORIES_PER_THREAD, read)?;
-            let mut next_level = Vec::new();
-            for (path, directory) in level.into_iter().zip(directories) {
-                next_level.extend(directory.directories.iter().map(|name| path.join(name)));
-                found.push((path, directory));
+            let level_start = found.len();
+            let mut to_list = Vec::new();
+            for path in level {
+                match unchanged.get(path.as_os_str()) {
+                    Some(directory) => found.push((path, Arc::clone(directory))),
+                    None => to_list.push(path),
+                }
             }
-            level = next_level;
+            let list = |path: &PathBuf, _| Ok::<_, Error>(Arc::new(self.scan_directory(path)));
+            let listed = parallel::map(&to_list, DIRECTORIES_PER_THREAD, list)?;
+            found.extend(to_list.into_iter().zip(listed));
+
+            level = Vec::new();
+            for (path, directory) in &found[level_start..] {
+                level.extend(directory.directories.iter().map(|name| path.join(name)));
+            }
         }
         Ok(Tree::from_directories(found.into_iter()))
+    }
+
+    /// Returns the previous tree's directories that still hold. Most do, and checking one costs less than listing it.
+    fn unchanged_directories(&self) -> Result<HashMap<&'a OsStr, &'a Arc<Directory>>> {
+        let earlier: Vec<(&Path, &Arc<Directory>)> = self.previous.shared_directories().collect();
+        let check = |(path, directory): &(&Path, &Arc<Directory>), _| {
+            Ok::<_, Error>(self.is_unchanged(path, directory))
+        };
+        let verdicts = parallel::map(&earlier, DIRECTORIES_PER_THREAD, check)?;
+        let mut unchanged = HashMap::with_capacity(earlier.len());
+        for ((path, directory), is_unchanged) in earlier.into_iter().zip(verdicts) {
+            if is_unchanged {
+                unchanged.insert(path.as_os_str(), directory);
+            }
+        }
+        Ok(unchanged)
+    }
+
+    /// Whether [`Self::scan_directory`] would return `earlier` again. It is false wherever that is not plain to see.
+    fn is_unchanged(&self, path: &Path, earlier: &Directory) -> bool {
+        let Some(surveyed) = self.listing.directory(path) else { return false };
+        let has_same_names = surveyed.settled && earlier.identity == Some((surveyed.inode, surveyed.changed));
+        let has_left_nothing_out =
+            self.listing.entries(path).count() == earlier.files.len() + earlier.directories.len();
+        if !has_same_names || !has_left_nothing_out || self.exceptions.contains_key(path) {
+            return false;
+        }
+        if earlier.directories.iter().any(|name| self.listing.directory(&path.join(name)).is_none()) {
+            return false;
+        }
+        let storage = self.usual_storage(path);
+        let mut handle = None;
+        for file in &earlier.files {
+            if is_same_without_looking(file, &storage, true) {
+                continue;
+            }
+            if storage != Storage::Copy || file.storage != Storage::Copy || !file.is_settled {
+                return false;
+            }
+            let Ok(handle) = handle.get_or_insert_with(|| tree::open_dir(&self.handle, path)) else {
+                return false;
+            };
+            if !tree::stat_entry(handle.as_fd(), &file.name).is_ok_and(|stat| Stamp::of(&stat) == file.stamp)
+            {
+                return false;
+            }
+        }
+        true
+    }
+
+    /// Returns how the files of a directory are stored, unless they have an exception.
+    fn usual_storage(&self, path: &Path) -> Storage {
+        if self.mounted.iter().any(|mounted| is_within(path, mounted)) {
+            Storage::Mounted
+        } else if self.root.in_git_directory(path).is_some_and(holds_objects) {
+            Storage::Object
+        } else {
+            Storage::Copy
+        }
     }
 
     /// A directory that has gone since the survey is listed as empty. The next scan then sees the difference.
@@ -94,13 +163,7 @@ impl Scanner<'_> {
             ..Directory::default()
         };
         let in_git = self.root.in_git_directory(path);
-        let usual_storage = if self.mounted.iter().any(|mounted| is_within(path, mounted)) {
-            Storage::Mounted
-        } else if in_git.is_some_and(holds_objects) {
-            Storage::Object
-        } else {
-            Storage::Copy
-        };
+        let usual_storage = self.usual_storage(path);
         let exceptions = self.exceptions.get(path);
         // The directory is opened only if one of its files has to be looked at.
         let mut handle = None;
