@@ -185,7 +185,11 @@ impl Settings {
                 );
             }
             Key::Show => {
-                push_unique(&mut self.show, anchors.resolve(value));
+                let path = anchors.resolve(value);
+                // As in a `.gitignore`, a name that ends in a slash is a directory's.
+                if !(value.ends_with('/') && path.is_file()) {
+                    push_unique(&mut self.show, path);
+                }
                 // A value that is not a valid pattern, such as `.` or `a[`, still counts as a path.
                 let meanings = HidePattern::meanings(value, anchors).unwrap_or_default();
                 self.show_patterns = union(std::mem::take(&mut self.show_patterns), meanings.clone());

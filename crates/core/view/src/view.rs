@@ -45,7 +45,7 @@ pub struct View {
     pub tracked_secrets: Vec<PathBuf>,
     /// Files that look like secrets but are shown because they are committed, each with the digest of its content.
     pub(crate) committed_files: BTreeMap<PathBuf, String>,
-    /// The project's files that are shown without the secrets that were found in their content.
+    /// The project's files that are shown without their secrets.
     pub redacted: Vec<PathBuf>,
     /// Whether anything is revealed that would otherwise be hidden or scrubbed.
     pub shows_secrets: bool,

@@ -177,3 +177,21 @@ fn a_ref_that_leads_to_a_withheld_secret_is_neither_shown_nor_applied() {
         world.gabion(&format!("apply {name}")).exits(125).says("was never given");
     }
 }
+
+#[test]
+fn the_banner_names_a_token_that_was_edited_out_thousands_of_commits_ago() {
+    let world = World::new();
+    world
+        .host(
+            r#"git init -q -b main
+            commit() { printf 'commit refs/heads/main\ncommitter A <a@b.test> 1 +0000\ndata 0\nM 644 inline %s\ndata <<END\n%s\nEND\n' "$@"; }
+            {
+                commit client.py "token = 'ghp_$(printf q7Zr2Lm9Xw4T%.0s 1 2 3)'"
+                commit client.py 'token = read_token()'
+                for number in $(seq 2500); do commit count.txt "$number"; done
+            } | git fast-import --quiet
+            git reset -q --hard"#,
+        )
+        .ok();
+    world.run("", "true").exits(0).says("client.py");
+}

@@ -192,3 +192,18 @@ fn a_pattern_that_ends_in_a_slash_hides_directories_and_no_files() {
     world.run("--hide two/a.log/", "test -f two/a.log").exits(0).says("--hide two/a.log/");
     assert_eq!(world.run("--hide a.log", list).ok(), "\n");
 }
+
+#[test]
+fn a_pattern_that_ends_in_a_slash_shows_no_file() {
+    let world = World::new();
+    world.host("echo hush > .env").ok();
+    world.run("--show .env/", "test ! -e .env").exits(0).says("--show .env/");
+    assert_eq!(world.run("--show .env", "cat .env").ok(), "hush\n");
+}
+
+#[test]
+fn the_banner_names_a_settings_file_that_has_lost_its_login() {
+    let world = World::new();
+    world.host("echo //registry.test/:_authToken=hush > .npmrc").ok();
+    world.run("", "test ! -s .npmrc").exits(0).says(".npmrc redacted");
+}

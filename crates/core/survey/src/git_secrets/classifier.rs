@@ -17,6 +17,7 @@ use gabion_policy::secrets::{self, Secrecy};
 use gabion_store::StoredPath;
 
 use super::classification::{Classification, ClearedObjects};
+use super::content_budget::ContentBudget;
 use super::files::{self, ObjectGroup, SurveyedFiles};
 use super::stand_ins::{self, Script};
 use super::{Progress, SecretSearch, as_lines};
@@ -27,10 +28,6 @@ use crate::{contents, git_refs, is_only_certificates, scrub};
 const OBJECTS_PER_PROGRESS: u64 = 10_000;
 /// Of the secrets in history, the banner names a few and counts no more than this.
 const MAX_COMMITTED: usize = 1000;
-/// Reading all of history would take minutes. So content is searched only in the newest objects, and in the last version of
-/// deleted files.
-const MAX_NEWEST_READ: u64 = 2000;
-const MAX_DELETED_READ: usize = 10_000;
 
 /// Brings the classification in the file `cache` up to date. `history` has the tips of the repository's history.
 pub(super) fn classify(
@@ -124,19 +121,15 @@ impl Classifier<'_> {
         let revisions = as_lines("", history.difference(earlier)) + &as_lines("^", earlier);
         let mut cleared = std::mem::take(&mut self.cleared);
         let mut committed = std::mem::take(&mut self.classification.committed);
-        let mut deleted = BTreeSet::new();
+        let mut budget = ContentBudget::new(self.search.worktree);
         let mut done = 0;
         self.for_each_object(&["--missing=allow-any", "--ignore-missing"], &revisions, |id, path| {
             cleared.add(id);
-            if committed.len() < MAX_COMMITTED && !committed.contains(path) {
-                let mut reads_content = done < MAX_NEWEST_READ;
-                if !reads_content && deleted.len() < MAX_DELETED_READ && self.is_deleted(path) {
-                    // Git lists the newest version of a path first.
-                    reads_content = deleted.insert(path.to_owned());
-                }
-                if self.is_hidden_by_name(id, path) || (reads_content && self.has_key_or_token(id, path)) {
-                    committed.insert(StoredPath(path.to_owned()));
-                }
+            if committed.len() < MAX_COMMITTED
+                && !committed.contains(path)
+                && (self.is_hidden_by_name(id, path) || self.has_key_or_token(id, path, &mut budget))
+            {
+                committed.insert(StoredPath(path.to_owned()));
             }
             done += 1;
             if done % OBJECTS_PER_PROGRESS == 0 {
@@ -149,10 +142,6 @@ impl Classifier<'_> {
         self.cleared = cleared;
         self.classification.committed = committed;
         Ok(())
-    }
-
-    fn is_deleted(&self, path: &Path) -> bool {
-        self.search.worktree.join(path).symlink_metadata().is_err()
     }
 
     fn uncleared_in(&self, group: &ObjectGroup, files: &SurveyedFiles<'_>) -> Result<Vec<String>> {
@@ -331,8 +320,8 @@ impl Classifier<'_> {
         !contents::new_secrets(path, &blob, committed).is_empty()
     }
 
-    fn has_key_or_token(&self, id: &str, path: &Path) -> bool {
-        let Some(blob) = self.objects.borrow_mut().read_blob(id) else {
+    fn has_key_or_token(&self, id: &str, path: &Path, budget: &mut ContentBudget<'_>) -> bool {
+        let Some(blob) = budget.read(path, || self.objects.borrow_mut().read_blob(id)) else {
             return false;
         };
         let is_key_or_token = |found: &secret_contents::SecretMatch| {

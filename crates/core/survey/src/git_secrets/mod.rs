@@ -12,11 +12,13 @@
 //! | --- | --- |
 //! | `files` | Lists a git directory's objects, and the files that name commits |
 //! | `classifier` | Decides which objects are withheld |
+//! | `content_budget` | Limits how much of the history is searched by content |
 //! | `classification` | Caches that decision, so that each object is judged once |
 //! | `stand_ins` | Makes the packs, commits and indexes that replace the originals |
 
 mod classification;
 mod classifier;
+mod content_budget;
 mod files;
 mod stand_ins;
 

@@ -40,6 +40,7 @@ pub(super) fn judge(view: &mut View, request: &Request<'_>, findings: &mut Findi
     let secret_by_name = secret_by_name.into_iter().map(Path::to_owned).collect();
     let visible = apply_verdicts(view, request, findings, &mut content_judge, verdicts, &secret_by_name);
     findings.hidden.retain(|hidden| !visible.contains(&hidden.path));
+    note_scrubbed_settings(view, request, findings);
     exclude_from_git(view, request, findings, &worktrees);
 
     let mut committed = Vec::new();
@@ -170,20 +171,25 @@ fn tracked_files_in(directories: &BTreeSet<&Path>, worktrees: &[PathBuf]) -> Vec
     tracked
 }
 
-/// Lists the withheld files in the sandbox's `info/exclude`. Otherwise `git add -A` would add a redacted file, and in
-/// `live` mode it would stop at a hidden one.
-fn exclude_from_git(view: &View, request: &Request<'_>, findings: &mut Findings, worktrees: &[PathBuf]) {
-    let mut excluded = view.redacted.clone();
+/// Counts the project's settings files that lose a credential among the redacted files.
+fn note_scrubbed_settings(view: &mut View, request: &Request<'_>, findings: &Findings) {
     for path in &findings.settings_files {
         let is_in_git_directory = path.iter().any(trusted_later::is_git_directory);
         if is_within(path, request.workspace)
             && !is_in_git_directory
             && !is_shown(request, path)
+            && !view.redacted.contains(path)
             && crate::dotfiles::read_scrubbed(path).is_some_and(|file| file.had_credentials)
         {
-            excluded.push(path.clone());
+            view.redacted.push(path.clone());
         }
     }
+}
+
+/// Lists the withheld files in the sandbox's `info/exclude`. Otherwise `git add -A` would add a redacted file, and in
+/// `live` mode it would stop at a hidden one.
+fn exclude_from_git(view: &View, request: &Request<'_>, findings: &mut Findings, worktrees: &[PathBuf]) {
+    let mut excluded = view.redacted.clone();
     if is_live(request) {
         excluded.extend(findings.hidden.iter().map(|hidden| hidden.path.clone()));
     }
