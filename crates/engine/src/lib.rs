@@ -7,6 +7,7 @@ pub mod debug_log;
 pub mod delegation;
 pub mod doctor;
 mod extensions;
+pub mod hints;
 pub mod mcp_server;
 mod new_sandbox;
 pub mod operation;

@@ -46,6 +46,7 @@ fn in_guest(runner: &dyn Runner, words: &[&str], output: &'static str) -> impl F
         stdio: Stdio::default(),
         user: None,
         is_input_null: false,
+        is_traced: false,
     };
     let (name, user, usual) = ("bench".into(), "user".into(), job.clone());
     let brief = Brief { name, user, usual, memory: 1 << 30, most_commands: 1, trusted: Vec::new() };

@@ -21,7 +21,7 @@ use crate::caller::{Caller, duplicate_descriptor};
 use crate::protocol::HostPort;
 
 /// The size of a `struct sockaddr_in6` up to the end of its address.
-const MAX_ADDRESS_LENGTH: u32 = 24;
+pub(crate) const MAX_ADDRESS_LENGTH: u32 = 24;
 
 /// A `connect` of the workload's that the gateway has to decide about.
 pub struct ConnectAttempt {

@@ -12,19 +12,22 @@
 //!   program;
 //! - a thread that is about to be sent a signal which it handles, until that has arrived.
 //!
+//! With `--trace` it traces every program, for [`crate::lookups`].
+//!
 //! The guest makes way for any debugger.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use gabion_jail::seccomp::{self, Answer, Receiver, Timer};
-use gabion_jail::tracee::{CAN_RESTART_CALLS, InterruptedCall, Tracee};
+use gabion_jail::tracee::{CALL_STOP_SIGNAL, CAN_RESTART_CALLS, InterruptedCall, Tracee};
 use rustix::fs::OFlags;
 use rustix::net::{SocketType, sockopt};
 use rustix::process::{self, Pid, WaitStatus};
 
 use crate::caller::{Caller, WaitingCall, duplicate_descriptor};
-use crate::processes::{self, status_field};
+use crate::lookups::{MissingPaths, TracedCall};
+use crate::processes::{self, has_signal, status_field};
 
 /// A thread that was let go for a debugger is not traced again for this long, so that the debugger gets there
 /// first.
@@ -48,6 +51,8 @@ struct TracedThread {
     is_wanted_by_debugger: bool,
     /// The debuggers' calls that wait for the thread to be let go.
     debuggers: Vec<WaitingCall>,
+    /// With `--trace`, the call that the thread is in.
+    call: TracedCall,
 }
 
 /// Traces the threads that signals are interrupting. The guest calls each `before_` method before the call or
@@ -59,9 +64,21 @@ pub struct Interruptions {
     released: HashMap<Pid, Instant>,
     /// While the sandbox is paused, the stops that have not been dealt with.
     deferred_stops: Option<Vec<(Pid, WaitStatus)>>,
+    /// With `--trace`, what the traced threads have looked for in vain.
+    pub missing_paths: Option<MissingPaths>,
 }
 
 impl Interruptions {
+    /// With `--trace`, traces a process that is about to run a program. Its children are then traced by themselves.
+    pub fn before_exec(&mut self, thread: u32) {
+        if self.missing_paths.is_some()
+            && let Some(thread) = Pid::from_raw(thread as i32)
+            && !self.stays_traced(thread)
+        {
+            self.trace_process_of(thread);
+        }
+    }
+
     /// Traces the caller's process if its `sigaction` sets a handler without `SA_RESTART`. `action` is the
     /// address of the new action.
     pub fn before_setting_action(&mut self, mut caller: Caller, action: u64) {
@@ -271,13 +288,35 @@ impl Interruptions {
         let thread = self.traced.entry(id).or_default();
         let event = status.as_raw() >> 16;
         let stop_signal = libc::WSTOPSIG(status.as_raw());
-        // A stop with no event is the delivery of a signal, which has to be passed on.
+        let is_call_stop = stop_signal == CALL_STOP_SIGNAL;
+        // Any other stop with no event is the delivery of a signal, which has to be passed on.
         let mut delivered = 0;
-        if event == 0 {
+        if event == 0 && !is_call_stop {
             delivered = stop_signal;
             tracee.restart_call_if(|call| was_waiting_for_guest(id, thread, &call));
         }
-        // A new program has none of the old one's handlers.
+        let mut traces_calls = false;
+        if let Some(missing_paths) = &mut self.missing_paths
+            && thread.expected_signals.is_none()
+        {
+            traces_calls = true;
+            if !is_call_stop {
+                thread.call.handle_other_stop(id, delivered);
+            } else if let Some(path) = thread.call.handle_call_stop(id) {
+                missing_paths.add(path);
+            }
+        }
+        // A new program has none of the old one's handlers. With `--trace` it stays traced all the same.
+        let stays_after_exec = traces_calls && !thread.is_wanted_by_debugger;
+        if event == libc::PTRACE_EVENT_EXEC && stays_after_exec {
+            let former_id = tracee.former_id();
+            tracee.follow_children();
+            tracee.resume_to_next_call(0);
+            return match former_id {
+                Some(former_id) if former_id != id => self.forget(former_id),
+                _ => Vec::new(),
+            };
+        }
         if event == libc::PTRACE_EVENT_EXEC {
             let mut calls = match tracee.former_id() {
                 Some(former_id) => self.forget(former_id),
@@ -287,7 +326,7 @@ impl Interruptions {
             calls.extend(self.forget(id));
             return calls;
         }
-        if thread.is_wanted_by_debugger {
+        if thread.is_wanted_by_debugger && !thread.call.is_finishing_write() {
             tracee.detach(delivered);
             self.released.insert(id, Instant::now());
             return self.forget(id);
@@ -309,6 +348,8 @@ impl Interruptions {
         let is_job_control_stop = event == libc::PTRACE_EVENT_STOP && stop_signal != libc::SIGTRAP;
         if is_job_control_stop {
             tracee.wait_for_continue();
+        } else if traces_calls {
+            tracee.resume_to_next_call(delivered);
         } else {
             tracee.resume(delivered);
         }
@@ -339,12 +380,6 @@ impl Interruptions {
 /// Returns the threads of the process that `member` belongs to. The main thread is the first.
 fn threads_of(member: Pid) -> Vec<Pid> {
     processes::ids_in(format!("/proc/{}/task", member.as_raw_pid()))
-}
-
-/// Returns whether the set that is called `field` in the thread's status has `signal`.
-fn has_signal(thread: Pid, field: &str, signal: i32) -> bool {
-    let set = status_field(thread, field).and_then(|set| u64::from_str_radix(&set, 16).ok());
-    (1..=64).contains(&signal) && set.is_some_and(|set| set & (1 << (signal - 1)) != 0)
 }
 
 /// Returns whether the signal would make this thread run a handler at once.

@@ -92,3 +92,9 @@ pub(crate) fn kill_marked(job: u32, kernel: Kernel) {
         killed.extend(found);
     }
 }
+
+/// Returns whether the set that is called `field` in the thread's status has `signal`.
+pub(crate) fn has_signal(thread: Pid, field: &str, signal: i32) -> bool {
+    let set = status_field(thread, field).and_then(|set| u64::from_str_radix(&set, 16).ok());
+    (1..=64).contains(&signal) && set.is_some_and(|set| set & (1 << (signal - 1)) != 0)
+}

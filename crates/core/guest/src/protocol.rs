@@ -93,10 +93,12 @@ pub struct Job {
     pub user: Option<String>,
     /// Whether standard input is the sandbox's `/dev/null`. Some programs take even an empty pipe for
     /// something to read.
+    pub is_input_null: bool,
+    /// Whether the guest is to report each [`FromGuest::MissingPath`], from this job on.
     ///
     /// A guest that comes back from saved memory ignores fields at the end that it does not know, so new
     /// fields go after this one.
-    pub is_input_null: bool,
+    pub is_traced: bool,
 }
 
 /// A loopback port that leads to the host. With an address it does so only at that address, and otherwise at
@@ -297,4 +299,8 @@ pub enum FromGuest {
         host: String,
         port: u16,
     },
+    /// A process has tried this port of the sandbox's own loopback.
+    TriedPort(u16),
+    /// A traced process has looked for this path, and found nothing.
+    MissingPath(#[serde(with = "raw")] PathBuf),
 }

@@ -305,6 +305,8 @@ pub(crate) fn answer_notification(
 #[derive(Clone, Copy)]
 pub(crate) enum Resumption {
     Continue,
+    /// It stops again at the next entry or exit of a call.
+    ToNextCall,
     Detach,
     Listen,
 }
@@ -313,11 +315,26 @@ pub(crate) enum Resumption {
 pub(crate) fn resume_tracee(how: Resumption, thread: Pid, signal: c_int) {
     let request = match how {
         Resumption::Continue => libc::PTRACE_CONT,
+        Resumption::ToNextCall => libc::PTRACE_SYSCALL,
         Resumption::Detach => libc::PTRACE_DETACH,
         Resumption::Listen => libc::PTRACE_LISTEN,
     };
-    // SAFETY: these three requests take a signal's number by value, and no pointer.
+    // SAFETY: these requests take a signal's number by value, and no pointer.
     unsafe { libc::ptrace(request, thread.as_raw_pid(), 0_usize, signal as usize) };
+}
+
+/// Returns the start of a stopped tracee's `struct ptrace_syscall_info`, as words. nix does not pass the size that the
+/// request needs.
+pub(crate) fn call_info(thread: Pid) -> io::Result<[u64; 6]> {
+    const PTRACE_GET_SYSCALL_INFO: c_long = 0x420e;
+    let mut words = [0_u64; 6];
+    let id = c_long::from(thread.as_raw_pid());
+    let size = size_of_val(&words);
+    // SAFETY: the kernel writes at most `size` bytes to the buffer, and any bytes are valid words.
+    check_result(unsafe {
+        libc::syscall(libc::SYS_ptrace, PTRACE_GET_SYSCALL_INFO, id, size, words.as_mut_ptr())
+    })?;
+    Ok(words)
 }
 
 /// Replaces a table of iptables. `table` is a `struct ipt_replace` with its entries.

@@ -11,7 +11,11 @@ pub const CAN_RESTART_CALLS: bool = cfg!(target_arch = "x86_64");
 /// The kernel's `-ERESTARTNOINTR`: a call with this result is made again after any signal handler.
 pub(crate) const ALWAYS_RESTART: i32 = -513;
 
+/// The signal that `wait` reports for a stop at the entry or the exit of a call.
+pub const CALL_STOP_SIGNAL: i32 = libc::SIGTRAP | 0x80;
+
 const FOLLOW_CHILDREN: Options = Options::PTRACE_O_TRACECLONE
+    .union(Options::PTRACE_O_TRACESYSGOOD)
     .union(Options::PTRACE_O_TRACEFORK)
     .union(Options::PTRACE_O_TRACEVFORK)
     .union(Options::PTRACE_O_TRACEEXEC);
@@ -21,6 +25,18 @@ pub struct InterruptedCall {
     pub number: libc::c_long,
     pub first_argument: u64,
 }
+
+/// Where in a call a thread has stopped.
+pub enum CallStop {
+    /// The call is about to be made, with these as its first arguments.
+    Entry { number: libc::c_long, arguments: [u64; 2] },
+    /// The call has been made. A negative result is an error number.
+    Exit { result: i64 },
+}
+
+/// A write that was cut short, and of which the thread has been set to write the rest. It has the registers that the
+/// thread had when the first part returned.
+pub struct UnfinishedWrite(#[cfg(target_arch = "x86_64")] libc::user_regs_struct);
 
 /// A traced thread. Every method but `seize` and `interrupt` needs the thread to be stopped, and does nothing
 /// if it has been killed meanwhile.
@@ -51,6 +67,23 @@ impl Tracee {
     /// Lets the thread run, and delivers `signal` unless that is 0.
     pub fn resume(self, signal: i32) {
         sys::resume_tracee(sys::Resumption::Continue, self.0, signal);
+    }
+
+    /// Like [`Self::resume`], and the thread stops at the next entry or exit of a call. Its children must be followed.
+    pub fn resume_to_next_call(self, signal: i32) {
+        sys::resume_tracee(sys::Resumption::ToNextCall, self.0, signal);
+    }
+
+    /// Describes a stop that has [`CALL_STOP_SIGNAL`].
+    pub fn call_stop(self) -> Option<CallStop> {
+        const ENTRY: u8 = 1;
+        const EXIT: u8 = 2;
+        let [header, _instruction, _stack, value, first, second] = sys::call_info(self.0).ok()?;
+        match header.to_ne_bytes()[0] {
+            ENTRY => Some(CallStop::Entry { number: value as libc::c_long, arguments: [first, second] }),
+            EXIT => Some(CallStop::Exit { result: value as i64 }),
+            _ => None,
+        }
     }
 
     /// Ends the tracing, lets the thread run, and delivers `signal` unless that is 0.
@@ -86,4 +119,53 @@ impl Tracee {
     /// Does nothing on this architecture: see [`CAN_RESTART_CALLS`].
     #[cfg(not(target_arch = "x86_64"))]
     pub fn restart_call_if(self, _should_restart: impl FnOnce(InterruptedCall) -> bool) {}
+
+    /// Makes the thread go on with a call that has returned early because of a signal which it ignores. The thread must
+    /// have stopped for that signal. A write that is returned has to be given to [`Self::end_write`].
+    #[cfg(target_arch = "x86_64")]
+    pub fn undo_interruption(self) -> Option<UnfinishedWrite> {
+        /// The kernel's `-ERESTARTNOHAND`: the call is made again, unless some handler runs first.
+        const RESTART_UNLESS_HANDLED: i64 = -514;
+        /// The length of the instruction `syscall`.
+        const INSTRUCTION_LENGTH: u64 = 2;
+        let original = ptrace::getregs(self.id()).ok()?;
+        let mut registers = original;
+        let number = original.orig_rax as i64;
+        let result = original.rax as i64;
+        // The kernel restarts most calls by itself. signal(7) lists those that it does not, such as `epoll_wait`.
+        if result == -i64::from(libc::EINTR) && number >= 0 && number != libc::SYS_close {
+            registers.rax = RESTART_UNLESS_HANDLED as u64;
+            let _ = ptrace::setregs(self.id(), registers);
+            return None;
+        }
+        let is_write = number == libc::SYS_write || number == libc::SYS_sendto;
+        if !is_write || result <= 0 || original.rax >= original.rdx {
+            return None;
+        }
+        // Both calls have their buffer in `rsi`, and its length in `rdx`.
+        registers.rsi = original.rsi.wrapping_add(original.rax);
+        registers.rdx = original.rdx - original.rax;
+        registers.rax = original.orig_rax;
+        registers.rip = original.rip.wrapping_sub(INSTRUCTION_LENGTH);
+        ptrace::setregs(self.id(), registers).ok()?;
+        Some(UnfinishedWrite(original))
+    }
+
+    /// Makes the two parts of a write look like one call. `result` is that of the second part.
+    #[cfg(target_arch = "x86_64")]
+    pub fn end_write(self, write: UnfinishedWrite, result: i64) {
+        let mut registers = write.0;
+        registers.rax += result.max(0) as u64;
+        let _ = ptrace::setregs(self.id(), registers);
+    }
+
+    /// Does nothing on this architecture: see [`CAN_RESTART_CALLS`].
+    #[cfg(not(target_arch = "x86_64"))]
+    pub fn undo_interruption(self) -> Option<UnfinishedWrite> {
+        None
+    }
+
+    /// Does nothing on this architecture, where no write is ever continued.
+    #[cfg(not(target_arch = "x86_64"))]
+    pub fn end_write(self, _write: UnfinishedWrite, _result: i64) {}
 }

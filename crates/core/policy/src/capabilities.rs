@@ -16,6 +16,8 @@ pub struct Capabilities {
     pub visible_processes: bool,
     /// The workload runs on a kernel of the sandbox's own.
     pub own_kernel: bool,
+    /// Its guest can follow the workload's calls, for `--trace`.
+    pub traces_calls: bool,
     /// Its processes can be saved and restored.
     pub saves_memory: bool,
     /// It has a virtual processor, to which `--vm-accel` applies.
@@ -57,6 +59,7 @@ const PROCESS: Capabilities = Capabilities {
     terminals: true,
     visible_processes: true,
     own_kernel: false,
+    traces_calls: true,
     saves_memory: false,
     virtual_processor: false,
     memory_guard: MemoryGuard::Polling,
@@ -65,10 +68,16 @@ const PROCESS: Capabilities = Capabilities {
     javascript: "node",
 };
 
-const GVISOR: Capabilities =
-    Capabilities { visible_processes: false, own_kernel: true, saves_memory: true, ..PROCESS };
+const GVISOR: Capabilities = Capabilities {
+    visible_processes: false,
+    own_kernel: true,
+    traces_calls: false,
+    saves_memory: true,
+    ..PROCESS
+};
 
 const MICROVM: Capabilities = Capabilities {
+    traces_calls: true,
     virtual_processor: true,
     memory_guard: MemoryGuard::Machine,
     // Saving a microVM reads all of its memory, used or not.
@@ -80,6 +89,7 @@ const SIMULATED: Capabilities = Capabilities {
     linux_programs: false,
     namespaces: false,
     terminals: false,
+    traces_calls: false,
     visible_processes: false,
     memory_guard: MemoryGuard::OneProcess,
     shell: Shell::BuiltIn,

@@ -216,7 +216,7 @@ fn parse_child_flags(flags: &[(String, String)]) -> Result<Settings> {
             | Key::Timeout => {
                 settings.set(key, value, anchors).map_err(|error| error.at(format!("--{name}")))?;
             }
-            Key::Hide | Key::Ask | Key::NoFollow | Key::Clipboard => {
+            Key::Hide | Key::Ask | Key::NoFollow | Key::Clipboard | Key::Trace => {
                 return Err(
                     Error::new(format!("a child cannot have --{name} of its own")).fix("leave it out")
                 );

@@ -47,6 +47,7 @@ pub enum Key {
     WorkspaceMode,
     NoFollow,
     Clipboard,
+    Trace,
     Memory,
     Cpus,
     Pids,
@@ -56,7 +57,7 @@ pub enum Key {
 
 impl Key {
     /// Every key with its name, in the order of the variants.
-    pub const ALL: [(&str, Self); 29] = [
+    pub const ALL: [(&str, Self); 30] = [
         ("allow", Self::Allow),
         ("deny", Self::Deny),
         ("publish", Self::Publish),
@@ -81,6 +82,7 @@ impl Key {
         ("workspace-mode", Self::WorkspaceMode),
         ("no-follow", Self::NoFollow),
         ("clipboard", Self::Clipboard),
+        ("trace", Self::Trace),
         ("memory", Self::Memory),
         ("cpus", Self::Cpus),
         ("pids", Self::Pids),
@@ -100,7 +102,7 @@ impl Key {
 
     /// Whether the key's flag takes no value.
     pub fn is_switch(self) -> bool {
-        matches!(self, Self::Ask | Self::Delegate | Self::NoFollow | Self::Clipboard)
+        matches!(self, Self::Ask | Self::Delegate | Self::NoFollow | Self::Clipboard | Self::Trace)
     }
 
     /// Whether each further value of the key is added to the earlier ones, and does not replace them.
@@ -145,6 +147,8 @@ pub struct Settings {
     pub no_follow: Option<bool>,
     /// Whether the sandbox's output may set the clipboard.
     pub clipboard: Option<bool>,
+    /// Whether the user is told of all that a command has looked for and the host has.
+    pub trace: Option<bool>,
     pub memory: Option<u64>,
     /// The limit on processor time, in thousandths of a core.
     pub cpus: Option<u64>,
@@ -209,6 +213,7 @@ impl Settings {
             Key::Delegate => self.delegate = Some(parse_switch(value)?),
             Key::NoFollow => self.no_follow = Some(parse_switch(value)?),
             Key::Clipboard => self.clipboard = Some(parse_switch(value)?),
+            Key::Trace => self.trace = Some(parse_switch(value)?),
             Key::RegistryMirror => push_unique(&mut self.mirrors, Mirror::parse(value)?),
             Key::InsecureRegistry => push_unique(&mut self.insecure_registries, Registry::parse(value)?),
             Key::Image => self.image = Some(Reference::parse(value)?),
@@ -262,6 +267,7 @@ impl Settings {
             delegate: upper.delegate.or(self.delegate),
             no_follow: upper.no_follow.or(self.no_follow),
             clipboard: upper.clipboard.or(self.clipboard),
+            trace: upper.trace.or(self.trace),
             mcp: union(self.mcp, upper.mcp),
             mcp_servers: [self.mcp_servers, upper.mcp_servers].concat(),
             mirrors: union(upper.mirrors, self.mirrors),

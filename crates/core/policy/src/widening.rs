@@ -67,6 +67,8 @@ impl Widenings {
         self.take_if_turned_on(Key::Ask, &mut settings.ask, base.ask);
         self.take_if_turned_on(Key::Delegate, &mut settings.delegate, base.delegate);
         self.take_if_turned_on(Key::Clipboard, &mut settings.clipboard, base.clipboard);
+        // A trace looks on the host for every path that the project's programs try, and offers them as one list of flags.
+        self.take_if_turned_on(Key::Trace, &mut settings.trace, base.trace);
         // Turning the sync back on gives the sandbox files that it would not have had.
         if settings.no_follow == Some(false) && base.no_follow == Some(true) {
             settings.no_follow = None;

@@ -1,22 +1,24 @@
 //! The messages between a supervisor and its clients. A client that is attached to a command also sends the guest's
 //! `Control`.
 
+use std::collections::BTreeSet;
 use std::ffi::OsString;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use gabion_base::{Error, Time, raw};
 use gabion_guest::protocol::{Control, Inbound, Report, Stdio, Work};
 use gabion_jail::cgroup::Backend;
-use gabion_policy::SerializedPolicy;
+use gabion_policy::{Isolation, SerializedPolicy};
 use gabion_review::{ChangeCounts, SyncReport};
 use gabion_store::{Ancestor, Service, StoredPath};
-use gabion_view::BaselineStage;
+use gabion_view::{BaselineStage, Outline};
 use serde::{Deserialize, Serialize};
 
 use crate::limits::{Limit, Resource};
 
 /// A supervisor outlives an upgrade of the binary, so a client's first frame is this number.
-pub const VERSION: u32 = 7;
+pub const VERSION: u32 = 8;
 /// The size in bytes of the largest message between a supervisor and a client.
 pub const MAX_FRAME: usize = 4 << 20;
 
@@ -274,6 +276,41 @@ pub struct Summary {
     pub sync_waits_because: Option<String>,
     /// How much of its standard input the command read, unless the sandbox was killed.
     pub input_read: Option<usize>,
+    /// Only a command that has failed or was traced has clues, and only in a sandbox of the user's own.
+    pub clues: Option<Box<Clues>>,
+}
+
+/// The signs from which the user can be told which wall a command has met.
+///
+/// The outline describes the host, so no program in a sandbox and no model may be shown it, or anything that follows
+/// from it. What the command has done or written is untrusted.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Clues {
+    pub outline: Outline,
+    pub isolation: Isolation,
+    /// The command's working directory inside.
+    #[serde(with = "raw")]
+    pub directory: PathBuf,
+    /// The end of the command's standard error, and then the end of its other output.
+    pub output: Vec<u8>,
+    /// The names of the programs that ran.
+    pub programs: BTreeSet<String>,
+    /// The ports of the sandbox's own loopback that were tried.
+    pub tried_ports: BTreeSet<u16>,
+    /// The ports of the host's loopback that the sandbox can reach already, or has published.
+    pub ports_in_use: Vec<u16>,
+    pub trace: Option<Trace>,
+}
+
+/// What a command has looked for, with `--trace`.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Trace {
+    /// The paths inside at which it found nothing, and which are unshared or hidden.
+    #[serde(with = "raw::list")]
+    pub missing_paths: Vec<PathBuf>,
+    /// Whether there were too many paths to keep them all.
+    pub is_cut_short: bool,
+    pub blocked: Vec<Blocked>,
 }
 
 impl Summary {

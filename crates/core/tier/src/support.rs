@@ -12,7 +12,7 @@ pub fn lacks(tier: Isolation, feature: &str) -> Error {
 
 /// Refuses an option that `tier` cannot honour.
 pub fn check_support(tier: Isolation, settings: &Settings, has_image: bool, has_volumes: bool) -> Result<()> {
-    let Capabilities { linux_programs, namespaces, .. } = tier.capabilities();
+    let Capabilities { linux_programs, namespaces, traces_calls, .. } = tier.capabilities();
     let feature = if !linux_programs && (has_image || settings.image.is_some()) {
         "images (--image)"
     } else if !namespaces && settings.workspace_mode == Some(WorkspaceMode::Live) {
@@ -27,6 +27,8 @@ pub fn check_support(tier: Isolation, settings: &Settings, has_image: bool, has_
         "ports to publish (-p)"
     } else if !linux_programs && settings.agents.iter().any(|name| name != agent::NONE) {
         "way to run an agent (--agent)"
+    } else if !traces_calls && settings.trace == Some(true) {
+        "way to see what a command looks for (--trace)"
     } else {
         return Ok(());
     };

@@ -1,9 +1,11 @@
 //! A mask hides or replaces one path within a share.
 
+use serde::{Deserialize, Serialize};
+
 use crate::index_patch::IndexPatch;
 
 /// Why a path is hidden.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum HideReason {
     /// Its name or content marks it as a secret.
     Secret,

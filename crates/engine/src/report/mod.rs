@@ -6,6 +6,7 @@ mod changes;
 mod colours;
 mod command;
 mod diff;
+mod hints;
 mod json;
 mod listing;
 mod summary;
@@ -24,6 +25,7 @@ pub use changes::{
 pub use colours::Colours;
 pub use command::{how_to_come_back, stale_warnings, supervisor_killed, taken_over};
 pub(crate) use diff::DiffReport;
+pub use hints::{hint_lines, trace_lines};
 pub use json::{ApplyJson, ChangeInfo, DiffJson, RefInfo};
 pub(crate) use listing::sandbox_rows;
 pub use listing::{count_changes, describe_changes};

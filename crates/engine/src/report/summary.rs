@@ -17,9 +17,11 @@ use super::{describe_tally, error_lines, left_behind, some_of};
 const TIMED_OUT: u8 = 124;
 
 /// Returns the notices that sum up a run. Errors and limits are reported even when quiet, since they explain the exit status.
+/// `hints` has the lines that say which walls the command has met.
 pub fn run_summary(
     mode: WorkspaceMode,
     summary: &Summary,
+    hints: Vec<String>,
     quiet: bool,
     shows_next_steps: bool,
 ) -> Vec<Vec<String>> {
@@ -29,6 +31,7 @@ pub fn run_summary(
         return notices;
     }
     if summary.error.is_some() && summary.commands == 0 {
+        notices.push(hints);
         return notices;
     }
     let mut lines = vec![format!(
@@ -39,6 +42,7 @@ pub fn run_summary(
     )];
     lines.extend(summary.limits_hit.iter().map(|(_, message)| message.clone()));
     lines.extend(remedies(summary, None));
+    lines.extend(hints);
     if let Some(reason) = &summary.sync_waits_because {
         lines.push(describe_waiting_sync(reason));
     }

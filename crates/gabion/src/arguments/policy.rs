@@ -22,6 +22,9 @@ pub struct Policy {
     /// Let its output copy text to your clipboard, where your terminal can do that
     #[arg(long)]
     clipboard: bool,
+    /// After each command, list what it looked for that the host has, with the flags that give it. This slows it down
+    #[arg(long)]
+    trace: bool,
 
     /// The project [default: the current directory]
     #[arg(long, value_name = "DIR", help_heading = "Files", value_hint = ValueHint::DirPath)]
@@ -160,6 +163,7 @@ impl From<Policy> for SandboxOptions {
             (Key::VmAccel, Vec::from_iter(policy.vm_accel)),
             (Key::NoFollow, switch_values(policy.no_follow)),
             (Key::Clipboard, switch_values(policy.clipboard)),
+            (Key::Trace, switch_values(policy.trace)),
             (Key::WorkspaceMode, Vec::from_iter(policy.workspace_mode)),
         ]);
         let flags = [own_flags, policy.walls.flags(), policy.registries.flags()].concat();

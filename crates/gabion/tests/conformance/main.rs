@@ -16,6 +16,7 @@ mod dockerfiles;
 mod files;
 mod git;
 mod git_secrets;
+mod hints;
 mod history;
 mod images;
 mod injection;

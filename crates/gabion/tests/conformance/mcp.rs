@@ -349,3 +349,14 @@ fn only_the_users_settings_name_servers() {
     world.write("gabion.toml", "[mcp-servers.files]\ncommand = ['true']\n");
     world.run("--mcp files", "true").exits(125).says("config.toml");
 }
+
+#[test]
+fn a_model_learns_nothing_of_the_host_from_a_failure() {
+    let world = World::new();
+    world.write("~/sdk/data.txt", "data");
+    let mut session = Session::open(&world, "");
+    let sandbox = session.create(json!({}));
+    let command = format!("cat {}", world.path("~/sdk/data.txt").display());
+    let reply = session.call("run_command", json!({ "sandbox": sandbox, "command": command }));
+    reply.says("No such file").never_says("on the host").never_says("--mount");
+}

@@ -11,7 +11,7 @@ use crate::caller::{Caller, WaitingCall};
 use crate::connect::{self, ConnectAttempt};
 use crate::protocol::{FromGuest, SMALL_ALLOCATION};
 use crate::rename::RenameRequest;
-use crate::{docker, exec};
+use crate::{docker, exec, ports};
 
 /// A call that waits for the host's verdict.
 pub(super) struct PendingVerdict {
@@ -44,6 +44,7 @@ impl Guest<'_> {
                 if confinement.owns_kernel() {
                     docker::prepare_for(&record, self.host);
                 }
+                self.interruptions.before_exec(waiting.thread);
                 // The record is sent before the call goes on, so that no program runs unrecorded.
                 self.host.send(&FromGuest::Exec(record))?;
             }
@@ -64,6 +65,9 @@ impl Guest<'_> {
                     return Ok(None);
                 }
                 self.interruptions.before_connecting(waiting.thread, fd);
+                if let Some(port) = ports::loopback_port(Caller::new(waiting.thread), address, length) {
+                    self.report_tried_port(port)?;
+                }
             }
             Call::Allocate { mode, length, .. } => {
                 let frees_space = mode & (libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_COLLAPSE_RANGE) != 0;
@@ -82,6 +86,16 @@ impl Guest<'_> {
             Call::ReadAttribute { .. } | Call::Unlink { .. } => {}
         }
         Ok(Some(Answer::Continue))
+    }
+
+    /// Tells the host of a port of loopback, once. A trace leaves out the sandbox's own servers, which takes some time.
+    fn report_tried_port(&mut self, port: u16) -> io::Result<()> {
+        let is_new = self.tried_ports.insert(port);
+        let is_traced = self.interruptions.missing_paths.is_some();
+        if !is_new || (is_traced && ports::listening_ports().contains(&port)) {
+            return Ok(());
+        }
+        self.host.send(&FromGuest::TriedPort(port))
     }
 
     /// Keeps a call until the host has decided about it, and returns the id that the verdict will have.

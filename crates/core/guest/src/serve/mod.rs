@@ -4,7 +4,7 @@
 mod audit;
 mod requests;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixListener;
@@ -23,7 +23,7 @@ use rustix::process::{self, Resource, Rlimit, WaitOptions};
 use crate::interruptions::Interruptions;
 use crate::job::{POLL_SOURCES, RunningJob, sync_if_vm};
 use crate::pause::Pause;
-use crate::protocol::{FIRST_JOB, FromGuest, HostPort, ToGuest, VERSION};
+use crate::protocol::{FIRST_JOB, FromGuest, HostPort, Job, ToGuest, VERSION};
 use crate::rebuilds::{self, Rebuilds};
 use crate::spawn::JobSettings;
 use crate::{processes, set_id};
@@ -64,8 +64,8 @@ fn serve(host: &mut Channel, walls: Walls) -> Result<()> {
         descriptor_limit: process::getrlimit(Resource::Nofile),
     };
     let mut jobs = BTreeMap::new();
-    if let Some(job) = first {
-        jobs.insert(FIRST_JOB, RunningJob::start(FIRST_JOB, &job, settings)?);
+    if let Some(job) = &first {
+        jobs.insert(FIRST_JOB, RunningJob::start(FIRST_JOB, job, settings)?);
     }
     if !walls.confinement.owns_kernel() {
         gabion_jail::seccomp::restrict().cannot("install the seccomp filter")?;
@@ -95,7 +95,11 @@ fn serve(host: &mut Channel, walls: Walls) -> Result<()> {
         rebuilds: Rebuilds::default(),
         interruptions: Interruptions::default(),
         sudo_listener,
+        tried_ports: BTreeSet::new(),
     };
+    if let Some(job) = &first {
+        guest.begin_reports_for(job);
+    }
     guest.run(&child_events).cannot("serve the command")
 }
 
@@ -113,11 +117,29 @@ struct Guest<'a> {
     interruptions: Interruptions,
     /// The socket on which `sudo` asks to be run as root. Only gVisor needs one.
     sudo_listener: Option<UnixListener>,
+    /// The ports of loopback that have been reported as tried since the latest job began.
+    tried_ports: BTreeSet<u16>,
 }
 
 impl Guest<'_> {
     fn kernel(&self) -> Kernel {
         self.settings.confinement.kernel
+    }
+
+    /// Has each port and missing path reported anew, since the host gives them to the commands that run at the time.
+    fn begin_reports_for(&mut self, job: &Job) {
+        self.tried_ports.clear();
+        if job.is_traced {
+            self.interruptions.missing_paths.get_or_insert_default().forget();
+        }
+    }
+
+    fn report_missing_paths(&mut self) -> io::Result<()> {
+        let Some(missing_paths) = &mut self.interruptions.missing_paths else { return Ok(()) };
+        for path in missing_paths.unreported.drain(..) {
+            self.host.send(&FromGuest::MissingPath(path))?;
+        }
+        Ok(())
     }
 
     fn run(&mut self, child_events: &SignalFd) -> io::Result<()> {
@@ -126,6 +148,7 @@ impl Guest<'_> {
             while let Some(message) = self.host.take()? {
                 self.handle_request(message)?;
             }
+            self.report_missing_paths()?;
             // The end of the first job is the end of the sandbox.
             if let Some(first) = self.jobs.get_mut(&FIRST_JOB)
                 && first.has_ended()

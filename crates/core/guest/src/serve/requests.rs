@@ -18,6 +18,7 @@ impl Guest<'_> {
             ToGuest::Run(id, job) => match RunningJob::start(id, &job, self.settings) {
                 Ok(running) => {
                     self.jobs.insert(id, running);
+                    self.begin_reports_for(&job);
                 }
                 Err(error) => self.host.send(&FromGuest::Refused { job: id, error })?,
             },

@@ -260,6 +260,16 @@ impl Config {
         Ok(())
     }
 
+    /// Returns whether the user has started the sandbox, and not a parent, a client of the server or the MCP gateway.
+    pub(crate) fn is_users_own(&self) -> bool {
+        self.launch.service.is_none() && self.launch.ancestors.is_empty() && self.launch.mcp_server.is_none()
+    }
+
+    /// Returns whether the guest is to report what commands look for. Only the user can be told the outcome.
+    pub(crate) fn is_traced(&self) -> bool {
+        self.settings.trace == Some(true) && self.is_users_own()
+    }
+
     /// Returns whether the sandbox may start children.
     pub(crate) fn delegates(&self) -> bool {
         self.settings.delegate == Some(true)

@@ -165,6 +165,7 @@ impl Supervisor<'_> {
             troubles,
             limits_hit: std::mem::take(&mut session.limits_hit),
             input_read: session.input_read,
+            clues: self.take_clues(session, code),
             ..Summary::default()
         }
     }

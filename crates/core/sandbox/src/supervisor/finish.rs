@@ -143,9 +143,7 @@ impl Supervisor<'_> {
 
     /// Keeps the files that a run of the user's own has left outside its project. A lasting sandbox keeps them itself.
     fn keep_remains(&self, summary: &mut Summary) {
-        let launch = &self.run.config.launch;
-        let is_users = launch.service.is_none() && launch.ancestors.is_empty() && launch.mcp_server.is_none();
-        if !is_users || !self.guest.is_ready || !self.is_run_for_review() {
+        if !self.run.config.is_users_own() || !self.guest.is_ready || !self.is_run_for_review() {
             return;
         }
         match remains::keep(self.storage.subject(), &crate::config::real_home()) {

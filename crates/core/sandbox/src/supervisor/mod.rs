@@ -15,6 +15,7 @@ mod activity;
 mod change_log;
 mod children;
 mod clients;
+mod clues;
 mod commands;
 mod event_loop;
 mod finish;

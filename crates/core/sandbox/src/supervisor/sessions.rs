@@ -16,6 +16,7 @@ use serde::{Deserialize, Serialize};
 
 use super::activity::Refusals;
 use super::clients::ClientId;
+use super::clues::ClueCollector;
 use crate::limits::Resource;
 use crate::messages::{CommandStatus, Summary};
 
@@ -121,6 +122,7 @@ pub(super) struct Session {
     /// How many bytes of its input the job had read when it ended.
     pub input_read: Option<usize>,
     pub refusals: Refusals,
+    pub clues: ClueCollector,
     /// The limits that were hit while the job ran, each with its message.
     pub limits_hit: Vec<(Resource, String)>,
     /// The summary of a job that ended with nobody attached, until a client attaches.
@@ -147,7 +149,9 @@ impl Session {
         let shorten =
             |word: &OsString| text::lossy(&word.as_encoded_bytes()[..word.len().min(MAX_WORD_BYTES)]);
         let argv = command_line(&job.work).iter().take(MAX_WORDS).map(shorten).collect();
-        Self { client, ..Self::unattached(argv, job.stdio.terminal.is_some(), timeout) }
+        let mut session = Self { client, ..Self::unattached(argv, job.stdio.terminal.is_some(), timeout) };
+        session.clues.directory = job.directory.clone();
+        session
     }
 
     fn unattached(argv: Vec<String>, has_terminal: bool, timeout: Option<Duration>) -> Self {
@@ -169,6 +173,7 @@ impl Session {
             status: None,
             input_read: None,
             refusals: Refusals::default(),
+            clues: ClueCollector::default(),
             limits_hit: Vec::new(),
             unclaimed_summary: None,
             is_concluded: false,

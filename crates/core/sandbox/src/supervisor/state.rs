@@ -10,6 +10,7 @@ use gabion_base::channel::Channel;
 use gabion_base::{Context, Result, Time};
 use gabion_review::ReviewedSandbox;
 use gabion_store::{CachedDirectory, Record, Sandbox, Store};
+use gabion_view::Outline;
 
 use super::Run;
 use super::activity::Activity;
@@ -46,6 +47,8 @@ pub(super) struct Supervisor<'a> {
     /// Directories of the cache that the sandbox has mounted. Holding them keeps them from being pruned.
     pub _cached_directories: Vec<CachedDirectory>,
     pub activity: Activity,
+    /// Which paths of the host the sandbox has.
+    pub outline: Outline,
     pub job_defaults: JobDefaults,
     pub staleness: Staleness,
     pub syncs: Syncs,

@@ -39,12 +39,13 @@ impl Supervisor<'_> {
             sync_waits_because: self.syncs.waits_because.take(),
             ..Summary::default()
         };
-        if let Some(first_job) = first_job {
+        if let Some(mut first_job) = first_job {
             if self.guest.is_ready {
                 self.log.end_output(first_job.pid, true);
                 self.log.record(Event::Exit { pid: first_job.pid, code, signal });
             }
             summary.blocked = self.describe_blocked(&first_job.refusals);
+            summary.clues = self.take_clues(&mut first_job, code);
             summary.troubles = first_job.refusals.troubles;
             summary.input_read = first_job.input_read;
         }
@@ -67,10 +68,13 @@ impl Supervisor<'_> {
 
     /// Returns the first few blocked destinations, each with its remedy, and how many there are in all.
     pub fn describe_blocked(&self, refusals: &Refusals) -> (Vec<Blocked>, usize) {
+        (self.describe_first_blocked(refusals, MAX_BLOCKED_NAMED), refusals.blocked.len())
+    }
+
+    /// Returns the first `count` blocked destinations, each with its remedy.
+    pub fn describe_first_blocked(&self, refusals: &Refusals, count: usize) -> Vec<Blocked> {
         let mut named = Vec::new();
-        for gabion_net::Blocked { host, port, request, remedy } in
-            refusals.blocked.iter().take(MAX_BLOCKED_NAMED)
-        {
+        for gabion_net::Blocked { host, port, request, remedy } in refusals.blocked.iter().take(count) {
             let mut destination = host.with_port(*port);
             let mut remedy = remedy.clone();
             if let Some((method, path)) = request {
@@ -80,7 +84,7 @@ impl Supervisor<'_> {
             }
             named.push(Blocked { destination, remedy });
         }
-        (named, refusals.blocked.len())
+        named
     }
 
     /// Returns a remedy for a blocked host that is better than allowing just that host, if there is one.

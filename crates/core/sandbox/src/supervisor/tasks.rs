@@ -78,6 +78,7 @@ impl JobDefaults {
             work: task.work,
             stdio: task.stdio,
             is_input_null: task.is_input_null,
+            is_traced: template.is_traced,
         }
     }
 }

@@ -133,6 +133,7 @@ impl<'a> Fixture<'a> {
             change_log: ChangeLog::new(Vec::new(), Vec::new(), now),
             _cached_directories: Vec::new(),
             activity: Default::default(),
+            outline: Default::default(),
             job_defaults: JobDefaults {
                 template: program(),
                 user: SandboxUser { name: "user".into(), uid: 1000 },
@@ -233,6 +234,7 @@ fn program() -> Job {
         stdio: Stdio::default(),
         user: None,
         is_input_null: true,
+        is_traced: false,
     }
 }
 

@@ -86,6 +86,12 @@ impl Supervisor<'_> {
             FromGuest::Census(census) => self.handle_census(census),
             FromGuest::Allocate { id, bytes } => self.handle_allocate(id, bytes),
             FromGuest::Exec(exec) => self.handle_exec(&exec)?,
+            FromGuest::MissingPath(path) => self.handle_missing_path(&path),
+            FromGuest::TriedPort(port) => {
+                for session in self.sessions.unconcluded_mut() {
+                    session.clues.note_port(port);
+                }
+            }
 
             // One job.
             FromGuest::Refused { job, error } => self.handle_job_refused(job, error),
@@ -211,6 +217,9 @@ impl Supervisor<'_> {
 
     fn handle_exec(&mut self, exec: &Exec) -> Result<()> {
         self.activity.note_exec(exec);
+        for session in self.sessions.unconcluded_mut() {
+            session.clues.note_exec(exec);
+        }
         self.log.record(exec_event(exec));
         self.help_to_sign_in(exec)
     }
@@ -248,6 +257,9 @@ impl Supervisor<'_> {
             && session.is_program()
         {
             self.log.output(session.pid, stream_name(*stream), data);
+            if !session.is_concluded {
+                session.clues.note_output(*stream, data);
+            }
         }
         if let Some(client) = session.client {
             self.clients.send(client, &SupervisorReply::Report(report));

@@ -81,6 +81,7 @@ impl Launcher<'_> {
             directory,
             stdio: self.run.stdio.clone(),
             is_input_null: self.run.is_input_null,
+            is_traced: config.is_traced(),
             user: config.image.as_ref().map(|image| image.user.clone()),
         }
     }

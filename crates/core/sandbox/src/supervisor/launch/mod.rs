@@ -211,6 +211,7 @@ impl<'a> Launcher<'a> {
             _cached_directories: cached_directories,
             activity: Activity::default(),
             job_defaults: JobDefaults { template, user, home: view.place(&config.home) },
+            outline: view.into_outline(&config.workspace, &config.private),
             staleness,
             syncs,
             clients: Clients::default(),
