@@ -32,7 +32,7 @@ use tokio::sync::Semaphore;
 
 use crate::extensions::EXTENSIONS;
 use crate::operation::{self, Activity, Frontend, Operation, Outcome, WriteReport};
-use gabion_image_library::build::Watcher;
+use gabion_image_library::build::{StepFailure, StepStart, Watcher};
 use gabion_sandbox::config::Config;
 use gabion_sandbox::limits::allow_many_descriptors;
 use gabion_sandbox::link::Link;
@@ -63,6 +63,10 @@ pub enum Event {
     Output(Vec<u8>),
     /// A line about a pull or a build, or from a step of a build.
     ImageLog(String),
+    /// See [`Watcher::step_started`].
+    StepStarted(StepStart),
+    /// See [`Watcher::step_failed`].
+    StepFailed(StepFailure),
 }
 
 /// What a worker sends to its front end.
@@ -258,7 +262,10 @@ impl RemoteFrontend {
     }
 
     fn send_log_line(&self, line: &[u8]) {
-        let event = Event::ImageLog(String::from_utf8_lossy(line).into_owned());
+        self.send_image_event(Event::ImageLog(String::from_utf8_lossy(line).into_owned()));
+    }
+
+    fn send_image_event(&self, event: Event) {
         // With the front end gone, nobody would keep the image.
         if self.send(&Message::Event(event)).is_err() && self.is_build {
             sys::exit(1);
@@ -323,6 +330,16 @@ impl Progress for RemoteFrontend {
 
 impl Watcher for RemoteFrontend {
     fn begin(&self, _: &Config) {}
+
+    fn step_started(&self, step: StepStart) {
+        self.end_log_line();
+        self.send_image_event(Event::StepStarted(step));
+    }
+
+    fn step_failed(&self, failure: StepFailure) {
+        self.end_log_line();
+        self.send_image_event(Event::StepFailed(failure));
+    }
 
     fn output(&self, bytes: &[u8]) {
         for byte in bytes {

@@ -60,7 +60,7 @@ pub fn dockerfile(input: &[u8]) {
     check_refusal(Ignore::parse(&text, "ignore"));
     check_refusal(Account::find(text.lines().next().unwrap_or_default(), input, input));
     name_of(input, 0);
-    let Some(file) = check_refusal(Dockerfile::parse(&text, "Dockerfile")) else { return };
+    let Some(file) = check_refusal(Dockerfile::parse(&text).map_err(|refusal| refusal.error)) else { return };
     let variables = Variables {
         escape: file.escape,
         values: vec![("A".into(), "a é/b".into()), ("E".into(), "".into())],

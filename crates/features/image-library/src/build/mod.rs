@@ -10,6 +10,7 @@ mod mounts;
 mod run;
 mod stage;
 mod step;
+mod watcher;
 
 use std::collections::{BTreeSet, HashMap};
 use std::fs::File;
@@ -18,16 +19,17 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use gabion_base::{Context, Error, Result, text};
-use gabion_image::dockerfile::{CopySource, Dockerfile, Instruction, Variables};
-use gabion_image::{ARCHITECTURE, Image, Progress};
+use gabion_image::dockerfile::{CopySource, Dockerfile, Instruction, SyntaxError, Variables};
+use gabion_image::{ARCHITECTURE, Image};
 use gabion_policy::WorkspaceMode;
 use gabion_policy::image::Reference;
 use gabion_sandbox::config::{Config, Extensions, SandboxOptions};
 use gabion_sandbox::supervisor::{Past, Run};
 use gabion_store::{RootFilesystem, Stack, Store};
 
-use crate::library::{Library, NoProgress};
+use crate::library::Library;
 use stage::Stage;
+pub use watcher::{StepFailure, StepStart, Watcher};
 
 const MAX_FILE_SIZE: u64 = 1 << 20;
 const DEFAULT_FILE_NAMES: [&str; 3] = ["Dockerfile", "dockerfile", "Containerfile"];
@@ -54,22 +56,6 @@ pub struct Build {
     pub pulls: bool,
 }
 
-/// Receives the progress and the output of a build.
-pub trait Watcher: Progress {
-    /// Is called once before the first step, with the configuration of the steps' sandboxes.
-    fn begin(&self, config: &Config);
-    /// Receives output of a step's command.
-    fn output(&self, bytes: &[u8]);
-    /// Is called when a step's command has ended.
-    fn end_output(&self) {}
-}
-
-impl Watcher for NoProgress {
-    fn begin(&self, _: &Config) {}
-
-    fn output(&self, _: &[u8]) {}
-}
-
 /// The state of one build.
 struct Builder<'a> {
     build: &'a Build,
@@ -86,6 +72,9 @@ struct Builder<'a> {
     declared_arguments: BTreeSet<String>,
     /// The stages by index. A stage is `None` while it is being built.
     stages: HashMap<usize, Option<Stage>>,
+    /// The flags that would have let through what the failed step was blocked from.
+    unblocking_flags: Vec<String>,
+    has_reported_failure: bool,
 }
 
 pub fn build(
@@ -105,9 +94,15 @@ pub fn build(
             .fix("name one with --file"));
     };
     let file_name = text::path(path.strip_prefix(".").unwrap_or(&path));
-    let file = match &build.text {
-        Some(text) => Dockerfile::parse(text, &file_name)?,
-        None => Dockerfile::parse(&read_text(&path)?, &file_name)?,
+    let parsed = match &build.text {
+        Some(text) => Dockerfile::parse(text),
+        None => Dockerfile::parse(&read_text(&path)?),
+    };
+    let file = match parsed {
+        Ok(file) => file,
+        Err(SyntaxError { line, error }) => {
+            return Err(report_failure(watcher, &file_name, line, error, Vec::new()));
+        }
     };
     let target = find_target(&file, &file_name, build.target.as_deref())?;
 
@@ -135,12 +130,26 @@ pub fn build(
         globals: platform_variables(file.escape),
         declared_arguments: BTreeSet::new(),
         stages: HashMap::new(),
+        unblocking_flags: Vec::new(),
+        has_reported_failure: false,
     };
     builder.declare_global_arguments()?;
     let Stage { configuration, layers, .. } = builder.build_stage(target)?;
     builder.report_unused_arguments();
     builder.report_withheld_secrets();
     library.keep(library.images.assemble(configuration, &layers)?, &build.names)
+}
+
+/// Tells the watcher which line has failed, and returns the error with the file and the line in its message.
+fn report_failure(
+    watcher: &dyn Watcher,
+    file_name: &str,
+    line: usize,
+    error: Error,
+    flags: Vec<String>,
+) -> Error {
+    watcher.step_failed(StepFailure { line, reason: error.message.clone(), flags });
+    error.at(format!("{file_name}:{line}"))
 }
 
 fn find_dockerfile(build: &Build, directory: &Path) -> Option<PathBuf> {
@@ -219,10 +228,14 @@ fn expand_flags(instruction: &Instruction, name: &str, variables: &Variables) ->
 }
 
 impl Builder<'_> {
-    /// Adds the file and line of `instruction` to an error, unless it came from another stage and has them already.
-    fn locate_error(&self, instruction: &Instruction, error: Error) -> Error {
-        let file = format!("{}:", self.file_name);
-        if error.message.starts_with(&file) { error } else { error.at(format!("{file}{}", instruction.line)) }
+    /// Reports an error as that of `instruction`, unless it came from another stage and has been reported there.
+    fn locate_error(&mut self, instruction: &Instruction, error: Error) -> Error {
+        if self.has_reported_failure {
+            return error;
+        }
+        self.has_reported_failure = true;
+        let flags = std::mem::take(&mut self.unblocking_flags);
+        report_failure(self.watcher, &self.file_name, instruction.line, error, flags)
     }
 
     fn declare_global_arguments(&mut self) -> Result<()> {

@@ -152,6 +152,7 @@ impl Builder<'_> {
         let summary = self.relay_output(&mut channel)?;
         self.watcher.end_output();
         if summary.code != 0 || summary.error.is_some() {
+            self.unblocking_flags = unblocking_flags(&summary);
             return Err(describe_failure(summary));
         }
         for blocked in &summary.blocked.0 {
@@ -198,22 +199,29 @@ impl Builder<'_> {
     }
 }
 
+/// Returns the flags that would let through what the sandbox was blocked from.
+fn unblocking_flags(summary: &Summary) -> Vec<String> {
+    let (blocked, _) = &summary.blocked;
+    let mut flags: Vec<String> = blocked.iter().filter_map(|blocked| blocked.remedy.clone()).collect();
+    flags.dedup();
+    flags
+}
+
 /// Returns the sandbox's own error, or else one with the exit status and all that may have caused it.
 fn describe_failure(summary: Summary) -> Error {
     if let Some(error) = summary.error {
         return error;
     }
+    let flags = unblocking_flags(&summary);
     let (blocked, _) = &summary.blocked;
     let mut reasons = vec![format!("RUN exited {}", summary.code)];
     reasons.extend(summary.limits_hit.into_iter().map(|(_, message)| message));
     reasons.extend(blocked.iter().map(|blocked| format!("{} was blocked", blocked.destination)));
     reasons.extend(summary.troubles.into_iter().map(|trouble| trouble.message));
-    let mut remedies: Vec<&str> = blocked.iter().filter_map(|blocked| blocked.remedy.as_deref()).collect();
-    remedies.dedup();
-    let fix = if remedies.is_empty() {
+    let fix = if flags.is_empty() {
         format!("see its output above, or what it ran: gabion log {} --tree", summary.name)
     } else {
-        format!("to let that through, add: {}", remedies.join(" "))
+        format!("to let that through, add: {}", flags.join(" "))
     };
     Error::new(reasons.join("; ")).fix(fix)
 }

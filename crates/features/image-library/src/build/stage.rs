@@ -72,7 +72,7 @@ impl Builder<'_> {
     }
 
     /// Removes the `ONBUILD` instructions that the stage has inherited, and returns them.
-    fn take_triggers(&self, stage: &mut Stage, from: &Instruction) -> Result<Vec<Instruction>> {
+    fn take_triggers(&mut self, stage: &mut Stage, from: &Instruction) -> Result<Vec<Instruction>> {
         let mut triggers = Vec::new();
         for text in std::mem::take(&mut stage.configuration.config.on_build) {
             let trigger = Instruction::parse_trigger(&text, from.line, self.file.escape)

@@ -6,7 +6,7 @@ use gabion_image::Layer;
 use gabion_image::dockerfile::{Instruction, Keyword, Variables, assignments, split};
 use gabion_image::layer::chain;
 
-use super::{Builder, Stage};
+use super::{Builder, Stage, StepStart};
 
 /// How many bytes of an instruction the build's progress shows.
 const MAX_SHOWN_LENGTH: usize = 100;
@@ -128,7 +128,7 @@ impl Builder<'_> {
         let words = first_line.split_whitespace().collect::<Vec<_>>().join(" ");
         let (shown, rest) = words.split_at(words.floor_char_boundary(MAX_SHOWN_LENGTH));
         let ellipsis = if rest.is_empty() { "" } else { "..." };
-        let cached = if is_cached { " (cached)" } else { "" };
-        self.watcher.note(&format!("line {}: {shown}{ellipsis}{cached}", instruction.line));
+        let text = format!("{shown}{ellipsis}");
+        self.watcher.step_started(StepStart { line: instruction.line, text, is_cached });
     }
 }

@@ -15,7 +15,7 @@ pub use copy::{CopyInput, CopyStep};
 pub use ignore::Ignore;
 pub use instruction::{HereDocument, Instruction, Keyword};
 pub use mode::parse_mode;
-pub use parse::{Dockerfile, Stage};
+pub use parse::{Dockerfile, Stage, SyntaxError};
 pub use settings::assignments;
 pub use source::CopySource;
 pub use words::{Variables, split};

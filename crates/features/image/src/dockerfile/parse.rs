@@ -26,22 +26,27 @@ pub struct Dockerfile {
     pub stages: Vec<Stage>,
 }
 
+/// Why a Dockerfile cannot be parsed.
+pub struct SyntaxError {
+    /// The number of the line that is at fault.
+    pub line: usize,
+    pub error: Error,
+}
+
 impl Dockerfile {
-    /// Parses the text of a file. `name` stands for the file in errors.
-    pub fn parse(source: &str, name: &str) -> Result<Self> {
-        let location = |line_number: usize| format!("{name}:{line_number}");
+    pub fn parse(source: &str) -> std::result::Result<Self, SyntaxError> {
         let mut file = Self { escape: '\\', arguments: Vec::new(), stages: Vec::new() };
         let mut lines = numbered_lines(source);
         while let Some(&(number, line)) = lines.peek()
             && let Some((key, value)) = parse_directive(line)
         {
-            file.apply_directive(&key, value).map_err(|error| error.at(location(number)))?;
+            file.apply_directive(&key, value).map_err(|error| SyntaxError { line: number, error })?;
             lines.next();
         }
 
         let mut count = 0;
         while let Some((number, line)) = next_code_line(&mut lines) {
-            let at_line = |error: Error| error.at(location(number));
+            let at_line = |error: Error| SyntaxError { line: number, error };
             let instruction = Instruction::parse(number, line, &mut lines, file.escape).map_err(at_line)?;
             count += 1;
             if count > MAX_INSTRUCTIONS {
@@ -50,9 +55,8 @@ impl Dockerfile {
             file.add_instruction(instruction).map_err(at_line)?;
         }
         if file.stages.is_empty() {
-            return Err(Error::new("there is no FROM")
-                .fix("start with one, such as: FROM debian")
-                .at(location(1)));
+            let error = Error::new("there is no FROM").fix("start with one, such as: FROM debian");
+            return Err(SyntaxError { line: 1, error });
         }
         Ok(file)
     }
@@ -131,8 +135,8 @@ mod tests {
     proptest! {
         #[test]
         fn every_refusal_names_a_line(text in "((FROM a|RUN|COPY|ONBUILD|#|--é| |<<|-|E|\"|'|\\\\|\\[|=|\n|\t){0,8}\n){0,6}") {
-            let refusal = Dockerfile::parse(&text, "file").err();
-            prop_assert!(refusal.is_none_or(|error| error.message.split(':').nth(1).is_some_and(|line| line.parse::<usize>().is_ok())));
+            let refusal = Dockerfile::parse(&text).err();
+            prop_assert!(refusal.is_none_or(|error| (1..=text.lines().count().max(1)).contains(&error.line)));
         }
     }
 }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use gabion_base::{Time, lock};
+use gabion_engine::images::build::{StepFailure, StepStart};
 use gabion_engine::images::template::{Recipe, TemplateSource};
 use gabion_engine::operation::Operation;
 use gabion_engine::worker::Event;
@@ -30,6 +31,21 @@ pub(super) struct BuildJob {
     pub log: BuildLog,
 }
 
+/// Logs the start of a step, unless the builder added that step itself.
+fn log_step(log: &mut BuildLog, dockerfile: &Dockerfile, start: &StepStart) {
+    let Some(step) = dockerfile.step_at(start.line) else { return };
+    let cached = if start.is_cached { " (cached)" } else { "" };
+    log.add("info", &format!("[step {step}] {}{cached}", Dockerfile::to_client_form(&start.text)));
+}
+
+fn describe_failure(step: usize, failure: &StepFailure) -> String {
+    let mut message = format!("step {step} failed: {}", failure.reason);
+    if !failure.flags.is_empty() {
+        message += &format!("; the operator can let that through: gabion serve {}", failure.flags.join(" "));
+    }
+    message
+}
+
 impl BuildJob {
     /// Builds the image, tries its start command, and in a cluster publishes it. The error has the message and the
     /// step.
@@ -37,28 +53,21 @@ impl BuildJob {
         let dockerfile = &self.dockerfile;
         let log = &mut self.log;
         self.build.source = Some(TemplateSource::Image(recipe.name.clone()));
-        let built = self.server.workers.follow(Operation::BuildTemplate(recipe), |event| {
-            let Event::ImageLog(line) = event else { return };
-            match dockerfile.step_of(&line, "line ") {
-                Some((0, _)) => {}
-                Some((step, rest)) => {
-                    log.add("info", &format!("[step {step}] {}", Dockerfile::to_client_form(rest)))
-                }
-                None => log.add("info", &line),
-            }
+        let mut step_failure = None;
+        let built = self.server.workers.follow(Operation::BuildTemplate(recipe), |event| match event {
+            Event::ImageLog(line) => log.add("info", &line),
+            Event::StepStarted(start) => log_step(log, dockerfile, &start),
+            Event::StepFailed(failure) => step_failure = Some(failure),
+            Event::Notice(_) | Event::Output(_) => {}
         });
-        built.await.map_err(|error| {
-            let remedy = error.fix.as_deref().and_then(|fix| fix.strip_prefix("to let that through, add: "));
-            let remedy =
-                remedy.map(|flags| format!("; the operator can let that through: gabion serve {flags}"));
-            match dockerfile.step_of(&error.message, "template:") {
-                Some((step, reason)) => (
-                    format!("step {step} failed: {reason}{}", remedy.unwrap_or_default()),
-                    Some(step.to_string()),
-                ),
-                None => (Failure::from(error).message, Some("base".to_owned())),
+        if let Err(error) = built.await {
+            if let Some(failure) = step_failure
+                && let Some(step) = dockerfile.step_at(failure.line)
+            {
+                return Err((describe_failure(step, &failure), Some(step.to_string())));
             }
-        })?;
+            return Err((Failure::from(error).message, Some("base".to_owned())));
+        }
         if self.build.start.is_some() {
             self.log.add("info", "trying the start command");
             launch::try_build(&self.server, &self.build, true)

@@ -132,11 +132,8 @@ impl Dockerfile {
         line.to_owned()
     }
 
-    /// Parses a message of the builder's, which is `prefix` and then `LINE: REST`, into the step and the rest. The
-    /// step is 0 for a line that is not the client's.
-    pub fn step_of<'m>(&self, message: &'m str, prefix: &str) -> Option<(usize, &'m str)> {
-        let (line, rest) = message.strip_prefix(prefix)?.split_once(": ")?;
-        let index = line.parse::<usize>().ok()?.checked_sub(LINES_BEFORE + 1);
-        Some((index.and_then(|index| self.steps.get(index).copied()).unwrap_or(0), rest))
+    /// Returns the client's step that a line of the builder's file belongs to, or `None` for the builder's own lines.
+    pub fn step_at(&self, line: usize) -> Option<usize> {
+        self.steps.get(line.checked_sub(LINES_BEFORE + 1)?).copied()
     }
 }

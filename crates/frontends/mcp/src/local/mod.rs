@@ -127,6 +127,8 @@ impl LocalBackend {
             Event::Output(bytes) => output.push(&bytes),
             Event::Notice(lines) => notices.push(report::format_notice(lines).as_bytes()),
             Event::ImageLog(line) => notices.push(report::format_notice([line]).as_bytes()),
+            // No tool builds an image.
+            Event::StepStarted(_) | Event::StepFailed(_) => {}
         };
         let mut is_success = true;
         match self.workers.follow(operation, on_event).await {
