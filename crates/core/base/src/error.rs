@@ -49,6 +49,8 @@ pub enum ErrorKind {
     NotTls,
     /// A disk is full, or the quota on it is used up.
     OutOfSpace,
+    /// A server took the connection, and it ended before the reply came.
+    ConnectionBroken,
 }
 
 /// An error as JSON has it. The kind is internal, and is left out.

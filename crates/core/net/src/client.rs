@@ -208,9 +208,25 @@ pub fn request(
         }
         Err(cause) => {
             runtime.shutdown_background();
-            let kind = cause.downcast_ref().map_or(ErrorKind::Other, tls::failure_kind);
-            Err(Error::cannot(&action, &cause).with_kind(kind))
+            Err(Error::cannot(&action, &cause).with_kind(failure_kind(&cause)))
         }
+    }
+}
+
+fn failure_kind(cause: &BoxError) -> ErrorKind {
+    if let Some(cause) = cause.downcast_ref::<hyper::Error>() {
+        let is_malformed = cause.is_parse() || cause.is_user();
+        return if is_malformed { ErrorKind::Other } else { ErrorKind::ConnectionBroken };
+    }
+    match cause.downcast_ref::<io::Error>() {
+        // The TLS handshake was cut short.
+        Some(cause)
+            if matches!(cause.kind(), io::ErrorKind::ConnectionReset | io::ErrorKind::UnexpectedEof) =>
+        {
+            ErrorKind::ConnectionBroken
+        }
+        Some(cause) => tls::failure_kind(cause),
+        None => ErrorKind::Other,
     }
 }
 

@@ -22,7 +22,7 @@ pub use blobs::Hashing;
 pub use collect::{Retention, collect};
 pub use format::{ARCHITECTURE, Configuration, Descriptor, Image, Layer, RunConfig};
 pub use names::{NameRecord, names};
-pub use registry::{Artifact, ArtifactRepository, RegistrySettings, challenge_parameters};
+pub use registry::{Artifact, ArtifactRepository, Deletion, RegistrySettings, challenge_parameters};
 
 /// A progress bar. It is called with the size of each further chunk, and the work is over when it is dropped.
 pub type Meter = Box<dyn FnMut(u64) + Send>;

@@ -43,50 +43,97 @@ fn encode_form(fields: &[(&str, &str)]) -> String {
     encoded.join("&")
 }
 
-impl Repository {
-    /// Returns the value of `Authorization` that answers a reply of 401, or `None` if that needs a login and the user
-    /// has none.
-    pub(super) fn answer_challenge(&self, unauthorized: &Reply) -> Result<Option<String>> {
+/// Returns the scope for pulling from the repository in a path such as `/v2/NAME/blobs/DIGEST`.
+fn pull_scope(url: &Url) -> Option<String> {
+    let path = url.target.split('?').next()?.strip_prefix("/v2/")?;
+    let name = path.rsplitn(3, '/').nth(2)?;
+    Some(format!("repository:{name}:pull"))
+}
+
+impl Repository<'_> {
+    /// Returns the value of `Authorization` that answers a reply of 401 from `url`, or `None` if that needs a login
+    /// and there is none.
+    ///
+    /// Only the registry itself gets the user's login. A server that it redirects to gets an anonymous token, since a
+    /// registry could otherwise have the user fetch what is private at another.
+    pub(super) fn answer_challenge(&self, url: &Url, unauthorized: &Reply) -> Result<Option<String>> {
         let bearer_challenge = unauthorized
             .headers("www-authenticate")
             .filter_map(|challenge| challenge.split_once(' '))
             .find(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
-        let login = self.login()?;
-        match bearer_challenge {
-            Some((_, parameters)) => {
-                let token = self.fetch_token(&challenge_parameters(parameters), login)?;
-                Ok(Some(format!("Bearer {token}")))
-            }
-            None => Ok(login.map(basic_authorization)),
+        let is_registry = self.is_registry(url);
+        let login = if is_registry { self.login()? } else { None };
+        let Some((_, parameters)) = bearer_challenge else { return Ok(login.map(basic_authorization)) };
+
+        let challenge = challenge_parameters(parameters);
+        let demanded = challenge.get("scope").copied().unwrap_or_default();
+        let scopes = if is_registry {
+            self.scopes_with(demanded)
+        } else if demanded.is_empty() {
+            Vec::from_iter(pull_scope(url))
+        } else {
+            demanded.split_whitespace().map(str::to_owned).collect()
+        };
+        let realm = Url::parse(challenge.get("realm").unwrap_or(&""))?;
+        let service = challenge.get("service").copied();
+        let reply = self.with_retries(|| self.request_token(&realm, service, &scopes, login))?;
+        if !is_registry && [401, 403].contains(&reply.status) {
+            return Ok(None);
         }
+        Ok(Some(format!("Bearer {}", self.read_token(&realm, reply)?)))
     }
 
-    /// Asks the token server that the challenge names. Without a login, it asks for an anonymous token.
-    fn fetch_token(&self, challenge: &BTreeMap<String, &str>, login: Option<&Login>) -> Result<String> {
-        let mut url = Url::parse(challenge.get("realm").unwrap_or(&""))?;
-        let scope = format!("repository:{}:{}", self.name, self.actions);
-        let mut fields = Vec::new();
-        if let Some(service) = challenge.get("service") {
-            fields.push(("service", *service));
+    /// Returns the scope for this repository's actions, and those of the `demanded` scopes that go beyond it.
+    ///
+    /// Registries disagree on the action that allows a deletion: it is `delete`, `*` or `push`. Quay refuses a token
+    /// with an action that it does not know. So such an action is asked for only when the registry has named it.
+    fn scopes_with(&self, demanded: &str) -> Vec<String> {
+        let resource = format!("repository:{}:", self.name);
+        let is_own_action = |action: &str| self.actions.split(',').any(|own| own == action);
+        let mut scopes = vec![format!("{resource}{}", self.actions)];
+        for scope in demanded.split_whitespace() {
+            let actions = scope.strip_prefix(&resource);
+            if !actions.is_some_and(|actions| actions.split(',').all(is_own_action)) {
+                scopes.push(scope.to_owned());
+            }
         }
-        fields.push(("scope", &scope));
+        scopes
+    }
 
-        let reply = if let Some(login) = login
+    /// Sends a request to the token server at `realm`. Without a login, it asks for an anonymous token.
+    fn request_token(
+        &self,
+        realm: &Url,
+        service: Option<&str>,
+        scopes: &[String],
+        login: Option<&Login>,
+    ) -> Result<Reply> {
+        let mut fields = Vec::new();
+        if let Some(service) = service {
+            fields.push(("service", service));
+        }
+        if let Some(login) = login
             && login.is_refresh_token
         {
+            // OAuth has all scopes in one field.
+            let scope = scopes.join(" ");
             fields.extend([
+                ("scope", scope.as_str()),
                 ("grant_type", "refresh_token"),
                 ("client_id", "gabion"),
                 ("refresh_token", &login.secret),
             ]);
             let headers = [("content-type", "application/x-www-form-urlencoded".to_owned())];
-            self.send_once("POST", &url, &headers, Payload::Bytes(encode_form(&fields).into()))?
-        } else {
-            url.append_query(&encode_form(&fields));
-            let authorization = login.map(|login| ("authorization", basic_authorization(login)));
-            self.send_once("GET", &url, authorization.as_slice(), no_body()?)?
-        };
+            return self.send_once("POST", realm, &headers, Payload::Bytes(encode_form(&fields).into()));
+        }
+        fields.extend(scopes.iter().map(|scope| ("scope", scope.as_str())));
+        let mut url = realm.clone();
+        url.append_query(&encode_form(&fields));
+        let authorization = login.map(|login| ("authorization", basic_authorization(login)));
+        self.send_once("GET", &url, authorization.as_slice(), no_body()?)
+    }
 
+    fn read_token(&self, realm: &Url, reply: Reply) -> Result<String> {
         let body = self.check_status(reply)?.read_body(MAX_TOKEN_REPLY_SIZE).cannot("read a token")?;
         let body: Value = serde_json::from_slice(&body).unwrap_or_default();
         for field in ["token", "access_token"] {
@@ -96,6 +143,6 @@ impl Repository {
                 return Ok(token.to_owned());
             }
         }
-        Err(Error::new(format!("{} gave no token for {}", url.origin(), self.registry)))
+        Err(Error::new(format!("{} gave no token for {}", realm.origin(), self.registry)))
     }
 }

@@ -5,9 +5,12 @@
 mod artifacts;
 mod challenge;
 mod credentials;
+mod download;
 mod pull;
 mod push;
+mod retry;
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
@@ -17,7 +20,9 @@ use gabion_net::client::{AddressScope, MAX_REDIRECTS, Payload, Reply, Url, reque
 use gabion_policy::image::{Mirror, Reference, Registry};
 use serde_json::Value;
 
-pub use artifacts::{Artifact, ArtifactRepository};
+use crate::Progress;
+use crate::format::Descriptor;
+pub use artifacts::{Artifact, ArtifactRepository, Deletion};
 pub use challenge::challenge_parameters;
 use credentials::Login;
 
@@ -35,7 +40,7 @@ pub struct RegistrySettings<'a> {
 }
 
 /// One repository at a registry, or at a mirror of that.
-struct Repository {
+struct Repository<'a> {
     registry: Registry,
     name: String,
     /// What a token has to allow, such as `pull,push`.
@@ -45,8 +50,10 @@ struct Repository {
     base_url: Url,
     /// The user's login, which is looked for when the registry first asks for one.
     login: OnceLock<Result<Option<Login>>>,
-    /// The value of the `Authorization` header, once the registry has asked for one.
-    authorization: Mutex<Option<String>>,
+    /// The value of the `Authorization` header for each origin that has asked for one.
+    authorizations: Mutex<BTreeMap<String, String>>,
+    /// Who is told of a wait for another attempt.
+    progress: Option<&'a dyn Progress>,
 }
 
 fn no_body() -> Result<Payload> {
@@ -78,13 +85,14 @@ fn speaks_plain_http(roots: &Roots, url: &Url) -> bool {
     reply.is_ok_and(|reply| reply.status != 400 && reply.redirect().is_none())
 }
 
-impl Repository {
+impl<'a> Repository<'a> {
     /// Chooses between HTTPS and plain HTTP. It sends a request only if the registry may speak either.
     fn connect(
         settings: &RegistrySettings<'_>,
         mirror: &Mirror,
         name: &str,
         actions: &'static str,
+        progress: Option<&'a dyn Progress>,
     ) -> Result<Self> {
         let registry = mirror.registry.clone();
         let roots = roots_for(settings, &registry);
@@ -102,7 +110,8 @@ impl Repository {
             roots,
             base_url,
             login: OnceLock::new(),
-            authorization: Mutex::new(None),
+            authorizations: Mutex::default(),
+            progress,
         })
     }
 
@@ -113,6 +122,10 @@ impl Repository {
 
     fn manifest_url(&self, tag_or_digest: &str) -> Result<Url> {
         self.url(&format!("manifests/{tag_or_digest}"))
+    }
+
+    fn blob_url(&self, blob: &Descriptor) -> Result<Url> {
+        self.url(&format!("blobs/{}", blob.digest))
     }
 
     /// The user named the registry, so it may be anywhere. Any other host was named by a server.
@@ -151,42 +164,69 @@ impl Repository {
         error.fix(fix)
     }
 
-    /// Sends a request, logs in if the registry asks for that, and follows redirects. `make_payload` is called for each
-    /// attempt. The login goes to the registry itself and nowhere else.
+    /// Sends a request, and tries it again after a transient failure. `make_payload` is called for each attempt.
     fn send(
+        &self,
+        method: &str,
+        url: Url,
+        headers: &[(&str, String)],
+        make_payload: impl Fn() -> Result<Payload>,
+    ) -> Result<Reply> {
+        self.with_retries(|| self.send_with_login(method, url.clone(), headers, &make_payload))
+    }
+
+    /// Sends a request, follows redirects, and answers one demand for a login from each server on the way.
+    fn send_with_login(
         &self,
         method: &str,
         mut url: Url,
         headers: &[(&str, String)],
         make_payload: impl Fn() -> Result<Payload>,
     ) -> Result<Reply> {
-        let mut has_logged_in = false;
         for _ in 0..=MAX_REDIRECTS {
-            let is_registry = url.host == self.base_url.host && url.port == self.base_url.port;
-            let authorization = self.lock_authorization().clone();
-            let mut all_headers = headers.to_vec();
-            if is_registry && let Some(value) = &authorization {
-                all_headers.push(("authorization", value.clone()));
+            let send = |authorization: Option<String>| {
+                let mut all_headers = headers.to_vec();
+                all_headers.extend(authorization.map(|value| ("authorization", value)));
+                self.send_once(method, &url, &all_headers, make_payload()?)
+            };
+            let known = self.lock_authorizations().get(&url.origin()).cloned();
+            let mut reply = send(known)?;
+            if reply.status == 401
+                && let Some(authorization) = self.authorize(&url, &reply)?
+            {
+                reply = send(Some(authorization))?;
             }
-            let reply = self.send_once(method, &url, &all_headers, make_payload()?)?;
-            if let Some(location) = reply.redirect() {
-                url = url.join(location)?;
-            } else if reply.status == 401 && is_registry && !has_logged_in {
-                has_logged_in = true;
-                let mut current = self.lock_authorization();
-                // Another thread may have logged in meanwhile.
-                if *current == authorization {
-                    *current = self.answer_challenge(&reply)?;
+            match reply.redirect() {
+                Some(location) => url = url.join(location)?,
+                None if reply.status == 401 && !self.is_registry(&url) => {
+                    return Err(self.other_server_wants_login(&url));
                 }
-            } else {
-                return Ok(reply);
+                None => return Ok(reply),
             }
         }
         Err(Error::new(format!("{} redirects over {MAX_REDIRECTS} times", self.registry)))
     }
 
-    fn lock_authorization(&self) -> MutexGuard<'_, Option<String>> {
-        self.authorization.lock().unwrap_or_else(PoisonError::into_inner)
+    fn is_registry(&self, url: &Url) -> bool {
+        url.host == self.base_url.host && url.port == self.base_url.port
+    }
+
+    fn other_server_wants_login(&self, url: &Url) -> Error {
+        Error::new(format!("{} redirects to {}, which wants a login", self.registry, url.origin()))
+            .fix("a login goes only to the registry that you name, so name the image as that server has it")
+    }
+
+    /// Answers a reply of 401, and remembers the answer for that server's later requests.
+    fn authorize(&self, url: &Url, unauthorized: &Reply) -> Result<Option<String>> {
+        let authorization = self.answer_challenge(url, unauthorized)?;
+        if let Some(value) = &authorization {
+            self.lock_authorizations().insert(url.origin(), value.clone());
+        }
+        Ok(authorization)
+    }
+
+    fn lock_authorizations(&self) -> MutexGuard<'_, BTreeMap<String, String>> {
+        self.authorizations.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     fn login(&self) -> Result<Option<&Login>> {
@@ -205,9 +245,10 @@ impl Repository {
         let detail = read_error_detail(&mut reply).unwrap_or_default();
         Err(match (reply.status, self.login.get()) {
             (429, _) => {
-                let retry_after =
-                    reply.headers("retry-after").next().and_then(|value| value.parse::<u32>().ok());
-                let when = retry_after.map_or("later".to_owned(), |seconds| format!("in {seconds} seconds"));
+                let when = match retry::retry_after(&reply) {
+                    Some(wait) => format!("in {} seconds", wait.as_secs()),
+                    None => "later".to_owned(),
+                };
                 Error::new(format!("{registry} has put a rate limit on you{detail}"))
                     .fix(format!("try again {when}, log in, or use --registry-mirror"))
             }

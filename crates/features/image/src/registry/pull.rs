@@ -1,20 +1,20 @@
 //! Pulls an image, and unpacks each layer while the next ones are being downloaded.
 
+use std::collections::HashMap;
+use std::io::Read;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::Duration;
 
 use gabion_base::ids::IdMap;
 use gabion_base::{Context, Error, Result, text};
-use gabion_net::client::Reply;
 use gabion_policy::image::{Mirror, Reference, Version};
+use gabion_policy::units::show_size;
 use serde_json::Value;
 
 use super::{PARALLEL_TRANSFERS, RegistrySettings, Repository, home_registry, no_body};
 use crate::blobs::MeteredReader;
 use crate::format::{ACCEPTED_MANIFEST_TYPES, Descriptor, MAX_DOCUMENT_SIZE, digest_mismatch, digest_of};
 use crate::{Image, Images, Layer};
-
-const RETRY_DELAY: Duration = Duration::from_millis(500);
 
 /// Returns the mirrors of the image's registry: first those in the settings, and then those of Docker's daemon.
 fn mirrors_for(settings: &RegistrySettings<'_>, name: &Reference) -> Vec<Mirror> {
@@ -28,15 +28,19 @@ fn mirrors_for(settings: &RegistrySettings<'_>, name: &Reference) -> Vec<Mirror>
     mirrors
 }
 
-impl Repository {
-    /// Downloads a manifest or an index, by its tag or its digest.
+impl Repository<'_> {
     fn get_manifest(&self, version: &str) -> Result<Vec<u8>> {
-        let headers = [("accept", ACCEPTED_MANIFEST_TYPES.to_owned())];
-        let reply = self.send("GET", self.manifest_url(version)?, &headers, no_body)?;
-        if reply.status == 404 {
-            return Err(self.manifest_not_found(version));
+        self.find_manifest(version, ACCEPTED_MANIFEST_TYPES)?.ok_or_else(|| self.manifest_not_found(version))
+    }
+
+    fn get_configuration(&self, blob: &Descriptor) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        let mut download = self.get_blob(blob)?.take(MAX_DOCUMENT_SIZE + 1);
+        download.read_to_end(&mut bytes).cannot("read its configuration")?;
+        if download.limit() == 0 {
+            return Err(Error::new(format!("its configuration is over {}", show_size(MAX_DOCUMENT_SIZE))));
         }
-        self.check_status(reply)?.read_body(MAX_DOCUMENT_SIZE).cannot("read its manifest")
+        Ok(bytes)
     }
 
     fn manifest_not_found(&self, version: &str) -> Error {
@@ -55,12 +59,6 @@ impl Repository {
         let mut reply = self.send("GET", self.url("tags/list").ok()?, &[], no_body).ok()?;
         let page: Value = serde_json::from_slice(&reply.read_body(MAX_DOCUMENT_SIZE).ok()?).ok()?;
         Some(page["tags"].as_array()?.iter().filter_map(Value::as_str).map(str::to_owned).collect())
-    }
-
-    /// Starts to download a blob, which is then read from the reply.
-    pub(super) fn get_blob(&self, blob: &Descriptor) -> Result<Reply> {
-        let url = self.url(&format!("blobs/{}", blob.digest))?;
-        self.check_status(self.send("GET", url, &[], no_body)?)
     }
 }
 
@@ -91,7 +89,8 @@ impl Images<'_> {
         settings: &RegistrySettings<'_>,
         map: IdMap,
     ) -> Result<(Image, String)> {
-        let repository = Repository::connect(settings, mirror, &name.repository, "pull")?;
+        let repository =
+            Repository::connect(settings, mirror, &name.repository, "pull", Some(self.progress))?;
         let manifest_or_index = repository.get_manifest(name.version.as_str())?;
         let digest = digest_of(&manifest_or_index);
         if let Version::Digest(expected) = &name.version
@@ -102,9 +101,7 @@ impl Images<'_> {
         let fetch_document = |document: &Descriptor, is_manifest| match self.read_document(document) {
             Ok(stored) => Ok(stored),
             Err(_) if is_manifest => repository.get_manifest(&document.digest),
-            Err(_) => {
-                repository.get_blob(document)?.read_body(MAX_DOCUMENT_SIZE).cannot("read its configuration")
-            }
+            Err(_) => repository.get_configuration(document),
         };
         let (image, documents) = Image::read(manifest_or_index, &fetch_document)?;
         self.pull_layers(&repository, &image.layers, map)?;
@@ -113,50 +110,43 @@ impl Images<'_> {
     }
 
     /// Downloads the layers on several threads, while this thread unpacks them in order.
-    fn pull_layers(&self, repository: &Repository, layers: &[Layer], map: IdMap) -> Result<()> {
+    fn pull_layers(&self, repository: &Repository<'_>, layers: &[Layer], map: IdMap) -> Result<()> {
+        // Each blob is downloaded by the first thread that comes to it, and the others get the same outcome.
+        let outcomes: HashMap<&str, OnceLock<Result<()>>> =
+            layers.iter().map(|layer| (layer.packed.digest.as_str(), OnceLock::new())).collect();
+        let download = |layer: &Layer| {
+            let outcome = &outcomes[layer.packed.digest.as_str()];
+            outcome.get_or_init(|| self.download_layer(repository, layer)).clone()
+        };
         let next_index = AtomicUsize::new(0);
         let download_ahead = || {
             while let Some(layer) = layers.get(next_index.fetch_add(1, Ordering::Relaxed)) {
-                // A failure shows when the unpacking thread asks for the layer again.
-                let _ = self.download_layer(repository, layer);
+                // A failure is reported when the unpacking thread comes to the layer.
+                if download(layer).is_err() {
+                    break;
+                }
             }
         };
         std::thread::scope(|scope| {
             for _ in 0..PARALLEL_TRANSFERS.min(layers.len()) {
                 let _ = std::thread::Builder::new().spawn_scoped(scope, download_ahead);
             }
-            let outcome = self.download_and_unpack(repository, layers, map);
+            // Unpacking does not ask for the blob of a layer that was unpacked already.
+            let outcome =
+                self.unpack(layers, map, download).and_then(|_| layers.iter().try_for_each(download));
             // After a failure, this keeps the threads from starting on more layers.
             next_index.store(layers.len(), Ordering::Relaxed);
             outcome
         })
     }
 
-    fn download_and_unpack(&self, repository: &Repository, layers: &[Layer], map: IdMap) -> Result<()> {
-        self.unpack(layers, map, |layer| self.download_layer_with_retry(repository, layer))?;
-        // The blob of a layer that was unpacked already has not been asked for yet.
-        for layer in layers {
-            self.download_layer_with_retry(repository, layer)?;
-        }
-        Ok(())
-    }
-
-    /// A download whose connection breaks gets a second try.
-    fn download_layer_with_retry(&self, repository: &Repository, layer: &Layer) -> Result<()> {
-        if self.download_layer(repository, layer).is_ok() {
-            return Ok(());
-        }
-        std::thread::sleep(RETRY_DELAY);
-        self.download_layer(repository, layer)
-    }
-
     /// Downloads a layer's blob, unless the store has it.
-    fn download_layer(&self, repository: &Repository, layer: &Layer) -> Result<()> {
+    fn download_layer(&self, repository: &Repository<'_>, layer: &Layer) -> Result<()> {
         let blob = &layer.packed;
         self.fetch_blob(blob, || {
-            let reply = repository.get_blob(blob)?;
+            let download = repository.get_blob(blob)?;
             let meter = self.progress.meter(&format!("pulling {}", blob.short()), blob.size);
-            Ok(MeteredReader { inner: reply, meter })
+            Ok(MeteredReader { inner: download, meter })
         })
     }
 }

@@ -3,9 +3,10 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use gabion_base::{Context, Error, Result};
-use gabion_net::client::Payload;
+use gabion_net::client::{Payload, Reply};
 use gabion_policy::image::Reference;
 
+use super::retry::is_transient;
 use super::{PARALLEL_TRANSFERS, RegistrySettings, Repository, home_registry, no_body};
 use crate::format::Descriptor;
 use crate::{Image, Images, Layer};
@@ -13,7 +14,13 @@ use crate::{Image, Images, Layer};
 impl Images<'_> {
     /// Pushes a stored image to the registry and the tag of `name`.
     pub fn push(&self, image: &Image, name: &Reference, settings: &RegistrySettings<'_>) -> Result<()> {
-        let repository = Repository::connect(settings, &home_registry(name), &name.repository, "pull,push")?;
+        let repository = Repository::connect(
+            settings,
+            &home_registry(name),
+            &name.repository,
+            "pull,push",
+            Some(self.progress),
+        )?;
         // The configuration goes first and alone, so that a login that is refused is tried only once.
         self.push_blob(&repository, &image.config_descriptor)?;
         self.push_layers(&repository, &image.layers)?;
@@ -22,7 +29,7 @@ impl Images<'_> {
         })
     }
 
-    fn push_layers(&self, repository: &Repository, layers: &[Layer]) -> Result<()> {
+    fn push_layers(&self, repository: &Repository<'_>, layers: &[Layer]) -> Result<()> {
         let next_index = AtomicUsize::new(0);
         let push_remaining = || -> Result<()> {
             while let Some(layer) = layers.get(next_index.fetch_add(1, Ordering::Relaxed)) {
@@ -45,7 +52,7 @@ impl Images<'_> {
         })
     }
 
-    pub(super) fn push_blob(&self, repository: &Repository, blob: &Descriptor) -> Result<()> {
+    pub(super) fn push_blob(&self, repository: &Repository<'_>, blob: &Descriptor) -> Result<()> {
         repository.upload_blob(blob, || {
             let meter = self.progress.meter(&format!("pushing {}", blob.short()), blob.size);
             Ok(Payload::File(self.open_blob(blob)?, blob.size, meter))
@@ -53,10 +60,9 @@ impl Images<'_> {
     }
 }
 
-impl Repository {
+impl Repository<'_> {
     pub(super) fn has_blob(&self, blob: &Descriptor) -> Result<bool> {
-        let url = self.url(&format!("blobs/{}", blob.digest))?;
-        Ok(self.send("HEAD", url, &[], no_body)?.status == 200)
+        Ok(self.send("HEAD", self.blob_url(blob)?, &[], no_body)?.status == 200)
     }
 
     /// Uploads a blob in one piece, unless the repository has it.
@@ -65,19 +71,29 @@ impl Repository {
         blob: &Descriptor,
         make_payload: impl Fn() -> Result<Payload>,
     ) -> Result<()> {
-        if self.has_blob(blob)? {
-            return Ok(());
+        self.check_status(self.with_retries(|| self.attempt_upload(blob, &make_payload))?)?;
+        Ok(())
+    }
+
+    /// Makes one attempt at an upload, and returns its last reply. Each attempt starts an upload of its own, since one
+    /// that has failed may hold a part of the blob.
+    fn attempt_upload(&self, blob: &Descriptor, make_payload: impl Fn() -> Result<Payload>) -> Result<Reply> {
+        let found = self.send_with_login("HEAD", self.blob_url(blob)?, &[], no_body)?;
+        if found.status == 200 || is_transient(&found) {
+            return Ok(found);
         }
         let uploads_url = self.url("blobs/uploads/")?;
-        let started = self.check_status(self.send("POST", uploads_url.clone(), &[], no_body)?)?;
+        let started = self.send_with_login("POST", uploads_url.clone(), &[], no_body)?;
+        if !(200..300).contains(&started.status) {
+            return Ok(started);
+        }
         let Some(location) = started.headers("location").next() else {
             return Err(Error::new(format!("{} named no place to upload to", self.registry)));
         };
         let mut url = uploads_url.join(location)?;
         url.append_query(&format!("digest={}", blob.digest));
         let headers = [("content-type", "application/octet-stream".to_owned())];
-        self.check_status(self.send("PUT", url, &headers, make_payload)?)?;
-        Ok(())
+        self.send_with_login("PUT", url, &headers, make_payload)
     }
 
     /// Uploads a manifest, under a tag or its digest.

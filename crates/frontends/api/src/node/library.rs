@@ -11,7 +11,7 @@ use gabion_engine::images::template::TemplateSource;
 use gabion_engine::operation::{Operation, Transfer};
 use gabion_engine::worker::Workers;
 use gabion_http::{Failure, Outcome, observe};
-use gabion_image::{Artifact, ArtifactRepository};
+use gabion_image::{Artifact, ArtifactRepository, Deletion};
 use gabion_policy::Settings;
 use gabion_policy::image::Reference;
 use gabion_protocol::template_names::INTERPRETER_TEMPLATE;
@@ -83,6 +83,14 @@ fn registry_failure(error: Error) -> Failure {
         observe::warn("registry-failed", json!({ "message": message }));
     }
     Failure::unavailable(message)
+}
+
+/// Deletes an artifact, and tells the operator if the registry keeps its data.
+fn delete_artifact(client: &ArtifactRepository, tag: &str) -> Result<()> {
+    if client.delete(tag)? == Deletion::Untagged {
+        observe::warn("registry-kept", json!({ "tag": tag }));
+    }
+    Ok(())
 }
 
 impl Library {
@@ -195,7 +203,7 @@ impl Library {
     }
 
     pub fn delete(&self, owner: Owner<'_>, tag: &str) -> Outcome<()> {
-        self.with_client(owner, |client| client.delete(tag))
+        self.with_client(owner, |client| delete_artifact(client, tag))
     }
 
     pub async fn send(&self, owner: Owner<'_>, tag: &str, cargo: ParcelItem) -> Outcome<()> {
@@ -283,7 +291,7 @@ impl Library {
     pub fn remove_all_of(&self, key: &str, created: Time) -> Outcome<()> {
         let empty = |client: &ArtifactRepository| {
             for tag in client.tags()? {
-                client.delete(&tag)?;
+                delete_artifact(client, &tag)?;
             }
             Ok(())
         };
