@@ -68,6 +68,7 @@ pub fn dockerfile(input: &[u8]) {
     let mut configuration = Configuration::empty();
     for step in file.arguments.iter().chain(file.stages.iter().flat_map(|stage| &stage.steps)) {
         let _ = (step.list(), step.script(), step.trigger());
+        check_refusal(step.check_supported(file.escape));
         check_refusal(variables.words(&step.rest));
         check_refusal(variables.pairs(&step.rest));
         for document in &step.documents {

@@ -74,8 +74,8 @@ pub struct Config {
     /// Without an image, the sandbox has the host's tools.
     pub image: Option<SandboxImage>,
     pub image_command: ImageCommand,
-    /// How many of the image's topmost layers the build under way has made.
-    pub built_layers: usize,
+    /// What the image was before the build under way added to it.
+    pub build_base: Option<BuildBase>,
     /// Whether the sandbox is a step of a build that has asked for no network.
     pub is_offline: bool,
     /// The values of the secrets, which [`Self::resolve_secrets`] fills in.
@@ -92,6 +92,14 @@ pub struct Config {
     pub(crate) timeout_from_files: Option<Duration>,
     /// The timeout of the flag, which applies to the whole sandbox.
     pub(crate) timeout_from_flag: Option<Duration>,
+}
+
+/// The image that a stage of a build started from.
+#[derive(Clone)]
+pub struct BuildBase {
+    /// The ids of its unpacked layers, topmost first.
+    pub layers: Vec<String>,
+    pub environment: Vec<String>,
 }
 
 /// What an image says is to be run.
@@ -118,7 +126,7 @@ impl Config {
             notes: Vec::new(),
             image: None,
             image_command: ImageCommand::default(),
-            built_layers: 0,
+            build_base: None,
             is_offline: false,
             secrets: Vec::new(),
             additions: Additions::default(),

@@ -13,10 +13,9 @@ const MAX_OF_IMAGE: usize = 32;
 
 /// Those of the image as it was chosen, before any sandbox or step wrote to it. If it has none, the host's.
 pub(super) fn urls(store: &Store, config: &Config) -> Vec<String> {
-    let image = config
-        .image
-        .as_ref()
-        .and_then(|base| store.rooted(&[], base.layers.get(config.built_layers..)?).ok());
+    let image = config.image.as_ref().and_then(|image| {
+        store.rooted(&[], config.build_base.as_ref().map_or(&image.layers, |base| &base.layers)).ok()
+    });
     let of_image = image.map(|root| {
         let parts = root.resolve(PARTS.as_ref()).and_then(|real| root.names(&real)).unwrap_or_default();
         in_lists(parts, |path| String::from_utf8_lossy(&root.read(path, MAX_LIST_SIZE)).into_owned())

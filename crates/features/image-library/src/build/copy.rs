@@ -1,7 +1,8 @@
-//! Carries out `COPY`, `ADD` and `WORKDIR`, which write their layers without running a sandbox.
+//! Carries out `COPY`, `ADD` and `WORKDIR`, which write their layers from outside any sandbox.
 
 use std::io;
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 
 use gabion_base::ids::Ids;
 use gabion_base::{Error, Result};
@@ -12,8 +13,9 @@ use gabion_image::dockerfile::{
 use gabion_store::RootFilesystem;
 use gabion_view::find_account;
 
+use super::git_url::{GitSource, is_git_repository};
 use super::step::StepOutput;
-use super::{Builder, Stage, expand_flag, expand_flags};
+use super::{Builder, Stage, boolean_flag, expand_flag, expand_flags};
 
 /// Returns a digest of what `copy` writes. It is the same for the same files, whatever their times.
 pub(super) fn fingerprint(copy: &CopyStep<'_>) -> Result<String> {
@@ -90,10 +92,9 @@ impl Builder<'_> {
             Some((destination, sources)) if !sources.is_empty() => (destination, sources),
             _ => return Err(Error::new("it needs a source and a destination")),
         };
-        let from = expand_flag(instruction, "from", variables)?;
-        let source = self.open_source(stage, from.as_deref())?;
         let downloads = self.library.images.draft()?;
-        let inputs = self.gather_inputs(instruction, variables, sources, &source, &downloads.0)?;
+        let gathered = self.gather_inputs(stage, instruction, variables, sources, &downloads.0)?;
+        let inputs = gathered.iter().map(GatheredInput::to_copy_input).collect();
         let image = self.library.open_filesystem(&stage.layers)?;
         let destination = variables.word(destination)?;
         let mut copy = self.plain_copy(&image, inputs, stage.configuration.config.absolute(&destination));
@@ -103,39 +104,60 @@ impl Builder<'_> {
         self.make_copy_layer(stage, instruction, &copy)
     }
 
-    /// Turns each of `words` into a here-document, files of `source`, or a file that it downloads into `downloads`.
-    fn gather_inputs<'s>(
-        &self,
+    /// Finds out what each of `words` stands for, and fetches into `downloads` what lies on a server.
+    fn gather_inputs(
+        &mut self,
+        stage: &Stage,
         instruction: &Instruction,
         variables: &Variables,
         words: &[String],
-        source: &'s CopySource,
         downloads: &Path,
-    ) -> Result<Vec<CopyInput<'s>>> {
+    ) -> Result<Vec<GatheredInput>> {
         let is_add = instruction.keyword == Keyword::Add;
+        let from = expand_flag(instruction, "from", variables)?;
+        let source = self.open_source(stage, from.as_deref())?;
         let checksum = expand_flag(instruction, "checksum", variables)?;
+        let keeps_git_directory = boolean_flag(instruction, "keep-git-dir", variables)? == Some(true);
         let mut documents = instruction.documents.iter().peekable();
         let mut inputs = Vec::new();
         for word in words {
             if let Some(document) = documents.next_if(|document| document.marker == *word) {
-                inputs.push(CopyInput::Text(document.name.clone(), document_text(document, variables)?));
+                inputs.push(GatheredInput::Text(document.name.clone(), document_text(document, variables)?));
                 continue;
             }
             let word = variables.word(word)?;
+            let path = downloads.join(inputs.len().to_string());
             if is_add && is_git_repository(&word) {
-                return Err(Error::new("ADD of a git repository is not supported").fix("use RUN git clone"));
-            }
-            if is_add && is_url(&word) {
-                let path = downloads.join(inputs.len().to_string());
-                let name = self.download(&word, &path, checksum.as_deref())?;
-                inputs.push(CopyInput::Download(name, path));
+                let repository = GitSource::parse(&word, checksum.as_deref(), keeps_git_directory)?;
+                let tree = self.clone_repository(&repository, &path)?;
+                inputs.push(GatheredInput::Files(Rc::new(tree), repository.subdirectory));
+            } else if is_add && is_url(&word) {
+                let name = self.download(stage, &word, &path, checksum.as_deref())?;
+                inputs.push(GatheredInput::Download(name, path));
             } else if checksum.is_some() {
                 return Err(Error::new("--checksum is for a URL"));
             } else {
-                inputs.push(CopyInput::Files(source, word));
+                inputs.push(GatheredInput::Files(source.clone(), word));
             }
         }
         Ok(inputs)
+    }
+}
+
+/// A [`CopyInput`] that keeps its tree open.
+enum GatheredInput {
+    Files(Rc<CopySource>, String),
+    Text(String, String),
+    Download(String, PathBuf),
+}
+
+impl GatheredInput {
+    fn to_copy_input(&self) -> CopyInput<'_> {
+        match self {
+            Self::Files(source, word) => CopyInput::Files(source, word.clone()),
+            Self::Text(name, text) => CopyInput::Text(name.clone(), text.clone()),
+            Self::Download(name, path) => CopyInput::Download(name.clone(), path.clone()),
+        }
     }
 }
 
@@ -147,13 +169,6 @@ fn is_url(word: &str) -> bool {
     word.starts_with("http://") || word.starts_with("https://")
 }
 
-fn is_git_repository(word: &str) -> bool {
-    word.starts_with("git@")
-        || word.starts_with("git://")
-        || word.starts_with("ssh://")
-        || (is_url(word) && word.split('#').next().is_some_and(|url| url.ends_with(".git")))
-}
-
 /// Sets the options of `copy` from `--chmod`, `--unpack`, `--chown`, `--exclude` and `--parents`.
 fn apply_flags(copy: &mut CopyStep<'_>, instruction: &Instruction, variables: &Variables) -> Result<()> {
     if let Some(mode) = expand_flag(instruction, "chmod", variables)? {
@@ -161,7 +176,7 @@ fn apply_flags(copy: &mut CopyStep<'_>, instruction: &Instruction, variables: &V
         parse_mode(&mode, 0, false)?;
         copy.mode = Some(mode);
     }
-    let unpack = expand_flag(instruction, "unpack", variables)?.map(|value| value == "true");
+    let unpack = boolean_flag(instruction, "unpack", variables)?;
     let unpacks_files = instruction.keyword == Keyword::Add && unpack != Some(false);
     let unpacks_downloads = unpack == Some(true);
     copy.unpacks = (unpacks_files, unpacks_downloads);
@@ -172,7 +187,7 @@ fn apply_flags(copy: &mut CopyStep<'_>, instruction: &Instruction, variables: &V
     }
     let patterns = expand_flags(instruction, "exclude", variables)?;
     copy.excluded = Ignore::parse(&patterns.join("\n"), "--exclude")?;
-    copy.keeps_parents = expand_flag(instruction, "parents", variables)?.is_some_and(|value| value == "true");
+    copy.keeps_parents = boolean_flag(instruction, "parents", variables)? == Some(true);
     Ok(())
 }
 

@@ -8,24 +8,41 @@ use gabion_base::{Context, Error, Result, text};
 use gabion_image::Hashing;
 use gabion_net::Roots;
 use gabion_net::client::{AddressScope, MAX_REDIRECTS, Payload, Reply, Url, request};
+use gabion_policy::units::show_size;
 use gabion_policy::{Destination, NetworkPolicy, Request, RequestPath};
 use gabion_sandbox::presets;
 use gabion_view::host_certificates;
 
-use super::Builder;
+use super::{Builder, Stage};
 
 impl Builder<'_> {
     /// Downloads `url` to the file `to`, and returns the name that the file has in the URL.
-    pub(super) fn download(&self, url: &str, to: &Path, checksum: Option<&str>) -> Result<String> {
+    pub(super) fn download(
+        &mut self,
+        stage: &Stage,
+        url: &str,
+        to: &Path,
+        checksum: Option<&str>,
+    ) -> Result<String> {
+        self.use_stage_image(stage)?;
         let (policy, _) = presets::network_policy(self.library.images.store, &self.run.config)?;
         let roots = Roots::new(host_certificates());
         let url = Url::parse(url)?;
         let name = file_name(&url).to_owned();
         let reply = get(&roots, &policy, url)?;
-        let mut body = Hashing::new(reply.take(self.library.images.layer_limit.saturating_add(1)));
+        let limit = self.library.images.layer_limit;
+        let mut body = Hashing::new(reply.take(limit.saturating_add(1)));
         let action = format!("download {}", text::escape(&name));
         let mut file = File::create(to).cannot(&action)?;
         io::copy(&mut body, &mut file).cannot(&action)?;
+        if body.length > limit {
+            let message = format!(
+                "{} is over {}, which is the limit for a layer",
+                text::escape(name),
+                show_size(limit)
+            );
+            return Err(Error::new(message).fix("if you trust it, raise --layer-limit"));
+        }
         if let Some(expected) = checksum
             && expected != body.digest()
         {

@@ -2,9 +2,11 @@
 //!
 //! A step that makes a layer is cached, under a key made from the layers below it and from all of its inputs.
 
+mod clone;
 mod context;
 mod copy;
 mod download;
+mod git_url;
 mod mount_options;
 mod mounts;
 mod run;
@@ -19,7 +21,7 @@ use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use gabion_base::{Context, Error, Result, text};
-use gabion_image::dockerfile::{CopySource, Dockerfile, Instruction, SyntaxError, Variables};
+use gabion_image::dockerfile::{CopySource, Dockerfile, Instruction, SyntaxError, Variables, parse_boolean};
 use gabion_image::{ARCHITECTURE, Image};
 use gabion_policy::WorkspaceMode;
 use gabion_policy::image::Reference;
@@ -33,7 +35,7 @@ pub use watcher::{StepFailure, StepStart, Watcher};
 
 const MAX_FILE_SIZE: u64 = 1 << 20;
 const DEFAULT_FILE_NAMES: [&str; 3] = ["Dockerfile", "dockerfile", "Containerfile"];
-/// How many of the files with secrets the note at the end of a build names.
+/// How many of the files with secrets a build names.
 const MAX_SECRETS_NAMED: usize = 5;
 
 /// A request to build an image.
@@ -136,7 +138,9 @@ pub fn build(
     builder.declare_global_arguments()?;
     let Stage { configuration, layers, .. } = builder.build_stage(target)?;
     builder.report_unused_arguments();
-    builder.report_withheld_secrets();
+    if let Some(withheld) = builder.describe_withheld_secrets() {
+        watcher.note(&format!("{withheld}; --show puts one in"));
+    }
     library.keep(library.images.assemble(configuration, &layers)?, &build.names)
 }
 
@@ -221,6 +225,14 @@ fn expand_flag(instruction: &Instruction, name: &str, variables: &Variables) -> 
     }
 }
 
+/// Returns the value of a flag that is true or false, if it is given.
+fn boolean_flag(instruction: &Instruction, name: &str, variables: &Variables) -> Result<Option<bool>> {
+    match expand_flag(instruction, name, variables)? {
+        Some(value) => Ok(Some(parse_boolean(&format!("--{name}"), &value)?)),
+        None => Ok(None),
+    }
+}
+
 /// Returns all the values of a flag that may be repeated, with their variables expanded.
 fn expand_flags(instruction: &Instruction, name: &str, variables: &Variables) -> Result<Vec<String>> {
     let flags = instruction.flags.iter().filter(|(flag, _)| flag == name);
@@ -238,7 +250,18 @@ impl Builder<'_> {
         report_failure(self.watcher, &self.file_name, instruction.line, error, flags)
     }
 
+    /// Refuses the first of `instructions` that Gabion cannot build.
+    fn check_supported(&mut self, instructions: &[Instruction]) -> Result<()> {
+        for instruction in instructions {
+            if let Err(error) = instruction.check_supported(self.file.escape) {
+                return Err(self.locate_error(instruction, error));
+            }
+        }
+        Ok(())
+    }
+
     fn declare_global_arguments(&mut self) -> Result<()> {
+        self.check_supported(&self.file.arguments)?;
         for instruction in &self.file.arguments {
             let arguments = self
                 .declare_arguments(instruction, self.globals.clone())
@@ -256,17 +279,15 @@ impl Builder<'_> {
         }
     }
 
-    fn report_withheld_secrets(&self) {
+    /// Says which files with secrets the steps so far have left out or scrubbed, if there are any.
+    fn describe_withheld_secrets(&self) -> Option<String> {
         let withheld = self.context.withheld_encountered.borrow();
         if withheld.is_empty() {
-            return;
+            return None;
         }
         let named: Vec<String> =
             withheld.iter().take(MAX_SECRETS_NAMED).map(|path| text::path(path)).collect();
         let more = if withheld.len() > named.len() { " and more" } else { "" };
-        self.watcher.note(&format!(
-            "secrets were kept out of the image, from {}{more}; --show puts one in",
-            named.join(", ")
-        ));
+        Some(format!("secrets were kept out of the image, from {}{more}", named.join(", ")))
     }
 }

@@ -67,18 +67,18 @@ impl Builder<'_> {
     fn prepare_mount(&mut self, mount: &Mount, draft: &Draft) -> Result<Option<PreparedMount>> {
         let temporary = draft.0.join("mount");
         match mount {
-            Mount::Bind { source, path, target } => {
+            Mount::Bind { source, path, target, access } => {
                 self.copy_bound_files(source, path, &draft.0.join("archive"), &temporary)?;
-                Ok(Some((temporary.join(COPY_NAME), target.clone(), Access::CopyOnWrite)))
+                Ok(Some((temporary.join(COPY_NAME), target.clone(), *access)))
             }
             Mount::Cache { name, target, owner, mode, access } => {
                 let path = self.prepare_cache(name, *owner, *mode)?;
                 Ok(Some((path, target.clone(), *access)))
             }
-            Mount::Tmpfs { target } => {
+            Mount::Tmpfs { target, access } => {
                 make_directory(&temporary, Ids::ROOT, 0o1777, self.library.map)
                     .cannot_on("make", &temporary)?;
-                Ok(Some((temporary, target.clone(), Access::ReadWrite)))
+                Ok(Some((temporary, target.clone(), *access)))
             }
             Mount::Secret { placeholder, target, variable } => {
                 let Some(placeholder) = placeholder else { return Ok(None) };
@@ -143,10 +143,10 @@ pub(super) fn write_file_mount(path: &Path, text: &str, target: PathBuf) -> Resu
     Ok((path.to_owned(), target, Access::ReadOnly))
 }
 
-/// Makes a mount point for each mount that lies inside a writable one.
+/// Makes a mount point for each mount that lies inside another. One that is copied on write gets them inside.
 fn make_nested_mount_points(mounts: &[PreparedMount]) -> io::Result<()> {
     for (outer_source, outer_target, access) in mounts {
-        if *access != Access::ReadWrite {
+        if *access == Access::CopyOnWrite || !outer_source.is_dir() {
             continue;
         }
         for (source, target, _) in mounts {

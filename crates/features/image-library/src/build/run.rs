@@ -5,7 +5,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use gabion_base::channel::Channel;
-use gabion_base::ids::{IdMap, Ids};
+use gabion_base::ids::IdMap;
 use gabion_base::{Context, Error, Result};
 use gabion_guest::protocol::{Control, Report, Stdio};
 use gabion_image::Layer;
@@ -13,7 +13,6 @@ use gabion_image::dockerfile::{Instruction, Variables};
 use gabion_sandbox::messages::{Summary, SupervisorReply};
 use gabion_sandbox::sandboxes::{self, StoredSandbox};
 use gabion_sandbox::supervisor::{Afterwards, start};
-use gabion_store::SandboxImage;
 use gabion_view::find_account;
 
 use super::mount_options::Mount;
@@ -120,45 +119,42 @@ impl Builder<'_> {
 
     /// Gives the sandbox the stage's image, and clears what the previous step added to it.
     fn configure_sandbox(&mut self, stage: &Stage, step: &RunStep) -> Result<()> {
-        let run_config = &stage.configuration.config;
-        let map = self.library.map;
-        let layers = self.library.unpack(&stage.layers, map)?;
-        let account = find_account(&self.library.images.store.rooted(&[], &layers)?, &run_config.user)?;
+        let store = self.library.images.store;
+        let image = self.use_stage_image(stage)?;
+        image.name = format!("line {}", step.line);
+        image.environment.clone_from(&step.environment);
+        let account = find_account(&store.rooted(&[], &image.layers)?, &image.user)?;
+        if image.map == IdMap::Single {
+            image.owner = account.ids;
+        }
         let config = &mut self.run.config;
-        config.built_layers = layers.len() - stage.inherited_layers;
-        config.image = Some(SandboxImage {
-            name: format!("line {}", step.line),
-            manifest: None,
-            layers,
-            map,
-            owner: if map == IdMap::Single { account.ids } else { Ids::ORDINARY },
-            user: run_config.user.clone(),
-            environment: step.environment.clone(),
-            directory: Some(run_config.absolute("")),
-            volumes: run_config.volumes(),
-            has_host_tools: config.launch.service.as_ref().is_some_and(|service| service.has_host_tools),
-        });
         config.additions.prepared_mounts.clear();
         config.additions.variables.clear();
         config.is_offline = step.is_offline;
         Ok(())
     }
 
-    /// Runs the sandbox to its end, and returns its changes as a layer.
+    /// Runs the step's sandbox, and returns its changes as a layer.
     fn execute(&mut self) -> Result<Option<Layer>> {
-        self.run.stdio = Stdio { terminal: None, merged: true };
-        self.run.afterwards = Afterwards::KeepOnSuccess;
-        let mut channel = start(self.library.images.store, &self.run)?;
-        let summary = self.relay_output(&mut channel)?;
-        self.watcher.end_output();
+        let summary = self.run_to_end(Afterwards::KeepOnSuccess)?;
         if summary.code != 0 || summary.error.is_some() {
-            self.unblocking_flags = unblocking_flags(&summary);
-            return Err(describe_failure(summary));
+            let error = self.describe_failure("RUN", summary);
+            return Err(self.with_withheld_secrets(error));
         }
         for blocked in &summary.blocked.0 {
             self.watcher.note(&format!("{} was blocked", blocked.destination));
         }
         self.pack_and_delete(&summary.name)
+    }
+
+    /// Starts the sandbox as it is configured, and returns when it has ended.
+    pub(super) fn run_to_end(&mut self, afterwards: Afterwards) -> Result<Summary> {
+        self.run.stdio = Stdio { terminal: None, merged: true };
+        self.run.afterwards = afterwards;
+        let mut channel = start(self.library.images.store, &self.run)?;
+        let summary = self.relay_output(&mut channel)?;
+        self.watcher.end_output();
+        Ok(summary)
     }
 
     /// Passes the command's output to the watcher until the sandbox ends. The command gets an empty input.
@@ -197,31 +193,36 @@ impl Builder<'_> {
         sandboxes::delete(store, &stored.sandbox)?;
         layer
     }
-}
 
-/// Returns the flags that would let through what the sandbox was blocked from.
-fn unblocking_flags(summary: &Summary) -> Vec<String> {
-    let (blocked, _) = &summary.blocked;
-    let mut flags: Vec<String> = blocked.iter().filter_map(|blocked| blocked.remedy.clone()).collect();
-    flags.dedup();
-    flags
-}
-
-/// Returns the sandbox's own error, or else one with the exit status and all that may have caused it.
-fn describe_failure(summary: Summary) -> Error {
-    if let Some(error) = summary.error {
-        return error;
+    /// Returns the sandbox's own error, or else one with the exit status of `program` and all that may have caused it.
+    /// It also notes the flags that would let through what was blocked.
+    pub(super) fn describe_failure(&mut self, program: &str, summary: Summary) -> Error {
+        if let Some(error) = summary.error {
+            return error;
+        }
+        let (blocked, _) = &summary.blocked;
+        let mut reasons = vec![format!("{program} exited {}", summary.code)];
+        reasons.extend(summary.limits_hit.into_iter().map(|(_, message)| message));
+        reasons.extend(blocked.iter().map(|blocked| format!("{} was blocked", blocked.destination)));
+        reasons.extend(summary.troubles.into_iter().map(|trouble| trouble.message));
+        self.unblocking_flags = blocked.iter().filter_map(|blocked| blocked.remedy.clone()).collect();
+        self.unblocking_flags.dedup();
+        let fix = if self.unblocking_flags.is_empty() {
+            format!("see its output above, or what it ran: gabion log {} --tree", summary.name)
+        } else {
+            format!("to let that through, add: {}", self.unblocking_flags.join(" "))
+        };
+        Error::new(reasons.join("; ")).fix(fix)
     }
-    let flags = unblocking_flags(&summary);
-    let (blocked, _) = &summary.blocked;
-    let mut reasons = vec![format!("RUN exited {}", summary.code)];
-    reasons.extend(summary.limits_hit.into_iter().map(|(_, message)| message));
-    reasons.extend(blocked.iter().map(|blocked| format!("{} was blocked", blocked.destination)));
-    reasons.extend(summary.troubles.into_iter().map(|trouble| trouble.message));
-    let fix = if flags.is_empty() {
-        format!("see its output above, or what it ran: gabion log {} --tree", summary.name)
-    } else {
-        format!("to let that through, add: {}", flags.join(" "))
-    };
-    Error::new(reasons.join("; ")).fix(fix)
+
+    /// Adds the files with secrets to a failed command's error, since the command may have needed one of them.
+    fn with_withheld_secrets(&self, error: Error) -> Error {
+        let Some(withheld) = self.describe_withheld_secrets() else { return error };
+        let advice = "if it needs one of those files, add: --show FILE";
+        let fix = match &error.fix {
+            Some(fix) => format!("{fix}; {advice}"),
+            None => advice.to_owned(),
+        };
+        Error { message: format!("{}; {withheld}", error.message), fix: Some(fix), ..error }
+    }
 }

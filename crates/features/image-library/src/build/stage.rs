@@ -2,12 +2,15 @@
 
 use std::rc::Rc;
 
+use gabion_base::ids::Ids;
 use gabion_base::{Error, Result, text};
 use gabion_image::dockerfile::{CopySource, Instruction, Variables};
 use gabion_image::{ARCHITECTURE, Configuration, Image, Layer};
 use gabion_net::client::Url;
 use gabion_policy::image::Reference;
 use gabion_policy::{NetworkPolicy, Refusal};
+use gabion_sandbox::config::BuildBase;
+use gabion_store::SandboxImage;
 use gabion_view::DEFAULT_PATH;
 
 use super::{Builder, expand_flag};
@@ -19,7 +22,9 @@ pub(super) struct Stage {
     pub configuration: Configuration,
     pub layers: Vec<Layer>,
     /// How many of the layers came with the image that the stage started from.
-    pub inherited_layers: usize,
+    inherited_layers: usize,
+    /// The variables that came with that image.
+    inherited_environment: Vec<String>,
     /// The values that `ARG` has set.
     pub arguments: Vec<(String, String)>,
     /// Whether the stage has had a `CMD` of its own.
@@ -28,8 +33,15 @@ pub(super) struct Stage {
 
 impl Stage {
     fn new(configuration: Configuration, layers: Vec<Layer>) -> Self {
-        let inherited_layers = layers.len();
-        Self { index: 0, configuration, layers, inherited_layers, arguments: Vec::new(), has_command: false }
+        Self {
+            index: 0,
+            inherited_layers: layers.len(),
+            inherited_environment: configuration.config.env.clone(),
+            configuration,
+            layers,
+            arguments: Vec::new(),
+            has_command: false,
+        }
     }
 
     /// Returns the variables of the next step. Of an `ENV` and an `ARG` with one name the later counts, as in BuildKit:
@@ -61,8 +73,12 @@ impl Builder<'_> {
         self.stages.insert(index, None);
         let definition = &self.file.stages[index];
         let from = &definition.from;
+        // This comes before the stage's base is pulled or built, which may take long.
+        self.check_supported(std::slice::from_ref(from))?;
+        self.check_supported(&definition.steps)?;
         let mut stage = self.start_stage(index).map_err(|error| self.locate_error(from, error))?;
         let triggers = self.take_triggers(&mut stage, from)?;
+        self.check_supported(&triggers)?;
         for instruction in triggers.iter().chain(&definition.steps) {
             self.build_step(&mut stage, instruction)
                 .map_err(|error| self.locate_error(instruction, error))?;
@@ -131,6 +147,30 @@ impl Builder<'_> {
         self.watcher.note(&format!("pulling {name} from {}", name.registry));
         let (image, _) = self.library.pull(name)?;
         Ok(image)
+    }
+
+    /// Makes the stage as it is now the image of the build's sandboxes. Presets then take their hosts from its base.
+    pub(super) fn use_stage_image(&mut self, stage: &Stage) -> Result<&mut SandboxImage> {
+        let run_config = &stage.configuration.config;
+        let map = self.library.map;
+        let layers = self.library.unpack(&stage.layers, map)?;
+        let config = &mut self.run.config;
+        config.build_base = Some(BuildBase {
+            layers: layers[layers.len() - stage.inherited_layers..].to_vec(),
+            environment: stage.inherited_environment.clone(),
+        });
+        Ok(config.image.insert(SandboxImage {
+            name: String::new(),
+            manifest: None,
+            layers,
+            map,
+            owner: Ids::ORDINARY,
+            user: run_config.user.clone(),
+            environment: run_config.env.clone(),
+            directory: Some(run_config.absolute("")),
+            volumes: run_config.volumes(),
+            has_host_tools: config.launch.service.as_ref().is_some_and(|service| service.has_host_tools),
+        }))
     }
 
     /// Opens what `from` names: a stage by its name or number, or an image. Without `from`, it returns the context.

@@ -29,7 +29,7 @@ pub enum Keyword {
 
 /// The name of each keyword, and the flags that it takes.
 const KEYWORDS: [(&str, Keyword, &[&str]); 18] = [
-    ("ADD", Keyword::Add, &["checksum", "chmod", "chown", "exclude", "link", "unpack"]),
+    ("ADD", Keyword::Add, &["checksum", "chmod", "chown", "exclude", "keep-git-dir", "link", "unpack"]),
     ("ARG", Keyword::Arg, &[]),
     ("CMD", Keyword::Cmd, &[]),
     ("COPY", Keyword::Copy, &["chmod", "chown", "exclude", "from", "link", "parents"]),
@@ -119,7 +119,7 @@ impl Instruction {
     ) -> Result<Self> {
         let text = join_continued_lines(first_line, lines, escape);
         let (first_word, mut rest) = split_first_word(&text);
-        let Some((name, keyword, known_flags)) =
+        let Some((name, keyword, _)) =
             KEYWORDS.into_iter().find(|(name, ..)| name.eq_ignore_ascii_case(first_word))
         else {
             return Err(unknown_keyword(first_word, escape));
@@ -130,7 +130,6 @@ impl Instruction {
             && let Some(assignment) = word.strip_prefix("--")
         {
             let (flag, value) = assignment.split_once('=').unwrap_or((assignment, "true"));
-            check_flag(name, known_flags, flag, value)?;
             flags.push((flag.to_owned(), value.to_owned()));
             rest = rest[word.len()..].trim_start();
         }
@@ -153,11 +152,23 @@ impl Instruction {
         if takes_documents && instruction.list().is_none() {
             instruction.read_documents(lines, escape)?;
         }
-        // A trigger runs only in a later build, but a mistake in it is reported in this one.
-        if keyword == Keyword::Onbuild {
-            Self::parse_trigger(instruction.trigger(), line, escape)?;
-        }
         Ok(instruction)
+    }
+
+    /// Refuses an instruction that Gabion cannot build. That is no part of parsing, since a build may skip its stage.
+    pub fn check_supported(&self, escape: char) -> Result<()> {
+        let Some((name, _, known_flags)) = KEYWORDS.iter().find(|(_, keyword, _)| *keyword == self.keyword)
+        else {
+            return Ok(());
+        };
+        for (flag, value) in &self.flags {
+            check_flag(name, known_flags, flag, value)?;
+        }
+        // A trigger runs only in a later build, but a mistake in it is reported in this one.
+        if self.keyword == Keyword::Onbuild {
+            Self::parse_trigger(self.trigger(), self.line, escape)?.check_supported(escape)?;
+        }
+        Ok(())
     }
 
     /// Takes from `lines` the here-document of each `<<NAME` among the arguments.
@@ -280,6 +291,15 @@ fn unknown_keyword(word: &str, escape: char) -> Error {
     Error::new(format!("there is no instruction called {}", text::escape(shown))).fix(fix)
 }
 
+/// Parses the value of the flag or option `name` as Go's `strconv.ParseBool` does, which is what BuildKit uses.
+pub fn parse_boolean(name: &str, value: &str) -> Result<bool> {
+    match value.to_ascii_lowercase().as_str() {
+        "1" | "t" | "true" => Ok(true),
+        "0" | "f" | "false" => Ok(false),
+        _ => Err(Error::new(text::escape(format!("{name} has to be true or false, and not `{value}`")))),
+    }
+}
+
 /// Refuses a flag that the keyword does not take, or a value that Gabion cannot build with.
 fn check_flag(keyword: &str, known_flags: &[&str], flag: &str, value: &str) -> Result<()> {
     let refuse = |what: &str, fix: &str| {
@@ -297,7 +317,10 @@ fn check_flag(keyword: &str, known_flags: &[&str], flag: &str, value: &str) -> R
     if flag == "mount" {
         let mut options = value.trim_matches('"').split(',');
         let mount_type = options.find_map(|option| option.strip_prefix("type=")).unwrap_or("bind");
-        if !["bind", "cache", "secret", "tmpfs"].contains(&mount_type) {
+        let is_known =
+            ["bind", "cache", "secret", "tmpfs"].iter().any(|known| known.eq_ignore_ascii_case(mount_type));
+        // A type that comes from a variable is checked when its step is reached.
+        if !is_known && !mount_type.contains('$') {
             return refuse(&format!("mount=type={mount_type}"), "use bind, cache, secret or tmpfs");
         }
     }

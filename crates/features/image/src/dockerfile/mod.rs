@@ -13,7 +13,7 @@ mod words;
 
 pub use copy::{CopyInput, CopyStep};
 pub use ignore::Ignore;
-pub use instruction::{HereDocument, Instruction, Keyword};
+pub use instruction::{HereDocument, Instruction, Keyword, parse_boolean};
 pub use mode::parse_mode;
 pub use parse::{Dockerfile, Stage, SyntaxError};
 pub use settings::assignments;

@@ -1,4 +1,5 @@
-//! Parses a Dockerfile into stages of instructions. Whatever cannot be built is refused here, before any step has run.
+//! Parses a Dockerfile into stages of instructions. Only faults of syntax are refused here, since a build may skip
+//! any stage.
 
 use gabion_base::{Error, Result, text};
 
