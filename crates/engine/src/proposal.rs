@@ -13,6 +13,24 @@ use gabion_sandbox::presets;
 
 use crate::extensions::EXTENSIONS;
 
+/// The presets that may be proposed for a refused host. One comes before any that includes it. Those with GitHub's or
+/// Hugging Face's hosts are left out, since they would allow much more than one such host.
+const PROPOSED_PRESETS: [Preset; 13] = [
+    Preset::Apk,
+    Preset::Apt,
+    Preset::Cargo,
+    Preset::Conda,
+    Preset::Dnf,
+    Preset::Go,
+    Preset::Maven,
+    Preset::Gradle,
+    Preset::Npm,
+    Preset::Yarn,
+    Preset::NuGet,
+    Preset::Pip,
+    Preset::RubyGems,
+];
+
 /// The limit on the rules of each kind.
 const MAX_RULES: usize = 200;
 
@@ -136,7 +154,7 @@ impl ProposalBuilder {
         let preset_rules = if refused.is_subset(&reached) {
             Vec::new()
         } else {
-            presets::rules_without_fetching(store, &config, &Preset::ALL)
+            presets::rules_without_fetching(store, &config, &PROPOSED_PRESETS)
         };
         for (host, port) in refused.difference(&reached) {
             let covering =

@@ -20,24 +20,65 @@ pub enum NetworkRule {
     Agent(&'static str),
 }
 
-/// A package manager, whose hosts are read from its own settings on this machine.
+/// A package manager or a service, whose hosts are read from its own settings on this machine or in the image.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Preset {
+    Apk,
     Apt,
     Cargo,
+    Composer,
+    Conda,
+    Dnf,
+    GitHub,
+    Go,
+    Gradle,
+    HuggingFace,
+    Maven,
     Npm,
+    NuGet,
     Pip,
+    RubyGems,
+    Yarn,
 }
 
 impl Preset {
-    pub const ALL: [Self; 4] = [Self::Apt, Self::Cargo, Self::Npm, Self::Pip];
+    pub const ALL: [Self; 16] = [
+        Self::Apk,
+        Self::Apt,
+        Self::Cargo,
+        Self::Composer,
+        Self::Conda,
+        Self::Dnf,
+        Self::GitHub,
+        Self::Go,
+        Self::Gradle,
+        Self::HuggingFace,
+        Self::Maven,
+        Self::Npm,
+        Self::NuGet,
+        Self::Pip,
+        Self::RubyGems,
+        Self::Yarn,
+    ];
 
     pub fn name(self) -> &'static str {
         match self {
+            Self::Apk => "@apk",
             Self::Apt => "@apt",
             Self::Cargo => "@cargo",
+            Self::Composer => "@composer",
+            Self::Conda => "@conda",
+            Self::Dnf => "@dnf",
+            Self::GitHub => "@github",
+            Self::Go => "@go",
+            Self::Gradle => "@gradle",
+            Self::HuggingFace => "@huggingface",
+            Self::Maven => "@maven",
             Self::Npm => "@npm",
+            Self::NuGet => "@nuget",
             Self::Pip => "@pip",
+            Self::RubyGems => "@rubygems",
+            Self::Yarn => "@yarn",
         }
     }
 }
@@ -61,7 +102,7 @@ impl NetworkRule {
         Rule::parse(rule).map(Self::Rule).map_err(|reason| invalid_rule(rule, &reason).fix(forms))
     }
 
-    /// Parses `@NAME`, which names a built-in agent or a package manager.
+    /// Parses `@NAME`, which names a built-in agent or a [`Preset`].
     fn parse_preset(rule: &str) -> Result<Self> {
         if let Some(agent) = BUILT_IN_AGENTS.iter().find(|agent| agent.name.eq_ignore_ascii_case(&rule[1..]))
         {

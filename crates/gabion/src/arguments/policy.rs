@@ -72,7 +72,7 @@ pub struct Walls {
     #[arg(long, value_name = "PATH", help_heading = "Files", value_hint = ValueHint::AnyPath)]
     show: Vec<String>,
 
-    /// Allow HOST[:PORT], *.HOST, an address, a CIDR, @npm, @pip, @cargo or @apt [default ports: 80, 443]; or only
+    /// Allow HOST[:PORT], *.HOST, an address, a CIDR, or a preset such as @npm, @pip or @apt [default ports: 80, 443]; or only
     /// 'METHOD HOST/PATH/**', 'git-fetch HOST/REPOSITORY' or 'git-push HOST/REPOSITORY BRANCH'
     #[arg(long, value_name = "RULE", help_heading = "Network")]
     allow: Vec<String>,

@@ -14,12 +14,20 @@ use super::current_directory;
 use crate::{arguments, say};
 
 /// The files by which `init` knows which package registries a project needs.
-const MANIFESTS: [(&str, Preset); 5] = [
+const MANIFESTS: [(&str, Preset); 13] = [
     ("Cargo.toml", Preset::Cargo),
+    ("composer.json", Preset::Composer),
+    ("environment.yml", Preset::Conda),
+    ("go.mod", Preset::Go),
+    ("build.gradle", Preset::Gradle),
+    ("build.gradle.kts", Preset::Gradle),
+    ("pom.xml", Preset::Maven),
     ("package.json", Preset::Npm),
     ("pyproject.toml", Preset::Pip),
     ("requirements.txt", Preset::Pip),
     ("setup.py", Preset::Pip),
+    ("Gemfile", Preset::RubyGems),
+    ("yarn.lock", Preset::Yarn),
 ];
 
 const TEMPLATE: &str = r#"# What `gabion run` may do in this project. The keys are named like its flags.

@@ -1,30 +1,48 @@
-//! The hosts of `@npm`, `@pip`, `@cargo` and `@apt`. Gabion lists none: it reads each tool's own settings
-//! and asks the tool for its defaults, so a company's mirror works as well as the public registry.
+//! Expands presets such as `@npm` into rules, and builds a sandbox's network policy.
 //!
-//! Only the user's and the system's settings count. A project's could name any host at all.
+//! A preset's hosts come from its tool's own settings, and from the tool's own defaults wherever it can be asked for
+//! them. So a company's mirror works as well as the public registry. Only the settings of the user, of the system and
+//! of the image count, since a project's could name any host at all.
+//!
+//! `rules` chooses among the modules of the tools. They search through a `Lookup`, which joins the host and the image.
 
+mod apk;
 mod apt;
 mod cargo;
 mod client_rules;
+mod composer;
+mod conda;
+mod dnf;
+mod go;
+mod host;
+mod hubs;
+mod image;
+mod java;
+mod lookup;
 mod npm;
+mod nuget;
+mod parse;
 mod pip;
-mod tool;
+mod python;
+mod rubygems;
+mod rules;
+mod system;
 
 use std::collections::BTreeMap;
-use std::path::Path;
 
 use gabion_base::{Error, Result};
-use gabion_policy::{Host, NetworkPolicy, NetworkRule, Preset, Rule, split_port};
+use gabion_policy::{Host, NetworkPolicy, NetworkRule, Preset, Rule};
 use gabion_store::Store;
 
 use crate::config::{Config, Extensions};
 pub(crate) use client_rules::add_client_rules;
-use tool::Tools;
+use lookup::Lookup;
+use rules::{find_rules, not_found};
 
 /// The rules and secrets that each preset and agent stands for.
 pub(crate) type Expansions = BTreeMap<String, Vec<String>>;
 
-/// A package manager's preset needs the `config`.
+/// Returns the rules that `rule` stands for. A [`Preset`] can be expanded only with a `config`.
 pub(crate) fn expand(
     store: &Store,
     extensions: &'static dyn Extensions,
@@ -33,25 +51,31 @@ pub(crate) fn expand(
 ) -> Result<Vec<NetworkRule>> {
     match rule {
         NetworkRule::Preset(preset) => {
-            let config = config.ok_or_else(|| Error::new(format!("{rule} cannot be used here")))?;
-            Ok(rules_of(*preset, &Tools { store, config, may_fetch: true })?
-                .into_iter()
-                .map(NetworkRule::Rule)
-                .collect())
+            let Some(config) = config else { return Err(Error::new(format!("{rule} cannot be used here"))) };
+            let rules = find_rules(*preset, &Lookup::new(store, config, true));
+            // A build's presets are for all of its stages, and a stage need not have every tool. A denial always has to
+            // take effect.
+            let may_be_empty = config.additions.is_build_step && !config.settings.deny.contains(rule);
+            if rules.is_empty() && !may_be_empty {
+                return Err(not_found(*preset, config.image.is_some()));
+            }
+            Ok(rules.into_iter().map(NetworkRule::Rule).collect())
         }
         NetworkRule::Agent(name) => {
-            let rules = extensions.agent_profile(name)?.all_rules()?;
-            let expand_inner = |rule: &NetworkRule| match rule {
-                NetworkRule::Agent(_) => Ok(Vec::new()),
-                rule => expand(store, extensions, config, rule),
-            };
-            rules.iter().map(expand_inner).collect::<Result<Vec<_>>>().map(|lists| lists.concat())
+            let mut rules = Vec::new();
+            for inner in extensions.agent_profile(name)?.all_rules()? {
+                // An agent's profile cannot bring in another's.
+                if !matches!(inner, NetworkRule::Agent(_)) {
+                    rules.extend(expand(store, extensions, config, &inner)?);
+                }
+            }
+            Ok(rules)
         }
         rule => Ok(vec![rule.clone()]),
     }
 }
 
-/// The run's network rules and its agents', with their presets expanded.
+/// Returns the policy that the sandbox's rules and its agents' come to, and what each preset and agent stands for.
 pub fn network_policy(store: &Store, config: &Config) -> Result<(NetworkPolicy, Expansions)> {
     let settings = &config.settings;
     let mut expansions = Expansions::new();
@@ -66,22 +90,16 @@ pub fn network_policy(store: &Store, config: &Config) -> Result<(NetworkPolicy, 
     };
     for rule in &settings.allow {
         let expanded = add_expanded(&mut policy, store, config, rule, true)?;
-        let written = rule.to_string();
-        if written.starts_with('@') {
-            expansions.entry(written).or_default().extend(expanded);
+        if matches!(rule, NetworkRule::Preset(_) | NetworkRule::Agent(_)) {
+            expansions.entry(rule.to_string()).or_default().extend(expanded);
         }
     }
     for agent in &config.agents {
+        let expansion = expansions.entry(format!("@{}", agent.profile().name)).or_default();
         for rule in agent.allowed() {
-            let expanded = add_expanded(&mut policy, store, config, rule, true)?;
-            expansions.entry(format!("@{}", agent.profile().name)).or_default().extend(expanded);
+            expansion.extend(add_expanded(&mut policy, store, config, rule, true)?);
         }
-    }
-    for agent in &config.agents {
-        expansions
-            .entry(format!("@{}", agent.profile().name))
-            .or_default()
-            .extend(agent.bindings().iter().map(ToString::to_string));
+        expansion.extend(agent.bindings().iter().map(ToString::to_string));
     }
     for rule in settings.deny.iter().chain(config.agents.iter().flat_map(|agent| agent.denied())) {
         add_expanded(&mut policy, store, config, rule, false)?;
@@ -108,7 +126,7 @@ fn add_expanded(
     Ok(written)
 }
 
-/// The first of `candidates` that is not allowed yet, and that would allow the destination.
+/// Returns the first of `candidates` that is not allowed yet, and that would allow the destination.
 pub fn covering(
     store: &Store,
     config: &Config,
@@ -116,81 +134,26 @@ pub fn covering(
     host: &Host,
     port: u16,
 ) -> Option<Preset> {
-    let covers = |preset: &Preset| match rules_of(*preset, &Tools { store, config, may_fetch: false }) {
-        Ok(allow) => NetworkPolicy { allow, ..NetworkPolicy::default() }.decide(host, port).is_ok(),
+    for &preset in candidates {
+        if config.settings.allow.contains(&NetworkRule::Preset(preset)) {
+            continue;
+        }
+        let rules = find_rules(preset, &Lookup::new(store, config, false));
         // Until it has used its registry once, cargo has not written down where that is.
-        Err(_) => *preset == Preset::Cargo && port == 443,
-    };
-    candidates
-        .iter()
-        .copied()
-        .filter(|preset| !config.settings.allow.contains(&NetworkRule::Preset(*preset)))
-        .find(covers)
+        let is_unused_cargo = preset == Preset::Cargo && rules.is_empty() && port == 443;
+        if is_unused_cargo || rules.iter().any(|rule| rule.allows(host, port)) {
+            return Some(preset);
+        }
+    }
+    None
 }
 
-/// Returns the rules of those presets whose hosts can be found without the network.
+/// Returns each preset with the rules that can be found for it without the network.
 pub fn rules_without_fetching(
     store: &Store,
     config: &Config,
     presets: &[Preset],
 ) -> Vec<(Preset, Vec<Rule>)> {
-    let tools = Tools { store, config, may_fetch: false };
-    presets.iter().filter_map(|preset| Some((*preset, rules_of(*preset, &tools).ok()?))).collect()
-}
-
-fn rules_of(preset: Preset, tools: &Tools<'_>) -> Result<Vec<Rule>> {
-    let urls = match preset {
-        Preset::Apt => apt::urls(tools.store, tools.config),
-        Preset::Cargo => cargo::urls(tools),
-        Preset::Npm => npm::urls(tools),
-        Preset::Pip => pip::urls(tools),
-    };
-    let mut rules = Vec::new();
-    for rule in urls.iter().filter_map(|url| rule_for(url)) {
-        if !rules.contains(&rule) {
-            rules.push(rule);
-        }
-    }
-    if rules.is_empty() {
-        let name = preset.name();
-        let tool = &name[1..];
-        return Err(Error::new(format!(
-            "cannot find the hosts of {name}: {tool} is not installed, or names no registry"
-        ))
-        .fix(format!("check that {tool} works on the host, or name the hosts with --allow HOST")));
-    }
-    Ok(rules)
-}
-
-fn rule_for(url: &str) -> Option<Rule> {
-    let (scheme, rest) = url.trim().trim_matches(['"', '\'']).split_once("://")?;
-    let authority = rest.split(['/', '?', '#']).next()?.rsplit('@').next()?;
-    let (host, port) = split_port(authority);
-    if !scheme.ends_with("http") && !scheme.ends_with("https") {
-        return None;
-    }
-    let port = match port {
-        Some(port) => port.parse().ok()?,
-        None => 443,
-    };
-    Some(Rule::allowing(Host::parse(host).ok()?, port))
-}
-
-fn read(path: impl AsRef<Path>) -> String {
-    String::from_utf8_lossy(&std::fs::read(path).unwrap_or_default()).into_owned()
-}
-
-/// The values of the settings in an INI text whose keys `wanted` picks. A value may go on over indented lines.
-fn ini_values(text: &str, wanted: impl Fn(&str) -> bool) -> Vec<(String, String)> {
-    let mut values: Vec<(String, String)> = Vec::new();
-    for line in text.lines().filter(|line| !line.trim_start().starts_with(['#', ';'])) {
-        let is_continuation = line.starts_with([' ', '\t']) && line.trim_start().starts_with("http");
-        if is_continuation && let Some((_, value)) = values.last_mut() {
-            value.push_str(line);
-        } else if let Some((key, value)) = line.split_once('=') {
-            values.push((key.trim().to_ascii_lowercase().replace('_', "-"), value.trim().to_owned()));
-        }
-    }
-    values.retain(|(key, _)| wanted(key));
-    values
+    let lookup = Lookup::new(store, config, false);
+    presets.iter().map(|&preset| (preset, find_rules(preset, &lookup))).collect()
 }

@@ -56,10 +56,21 @@ impl Activity {
 fn package_manager(program: &Path) -> Option<Preset> {
     let name = program.file_name()?.to_str()?;
     match name.trim_end_matches(|last: char| last.is_ascii_digit() || last == '.') {
+        "apk" => Some(Preset::Apk),
         "apt" | "apt-get" => Some(Preset::Apt),
         "cargo" => Some(Preset::Cargo),
-        "bun" | "npm" | "npm-cli.js" | "npx" | "pnpm" | "yarn" => Some(Preset::Npm),
+        "composer" | "composer.phar" => Some(Preset::Composer),
+        "conda" | "mamba" | "micromamba" => Some(Preset::Conda),
+        "dnf" | "microdnf" | "yum" => Some(Preset::Dnf),
+        "go" => Some(Preset::Go),
+        "gradle" | "gradlew" => Some(Preset::Gradle),
+        "hf" | "huggingface-cli" => Some(Preset::HuggingFace),
+        "mvn" | "mvnw" => Some(Preset::Maven),
+        "bun" | "npm" | "npm-cli.js" | "npx" | "pnpm" => Some(Preset::Npm),
+        "dotnet" | "nuget" => Some(Preset::NuGet),
         "pip" | "pipx" | "poetry" | "uv" | "uvx" => Some(Preset::Pip),
+        "bundle" | "bundler" | "gem" => Some(Preset::RubyGems),
+        "corepack" | "yarn" | "yarn.js" => Some(Preset::Yarn),
         _ => None,
     }
 }
