@@ -6,12 +6,12 @@ use crate::secret_contents::{private_key, token};
 use crate::support::images::*;
 use crate::support::*;
 
-fn build(world: &World, flags: &str, dockerfile: &str) -> Outcome {
+pub fn build(world: &World, flags: &str, dockerfile: &str) -> Outcome {
     world.write("Dockerfile", dockerfile);
     world.gabion(&format!("image build -t built {flags} ."))
 }
 
-fn in_built(world: &World, script: &str) -> String {
+pub fn in_built(world: &World, script: &str) -> String {
     world.run("--image built --entrypoint= --workspace-mode none -u 0", script).ok()
 }
 

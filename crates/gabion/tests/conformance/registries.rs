@@ -14,7 +14,7 @@ fn mark(text: &str) -> Vec<u8> {
 }
 
 /// Three layers, with the digest of each as it is served.
-fn usual() -> (Blobs, Value, Vec<String>) {
+pub fn usual() -> (Blobs, Value, Vec<String>) {
     let mut blobs = Blobs::default();
     let manifest = blobs.image(
         ARCHITECTURE,

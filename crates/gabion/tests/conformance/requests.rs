@@ -204,7 +204,7 @@ fn serve_git(call: &mut Call<'_>, root: &str) {
 }
 
 /// `acme/shop.git` and `acme/other.git`, each with the branches `main` and `agent/old`.
-fn start_git() -> Option<(World, Upstream)> {
+pub fn start_git() -> Option<(World, Upstream)> {
     let root = Arc::new(OnceLock::<String>::new());
     let known = root.clone();
     let (mut world, upstream) = web::start(move |call| serve_git(call, known.get().unwrap()))?;
