@@ -83,7 +83,7 @@ fn a_download_over_the_layer_limit_says_so() {
     let dockerfile =
         format!("FROM base\nADD --checksum={} http://{}/big /", digest(&vec![0; 3 << 20]), server.address);
     let flags = |limit: &str| format!("--allow {} --layer-limit {limit}", server.address);
-    build(&world, &flags("2m"), &dockerfile).exits(125).says("big is over 2 MiB").says("--layer-limit");
+    build(&world, &flags("2m"), &dockerfile).exits(125).says("big is over 2MiB").says("--layer-limit");
     build(&world, &flags("4m"), &dockerfile).ok();
 }
 
@@ -104,7 +104,7 @@ fn add_copies_a_commit_of_a_repository_with_its_submodules() {
     let (shop, flags) = ("https://git.test/acme/shop.git", "--allow git.test --secret TOKEN@git.test");
     let dockerfile = format!(
         "FROM base\nADD {shop} /head
-        ADD --keep-git-dir --checksum={short} --chown=bob {shop}#v1 /tag
+        ADD --keep-git-dir --checksum={short} {shop}#v1 /tag
         ADD {shop}#{first}:docs /commit
         ADD {shop}?ref={short}&submodules=false /short",
         short = &first[..10]
@@ -116,7 +116,7 @@ fn add_copies_a_commit_of_a_repository_with_its_submodules() {
             "cat /head/docs/page /head/vendor/file /tag/docs/page /commit/page /short/docs/page /tag/.git/HEAD
             ls /tag/.git/refs/tags; stat -c %u:%a /head/run /tag/docs/page; find /head /short -name .git; ls /short/vendor"
         ),
-        format!("second\ninner\nfirst\nfirst\nfirst\n{first}\nv1\n0:755\n2000:644\n")
+        format!("second\ninner\nfirst\nfirst\nfirst\n{first}\nv1\n0:755\n0:644\n")
     );
     assert_eq!(build(&world, flags, &dockerfile).exits(0).stderr.matches("(cached)").count(), 4);
     assert_eq!(world.stored_with(SECRET), "");

@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use gabion_base::ids::IdMap;
 use gabion_base::{Context, Error, Result, text, tree};
 use gabion_image::dockerfile::CopySource;
+use gabion_jail::Identity;
 use gabion_policy::Access;
 use gabion_sandbox::supervisor::Afterwards;
 use gabion_store::{RootFilesystem, Stack};
@@ -29,6 +30,10 @@ impl Builder<'_> {
     /// Checks out `source` into the new directory `to`, and opens that as a tree to copy from.
     pub(super) fn clone_repository(&mut self, source: &GitSource, to: &Path) -> Result<CopySource> {
         std::fs::create_dir(to).cannot_on("make", to)?;
+        // When root starts a sandbox, the workload has other ids on the host.
+        if let Some(ids) = Identity::for_caller()?.remapped {
+            std::os::unix::fs::chown(to, Some(ids.uid), Some(ids.gid)).cannot_on("make", to)?;
+        }
         self.configure_git_sandbox(source, to);
         let summary = self.run_to_end(Afterwards::Remove);
         self.run.directory = None;
