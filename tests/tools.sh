@@ -63,7 +63,7 @@ install_packages() {
     strace:strace mmdebstrap:mmdebstrap mke2fs:e2fsprogs docker-registry:docker-registry umoci:umoci skopeo:skopeo \
     runc:runc setfattr:attr setcap:libcap2-bin clang:clang wasm-ld:lld \
     tree:tree rg:ripgrep xxd:xxd column:bsdextrautils bzip2:bzip2 gawk:gawk envsubst:gettext-base uuidgen:uuid-runtime \
-    jq:jq sqlite3:sqlite3 bwrap:bubblewrap readelf:binutils xz:xz-utils tini:tini nft:nftables htpasswd:apache2-utils; do
+    jq:jq rpmbuild:rpm sqlite3:sqlite3 bwrap:bubblewrap readelf:binutils xz:xz-utils tini:tini nft:nftables htpasswd:apache2-utils; do
     PATH=$PATH:/usr/sbin command -v "${need%:*}" > /dev/null || missing+=("${need#*:}")
   done
   /usr/bin/python3 -c 'import ensurepip' 2> /dev/null || missing+=(python3-venv)

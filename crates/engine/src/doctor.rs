@@ -83,6 +83,7 @@ pub fn run_checks() -> Vec<Check> {
     let chosen_tier = config.as_ref().map(Config::isolation).unwrap_or_default();
     let accel = config.as_ref().ok().and_then(|config| config.settings.vm_accel);
     checks.push(check_settings(config));
+    checks.extend(check_certificates());
 
     match run_trial(&store, Isolation::Process, None) {
         Ok(started) if is_state_usable => {
@@ -103,6 +104,16 @@ pub fn run_checks() -> Vec<Check> {
         }
     }
     checks
+}
+
+/// Returns a check only if the host has no CAs that Gabion can find.
+fn check_certificates() -> Option<Check> {
+    let (bundle, directories) = gabion_view::host_certificates();
+    if !bundle.is_empty() || !directories.is_empty() {
+        return None;
+    }
+    let detail = "no CAs were found, so agents, secrets and pulls cannot verify any server";
+    Some(Check::limited("certificates", detail, "install ca-certificates, or set SSL_CERT_FILE to a bundle"))
 }
 
 fn check_settings(config: Result<Config>) -> Check {

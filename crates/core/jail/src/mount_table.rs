@@ -16,6 +16,8 @@ pub struct Mount {
     pub point: PathBuf,
     /// The type of the filesystem, such as `ext4`.
     pub filesystem: String,
+    /// What was mounted, such as a device's path.
+    pub source: String,
     /// The filesystem's own options, separated by commas.
     pub options: String,
     /// The major and minor number, which are the same for every mount of one filesystem.
@@ -73,8 +75,9 @@ fn parse_line(line: &[u8]) -> Option<Mount> {
     // A hyphen ends the optional fields. After it come the filesystem's type, its source and its options.
     let mut rest = fields.skip_while(|field| *field != b"-");
     let filesystem = text(rest.nth(1)?);
-    let options = text(rest.nth(1)?);
-    Some(Mount { root, point, filesystem, options, device })
+    let source = text(rest.next()?);
+    let options = text(rest.next()?);
+    Some(Mount { root, point, filesystem, source, options, device })
 }
 
 /// Decodes a path, in which the kernel writes spaces, tabs, newlines and backslashes in octal.

@@ -43,6 +43,15 @@ fn short_digest(key: &[u8]) -> String {
     digest(key)[..32].to_owned()
 }
 
+/// Returns how the names of a slot's directories start.
+fn slot_prefix(slot: &[u8]) -> String {
+    format!("mask-{}-", short_digest(slot))
+}
+
+fn key_of_this_boot(key: &[u8]) -> Vec<u8> {
+    [crate::boot_id().as_bytes(), key].concat()
+}
+
 impl Store {
     /// Returns the path of the cache's file of this `kind` for `key`. The file need not exist.
     pub fn cache_file(&self, kind: &str, key: &[u8]) -> PathBuf {
@@ -82,7 +91,38 @@ impl Store {
         key: &[u8],
         fill: impl FnOnce(BorrowedFd<'_>) -> Result<()>,
     ) -> Result<CachedDirectory> {
-        let prefix = format!("mask-{}-", short_digest(slot));
+        self.find_or_fill(slot, key, |directory| {
+            fill(directory)?;
+            // A mask that lost a whiteout in a crash would show a secret.
+            fs::syncfs(directory).cannot_on("sync", &self.root)
+        })
+    }
+
+    /// Like [`Self::cached_directory`], but it does not wait for the disk. The directory is therefore not used after a reboot.
+    pub fn directory_of_this_boot(
+        &self,
+        slot: &[u8],
+        key: &[u8],
+        fill: impl FnOnce(BorrowedFd<'_>) -> Result<()>,
+    ) -> Result<CachedDirectory> {
+        self.find_or_fill(slot, &key_of_this_boot(key), fill)
+    }
+
+    /// Returns the directory that [`Self::directory_of_this_boot`] has made, if it is still there.
+    pub fn find_directory_of_this_boot(&self, slot: &[u8], key: &[u8]) -> Option<CachedDirectory> {
+        let path =
+            self.root.join(format!("cache/{}{}", slot_prefix(slot), short_digest(&key_of_this_boot(key))));
+        let directory = crate::lock(&path, FlockOperation::LockShared).ok()?;
+        Some(CachedDirectory { path, directory })
+    }
+
+    fn find_or_fill(
+        &self,
+        slot: &[u8],
+        key: &[u8],
+        fill: impl FnOnce(BorrowedFd<'_>) -> Result<()>,
+    ) -> Result<CachedDirectory> {
+        let prefix = slot_prefix(slot);
         let path = self.root.join(format!("cache/{prefix}{}", short_digest(key)));
         if let Ok(directory) = crate::lock(&path, FlockOperation::LockShared) {
             return Ok(CachedDirectory { path, directory });
@@ -93,8 +133,6 @@ impl Store {
         let directory = tree::open_root(&draft).cannot_on("open", &draft)?;
         fs::flock(&directory, FlockOperation::LockShared).cannot_on("lock", &draft)?;
         fill(directory.as_fd())?;
-        // A mask that lost a whiteout in a crash would show a secret.
-        fs::syncfs(&directory).cannot_on("sync", &draft)?;
         // If another process was quicker, the draft serves this sandbox as well.
         let published = fs::renameat_with(fs::CWD, &draft, fs::CWD, &path, RenameFlags::NOREPLACE).is_ok();
         Ok(CachedDirectory { path: if published { path } else { draft }, directory })

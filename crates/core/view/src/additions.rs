@@ -11,7 +11,7 @@ use rustix::fs::FileType;
 
 use crate::dotfiles::read_scrubbed;
 use crate::links::{LinkResolver, canonicalize_parent};
-use crate::tools::share_tool;
+use crate::tools::{outermost_node_modules, share_tool};
 use crate::{Additions, Request, Role, Share, View, has_program};
 
 /// How deep a directory of settings is searched for links.
@@ -96,7 +96,7 @@ fn add_host_settings(
 fn add_program(view: &mut View, request: &Request<'_>, resolver: &LinkResolver<'_>, program: &Path) {
     let Ok(resolved) = resolver.resolve(program) else { return };
     // A script from npm needs the packages beside it.
-    let packages = resolved.path.ancestors().filter(|ancestor| ancestor.ends_with("node_modules")).last();
+    let packages = outermost_node_modules(&resolved.path);
     let source = match packages {
         Some(packages) if request.runs_linux_programs() => packages,
         _ => &resolved.path,
@@ -128,7 +128,7 @@ fn add_program(view: &mut View, request: &Request<'_>, resolver: &LinkResolver<'
 }
 
 /// Whether `path`, or a directory above it, has the name of a secret or of a file with credentials.
-fn is_in_secret(path: &Path) -> bool {
+pub(crate) fn is_in_secret(path: &Path) -> bool {
     path.ancestors().any(|ancestor| {
         let parent_name = ancestor.parent().and_then(Path::file_name).unwrap_or_default();
         let name = ancestor.file_name().unwrap_or_default();

@@ -9,7 +9,9 @@ use gabion_store::ProjectCopy;
 use gabion_survey::Depth;
 
 use crate::git::outer;
+use crate::host_list::HOST_LIST;
 use crate::links::LinkResolver;
+use crate::system::package_files::PackageFiles;
 use crate::{
     Request, Role, Share, View, additions, certificates, dotfiles, environment, image,
     is_in_kernel_directory, masking, system, tools,
@@ -26,6 +28,9 @@ impl View {
 
     /// Adds everything else to a view from [`Self::of_system`]. It makes no baseline.
     pub fn complete(mut self, request: &Request<'_>) -> Result<Self> {
+        if let Some(error) = &HOST_LIST.error {
+            return Err(error.clone());
+        }
         self.set_home(request);
         // The project's links are distrusted even when the project is not shared, which an untrusted file may ask for.
         let resolver = LinkResolver::of(request.workspace, &self.home);
@@ -36,10 +41,12 @@ impl View {
                 None => self.add_host_project(request, access)?,
             }
         }
+        let mut package_files = None;
         if let Some(base) = request.image {
             image::add(&mut self, request, base, &resolver)?;
         } else if request.runs_linux_programs() {
-            tools::add(&mut self, &resolver);
+            package_files = Some(PackageFiles::find_or_make(request.store)?);
+            tools::add(&mut self, request, &resolver);
             dotfiles::add(&mut self, request, &resolver);
         }
         for mount in &request.settings.mounts {
@@ -49,9 +56,15 @@ impl View {
         additions::add(&mut self, request, &resolver);
         self.link_host_home_if_used(request);
         image::check_mounts(&self)?;
+        if let Some(package_files) = &mut package_files {
+            package_files.share_trees(&mut self, request);
+        }
 
         masking::add(&mut self, request)?;
         certificates::add(&mut self, request);
+        if let Some(package_files) = package_files {
+            package_files.link_into(&mut self);
+        }
         self.environment = environment::build(request, &self);
         Ok(self)
     }

@@ -22,15 +22,12 @@ pub(crate) const SHARED_BUNDLE: &str = "/dev/gabion/bundle.crt";
 /// The file that has only the sandbox's CA.
 const SANDBOX_CA: &str = "/etc/gabion/ca.crt";
 /// These variables point at the bundle, as do the [`CA_VARIABLES`], but their values on the host are not used.
-pub(crate) const EXTRA_CA_VARIABLES: [&str; 5] = [
-    "AWS_CA_BUNDLE",
-    "CONDA_SSL_VERIFY",
-    "DENO_CERT",
-    "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH",
-    "NIX_SSL_CERT_FILE",
-];
-const SYSTEM_BUNDLES: [&str; 4] = [
+pub(crate) const EXTRA_CA_VARIABLES: [&str; 4] =
+    ["AWS_CA_BUNDLE", "CONDA_SSL_VERIFY", "DENO_CERT", "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH"];
+/// The bundles that are replaced, in an image or on the host, so that programs trust the sandbox's CA.
+const SYSTEM_BUNDLES: [&str; 5] = [
     "/etc/ssl/certs/ca-certificates.crt",
+    "/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem",
     "/etc/pki/tls/certs/ca-bundle.crt",
     "/etc/ssl/ca-bundle.pem",
     "/etc/ssl/cert.pem",
@@ -176,6 +173,7 @@ fn system_bundles() -> Vec<PathBuf> {
 fn host_bundles(extra: &[PathBuf]) -> Vec<PathBuf> {
     let mut files: Vec<PathBuf> = CA_VARIABLES.iter().copied().filter_map(path_from_env).collect();
     files.extend(system_bundles());
+    files.extend(openssl_probe::probe().cert_file.and_then(|file| file.canonicalize().ok()));
     files.extend_from_slice(extra);
     files.sort_unstable();
     files.dedup();

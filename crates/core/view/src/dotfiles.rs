@@ -1,46 +1,21 @@
 //! Gives the sandbox copies of the settings that tools need, without their credentials, and the CAs that those name.
 
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use gabion_base::path_from_env;
+use gabion_base::{path_from_env, tree};
 use gabion_policy::paths::{Anchors, is_within};
 use gabion_survey::{holds_only_certificates, scrub};
 
+use crate::host_list::{HOST_LIST, matches_any};
 use crate::links::LinkResolver;
 use crate::tools::path_in_home;
 use crate::{Mask, Request, Role, Share, View};
 
-/// Settings files, by their paths from the home directory.
-const USER_SETTINGS: &[&str] = &[
-    ".condarc",
-    ".config/git/attributes",
-    ".config/git/config",
-    ".config/git/ignore",
-    ".config/pip/pip.conf",
-    ".config/uv/uv.toml",
-    ".gitconfig",
-    ".gradle/gradle.properties",
-    ".m2/settings.xml",
-    ".npmrc",
-    ".pip/pip.conf",
-    ".tool-versions",
-    ".yarnrc",
-    ".yarnrc.yml",
-];
-const SYSTEM_SETTINGS: &[&str] = &[
-    "/etc/gitconfig",
-    "/etc/maven/settings.xml",
-    "/etc/npmrc",
-    "/etc/pip.conf",
-    "/etc/uv/uv.toml",
-    "/etc/xdg/pip/pip.conf",
-    "/usr/etc/npmrc",
-    "/usr/local/etc/gitconfig",
-    "/usr/local/etc/npmrc",
-];
 /// Variables that name a settings file.
 pub(crate) const SETTINGS_VARIABLES: &[&str] = &[
     "GIT_CONFIG_GLOBAL",
+    "MISE_GLOBAL_CONFIG_FILE",
     "NPM_CONFIG_USERCONFIG",
     "PIP_CONFIG_FILE",
     "UV_CONFIG_FILE",
@@ -51,6 +26,7 @@ pub(crate) const CA_VARIABLES: &[&str] = &[
     "CARGO_HTTP_CAINFO",
     "CURL_CA_BUNDLE",
     "GIT_SSL_CAINFO",
+    "NIX_SSL_CERT_FILE",
     "NODE_EXTRA_CA_CERTS",
     "NPM_CONFIG_CAFILE",
     "PIP_CERT",
@@ -62,6 +38,8 @@ pub(crate) const CA_VARIABLES: &[&str] = &[
 const CA_KEYS: [&str; 5] = ["cafile", "cainfo", "cert", "httpscafilepath", "sslcainfo"];
 /// Git's keys that name another of its settings files.
 const INCLUDE_KEYS: [&str; 3] = ["attributesfile", "excludesfile", "path"];
+/// These tables of mise's settings are to mise what a start-up file is to a shell, and often have secrets under any name.
+const MISE_SCRIPT_TABLES: [&str; 4] = ["env", "hooks", "tasks", "vars"];
 const MAX_INCLUDE_DEPTH: usize = 4;
 const MAX_SETTINGS_SIZE: u64 = 1 << 20;
 
@@ -74,6 +52,7 @@ pub(crate) struct ScrubbedFile {
 /// Copies the settings files, and shares the files of CAs that they or the environment name.
 pub(crate) fn add(view: &mut View, request: &Request<'_>, resolver: &LinkResolver<'_>) {
     add_settings_files(view, request, resolver);
+    add_inherited_files(view, request, resolver);
     let mut bundles = view.named_certificates.clone();
     bundles.extend(CA_VARIABLES.iter().copied().filter_map(path_from_env));
     for bundle in bundles {
@@ -84,8 +63,10 @@ pub(crate) fn add(view: &mut View, request: &Request<'_>, resolver: &LinkResolve
 /// Copies the settings files. The files of CAs that they name are only noted, and not shared.
 pub(crate) fn add_settings_files(view: &mut View, request: &Request<'_>, resolver: &LinkResolver<'_>) {
     let cargo_home = path_from_env("CARGO_HOME").unwrap_or_else(|| view.home.join(".cargo"));
-    let mut files: Vec<PathBuf> = USER_SETTINGS.iter().map(|file| path_in_home(&view.home, file)).collect();
-    files.extend(SYSTEM_SETTINGS.iter().map(PathBuf::from));
+    let mut files = Vec::new();
+    for listed in &HOST_LIST.settings_files {
+        files.extend(expand_last_name(path_in_home(&view.home, listed)));
+    }
     files.extend(SETTINGS_VARIABLES.iter().copied().filter_map(path_from_env));
     files.push(cargo_home.join("config.toml"));
     if !request.is_personal() {
@@ -96,6 +77,47 @@ pub(crate) fn add_settings_files(view: &mut View, request: &Request<'_>, resolve
     for file in files {
         add_settings_file(view, request, resolver, &file, 0);
     }
+}
+
+/// Returns the entries that `path` stands for if its name ends in a star, and otherwise `path` itself.
+fn expand_last_name(path: PathBuf) -> Vec<PathBuf> {
+    let pattern = path.file_name().and_then(|name| name.to_str()).filter(|name| name.ends_with('*'));
+    let (Some(pattern), Some(directory)) = (pattern, path.parent()) else { return vec![path] };
+    let entries = tree::open_root(directory).and_then(tree::entries).unwrap_or_default();
+    entries
+        .iter()
+        .filter(|(name, _)| matches_any(&[pattern], name))
+        .map(|(name, _)| directory.join(name))
+        .collect()
+}
+
+/// Copies the files above the project that choose its tools' versions. Without them, another version would run inside.
+///
+/// They may be a stranger's, like the project, so a link among them is followed only in the home directory.
+fn add_inherited_files(view: &mut View, request: &Request<'_>, resolver: &LinkResolver<'_>) {
+    if !request.is_personal() || view.share_showing(request.workspace).is_none() {
+        return;
+    }
+    let owners = [0, rustix::process::geteuid().as_raw()];
+    for directory in request.workspace.ancestors().skip(1).filter(|directory| directory.parent().is_some()) {
+        for name in &HOST_LIST.inherited_files {
+            let file = directory.join(name);
+            let Ok(metadata) = file.symlink_metadata() else { continue };
+            if (metadata.is_file() || directory == view.home)
+                && owners.contains(&metadata.uid())
+                && let Some(scrubbed) = read_scrubbed(&file)
+            {
+                install_copy(view, resolver, file, scrubbed);
+            }
+        }
+    }
+}
+
+fn is_mise_config(file: &Path) -> bool {
+    let is_in_mises_directory = file.ancestors().skip(1).take(2).any(|directory| directory.ends_with("mise"));
+    file.as_os_str().as_encoded_bytes().ends_with(b"mise.toml")
+        || (is_in_mises_directory && file.extension().is_some_and(|extension| extension == "toml"))
+        || path_from_env("MISE_GLOBAL_CONFIG_FILE").is_some_and(|named| named == file)
 }
 
 /// Reads and scrubs a settings file. Returns `None` if it is no regular file, is too large, or cannot be read.
@@ -146,8 +168,11 @@ fn add_settings_file(
 }
 
 /// Makes the sandbox read the scrubbed content at `file`, as a generated file or as a mask within a share.
-fn install_copy(view: &mut View, resolver: &LinkResolver<'_>, file: PathBuf, scrubbed: ScrubbedFile) {
+fn install_copy(view: &mut View, resolver: &LinkResolver<'_>, file: PathBuf, mut scrubbed: ScrubbedFile) {
     if view.share_showing(&file).is_none() {
+        if is_mise_config(&file) {
+            scrubbed.content = scrub::without_toml_tables(&scrubbed.content, &MISE_SCRIPT_TABLES);
+        }
         view.files.insert(file, scrubbed.content);
         return;
     }

@@ -4,23 +4,10 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 
 use gabion_policy::{NetworkRule, Preset};
-use gabion_survey::scrub::scrub_urls;
 
-use crate::{DEFAULT_PATH, Request, View, certificates, dotfiles, tools};
+use crate::variables::{self, MIRRORS, kept_variables};
+use crate::{DEFAULT_PATH, Request, View, certificates, dotfiles};
 
-/// The host's variables that are passed as they are.
-#[rustfmt::skip]
-const PASSED: &[&str] = &[
-    "CI", "COLORTERM", "CONDA_PREFIX", "EDITOR", "GOPATH", "GOROOT", "JAVA_HOME", "LANG", "LANGUAGE", "LC_ALL",
-    "LC_COLLATE", "LC_CTYPE", "LC_MESSAGES", "LC_NUMERIC", "LC_TIME", "NO_COLOR", "PAGER", "PATH", "PYENV_VERSION",
-    "RUSTUP_TOOLCHAIN", "SHELL", "SSL_CERT_DIR", "TERM", "TZ", "VIRTUAL_ENV",
-];
-/// Variables that name a package mirror. They are passed with any login taken out.
-#[rustfmt::skip]
-const MIRRORS: &[&str] = &[
-    "COREPACK_NPM_REGISTRY", "GOPROXY", "NPM_CONFIG_REGISTRY", "PIP_EXTRA_INDEX_URL", "PIP_INDEX_URL",
-    "UV_DEFAULT_INDEX", "UV_EXTRA_INDEX_URL", "UV_INDEX_URL", "npm_config_registry",
-];
 /// Variables that turn off retries, each with the preset that allows its tool's registry. These tools would retry a
 /// refused connection for up to a minute.
 const RETRY_VARIABLES: [(Preset, &str); 4] = [
@@ -33,30 +20,6 @@ const RETRY_VARIABLES: [(Preset, &str); 4] = [
 const NPM_UPDATE_CHECK: &str = "npm_config_update_notifier";
 /// Of the host's variables, an image gets only these and the mirrors.
 const PASSED_TO_IMAGE: [&str; 5] = ["CI", "COLORTERM", "NO_COLOR", "TERM", "TZ"];
-
-/// Yields the names of the variables that decide what a sandbox gets of the host. A sandbox keeps their values from one
-/// start to the next.
-pub fn kept_variable_names() -> impl Iterator<Item = &'static str> {
-    let tool_locations = tools::VERSION_MANAGERS
-        .iter()
-        .chain(tools::CACHES)
-        .map(|(_, name)| name)
-        .filter(|name| !name.is_empty());
-    let files = dotfiles::SETTINGS_VARIABLES.iter().chain(dotfiles::CA_VARIABLES);
-    let account = tools::XDG_DIRECTORIES.iter().map(|(name, _)| name).chain(&["HOME", "USER"]);
-    PASSED.iter().chain(tool_locations).chain(files).chain(MIRRORS).chain(account).copied()
-}
-
-/// Yields those of the [`kept_variable_names`] that are set, with their values. A mirror's URL loses its login.
-pub fn kept_variables() -> impl Iterator<Item = (&'static str, OsString)> {
-    kept_variable_names().filter_map(|name| {
-        let mut value = std::env::var_os(name)?;
-        if MIRRORS.contains(&name) {
-            value = scrub_urls(value.to_str()?).into();
-        }
-        Some((name, value))
-    })
-}
 
 /// Returns the environment as `NAME=VALUE` entries. Each step overrides the ones before it.
 pub(crate) fn build(request: &Request<'_>, view: &View) -> Vec<OsString> {
@@ -112,12 +75,18 @@ impl<'a> EnvironmentBuilder<'a> {
         let request = self.request;
         let has_host_tools = self.view.image.is_none() && request.runs_linux_programs();
         for (name, value) in kept_variables() {
-            if has_host_tools
+            let name = name.as_str();
+            if (has_host_tools && !variables::names_unseen_file(self.view, name, &value))
                 || (MIRRORS.contains(&name) && request.runs_linux_programs())
                 || (PASSED_TO_IMAGE.contains(&name) && request.is_personal())
             {
                 self.set(name, value);
             }
+        }
+        // The record of what the user trusts names all of their projects, so it stays outside. In here, a project's settings can
+        // do nothing that its commands cannot.
+        if has_host_tools && self.view.has_mise() {
+            self.set("MISE_TRUSTED_CONFIG_PATHS", "/");
         }
     }
 

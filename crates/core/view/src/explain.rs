@@ -65,8 +65,18 @@ impl View {
         }
         match share {
             Some(share) => self.explain_shared(path, &real, share),
+            None if self.has_package_file(path) || self.has_package_file(&real) => {
+                let reason =
+                    "a package installed it, so the sandbox has a read-only copy with no credentials";
+                Explanation::visible(path, reason, None)
+            }
             None => self.explain_unshared(path, &real),
         }
+    }
+
+    fn has_package_file(&self, path: &Path) -> bool {
+        let (Some(copy), Ok(relative)) = (&self.package_files, path.strip_prefix("/")) else { return false };
+        relative.iter().count() > 1 && copy.path.join(relative).symlink_metadata().is_ok()
     }
 
     fn explain_unshared(&self, path: &Path, real: &Path) -> Explanation {
@@ -91,7 +101,7 @@ impl View {
     fn explain_shared(&self, path: &Path, real: &Path, share: &Share) -> Explanation {
         let is_trusted = self.trusted_later.iter().any(|trusted| is_within(real, trusted));
         let what = match share.role {
-            Role::Configuration | Role::System => "part of the system",
+            Role::Configuration | Role::System | Role::PackageFiles => "part of the system",
             Role::Tool => "part of a toolchain or cache",
             Role::History => "an agent's history",
             Role::Login => "an agent's login",

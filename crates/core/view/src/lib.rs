@@ -19,6 +19,7 @@ mod environment;
 mod explain;
 mod file_clock;
 mod git;
+mod host_list;
 mod image;
 mod image_view;
 mod index_patch;
@@ -32,6 +33,7 @@ mod scanner;
 mod share;
 mod system;
 mod tools;
+mod variables;
 mod view;
 
 use std::path::Path;
@@ -40,7 +42,6 @@ use gabion_policy::paths::is_within;
 
 pub use baseline::BaselineStage;
 pub use certificates::{host_certificates, pem};
-pub use environment::{kept_variable_names, kept_variables};
 pub use explain::Explanation;
 pub use image::{find_account, has_program};
 pub use image_view::{ImageView, WORKSPACE};
@@ -52,6 +53,7 @@ pub use request::{Additions, PriorState, Request};
 pub use scanner::SecretScanner;
 pub use share::{Role, Share};
 pub use system::system_settings;
+pub use variables::{is_kept_variable, kept_variables};
 pub use view::{GitSecrets, ProjectBaseline, View};
 
 /// The kernel's filesystems. A sandbox has its own instance of each.

@@ -40,6 +40,11 @@ impl<'a> LinkResolver<'a> {
         if is_within(home, workspace) { Self::UNRESTRICTED } else { Self { workspace: Some(workspace) } }
     }
 
+    /// Whether a link lies in the project, and is therefore untrusted.
+    pub(crate) fn distrusts(&self, link: &Path) -> bool {
+        self.workspace.is_some_and(|workspace| is_within(link, workspace))
+    }
+
     /// Resolves an absolute path, which must exist.
     pub fn resolve(&self, path: &Path) -> io::Result<ResolvedPath> {
         // Most paths have no link, which one call can prove. It fails with ELOOP at a link. See openat2(2).

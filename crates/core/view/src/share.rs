@@ -8,10 +8,12 @@ use gabion_survey::Depth;
 /// Why something is shared. When two shares have the same target, the role that is listed later wins.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Role {
-    /// A part of `/etc` or `/sys`.
+    /// A part of `/etc`, `/var` or `/sys`.
     Configuration,
     /// The system's programs and libraries, such as `/usr`.
     System,
+    /// The copy, in the state directory, of what packages installed in `/etc` and `/var`.
+    PackageFiles,
     /// One of the user's toolchains or package caches.
     Tool,
     /// An agent's history, from the state directory.

@@ -37,6 +37,8 @@ pub struct View {
     pub baseline: Option<ProjectBaseline>,
     /// Copies of the git objects that the project borrows. They must be kept for as long as the sandbox runs.
     pub borrowed_objects: Vec<CachedDirectory>,
+    /// The copy of the files that packages installed in `/etc` and `/var`. It must be kept for as long as the sandbox runs.
+    pub package_files: Option<CachedDirectory>,
     /// For each repository, the objects that the baseline leaves out because they hold secrets.
     pub git_secrets: Vec<GitSecrets>,
     /// If the project was too large to get a baseline, the reason to give the user.
@@ -123,6 +125,12 @@ impl View {
         }
         let roots = &self.baseline.as_ref()?.baseline.roots;
         roots.iter().position(|root| root.0 == share.source)
+    }
+
+    /// Whether the tools that mise has installed are shared.
+    pub(crate) fn has_mise(&self) -> bool {
+        self.shares.iter().any(|share| share.role == Role::Tool && share.source.ends_with("mise"))
+            || std::env::var_os("MISE_DATA_DIR").is_some()
     }
 
     /// Returns git's common directory, if it lies outside the workspace and is shared.

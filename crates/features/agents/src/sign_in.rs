@@ -101,7 +101,7 @@ fn run_login(program: &Path, login: &Login, arguments: &[std::ffi::OsString], ho
     prepare_home(home, &opener).cannot_on("prepare", home)?;
     write_login_settings(login, home)?;
 
-    let kept = gabion_view::kept_variables().filter(|(name, _)| !name.starts_with("XDG_"));
+    let kept = gabion_view::kept_variables().into_iter().filter(|(name, _)| !name.starts_with("XDG_"));
     let passed = std::env::vars_os().filter(|(name, _)| {
         name.to_str().is_some_and(|name| {
             PASSED_VARIABLES.contains(&name) || name.to_ascii_lowercase().ends_with("_proxy")

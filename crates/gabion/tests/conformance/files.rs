@@ -29,7 +29,11 @@ fn the_rest_of_the_host_is_not_there_unless_it_is_mounted() {
         return;
     }
     assert_eq!(world.run("-q", "ls -A ~").ok(), ".gitconfig\nbin\nproject\n");
-    world.run("-q", "for path in /etc/shadow /etc/ssh /etc/machine-id /etc/ssl/private /var/log /run /boot /dev/kmsg; do test ! -e $path; done").ok();
+    world.run("-q", "for path in /etc/shadow /etc/ssh /etc/ssl/private /var/log /boot /dev/kmsg; do test ! -e $path; done").ok();
+    assert_eq!(world.run("-q", "ls -A /run").ok(), "lock\npackages\nshm\n");
+    let machine_id = world.run("-q", "cat /etc/machine-id").ok();
+    assert_eq!(machine_id.len(), 33);
+    assert_ne!(machine_id, std::fs::read_to_string("/etc/machine-id").unwrap_or_default());
 }
 
 #[test]

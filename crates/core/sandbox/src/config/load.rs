@@ -10,7 +10,7 @@ use gabion_jail::sys;
 use gabion_policy::paths::{Anchors, is_within, normalize};
 use gabion_policy::{Access, Isolation, Key, Settings, Source, VmAccel, WorkspaceMode, agent};
 use gabion_store::{Launch, Record, SavedState, Store, StoredPath};
-use gabion_view::{kept_variable_names, kept_variables};
+use gabion_view::{is_kept_variable, kept_variables};
 
 use super::environment::{assignment, home, private_directories};
 use super::files::{server_named, user_settings};
@@ -52,7 +52,7 @@ impl Config {
         let launch = Launch {
             flags: options.flags.iter().map(|(key, value)| (key.name().to_owned(), value.clone())).collect(),
             directory: std::env::current_dir().cannot("find the current directory")?,
-            environment: kept_variables().map(|(name, value)| assignment(name, &value)).collect(),
+            environment: kept_variables().iter().map(|(name, value)| assignment(name, value)).collect(),
             service: options.service.clone(),
             mcp_server: options.mcp_server.clone(),
             ..Launch::default()
@@ -348,8 +348,10 @@ fn settings_from_files(
 
 /// Replaces the variables that a sandbox keeps with those of the launch, and then sets the `carried` ones.
 fn restore_environment(launch: &Launch, carried: Option<&CarriedSecrets>) -> Result<()> {
-    for name in kept_variable_names() {
-        sys::set_variable(OsStr::new(name), None).cannot("restore the environment")?;
+    for (name, value) in std::env::vars_os() {
+        if name.to_str().is_some_and(|name| is_kept_variable(name, &value)) {
+            sys::set_variable(&name, None).cannot("restore the environment")?;
+        }
     }
     let carried_entries = carried.iter().flat_map(|carried| &carried.environment);
     for entry in launch.environment.iter().chain(carried_entries) {

@@ -1,7 +1,9 @@
 //! Takes the credentials out of a tool's settings, and leaves its mirrors, CAs and preferences.
 
+mod system;
 mod url;
 
+pub use system::scrub_system_file;
 pub use url::scrub_urls;
 
 /// A key with one of these in it names a credential, or something that cannot work inside: a helper that
@@ -44,8 +46,13 @@ pub fn scrub(name: &str, content: &[u8]) -> Vec<u8> {
     if scrubbed == text { content.to_vec() } else { scrubbed.into_bytes() }
 }
 
-fn is_secret_key(key: &str) -> bool {
+/// Whether a setting of this name has a credential, or something else that cannot work inside.
+pub fn is_secret_key(key: &str) -> bool {
     let key = key.trim_matches(|c: char| c.is_whitespace() || "#;\"'".contains(c)).to_ascii_lowercase();
+    // Go's "proxy" is a mirror.
+    if key == "goproxy" || key == "gonoproxy" {
+        return false;
+    }
     let is_bundler_login = key.strip_prefix("bundle_").is_some_and(|rest| {
         rest.contains("__")
             && !["build__", "local__", "mirror__"].iter().any(|setting| rest.starts_with(setting))
@@ -105,6 +112,13 @@ fn scrub_toml(text: &str) -> Option<String> {
     } else {
         toml::to_string(&cleaned).ok()
     }
+}
+
+/// Removes top-level tables from a TOML file. Nothing is left of a file that cannot be parsed.
+pub fn without_toml_tables(content: &[u8], names: &[&str]) -> Vec<u8> {
+    let mut table: toml::Table = String::from_utf8_lossy(content).parse().unwrap_or_default();
+    table.retain(|name, _| !names.contains(&name));
+    toml::to_string(&table).unwrap_or_default().into_bytes()
 }
 
 fn scrub_toml_value(value: &mut toml::Value) {

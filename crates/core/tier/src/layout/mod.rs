@@ -89,8 +89,12 @@ impl Layout {
             ..Plan::default()
         };
         let root_count = view.baseline.as_ref().map_or(0, |project| project.baseline.roots.len());
-        let cached_directories =
-            view.borrowed_objects.iter().map(CachedDirectory::try_clone).collect::<Result<_>>()?;
+        let cached_directories = view
+            .borrowed_objects
+            .iter()
+            .chain(&view.package_files)
+            .map(CachedDirectory::try_clone)
+            .collect::<Result<_>>()?;
         Ok(Self { plan, areas: Vec::new(), cached_directories, baseline_overlays: vec![None; root_count] })
     }
 }
@@ -202,7 +206,7 @@ impl<'a> Builder<'a> {
         }
         let metadata = share.source.metadata().cannot_on("share", &share.source)?;
         let must_own = share.role.is_user_chosen() && share.access != Access::ReadOnly;
-        let owner = if share.role == Role::Prepared {
+        let owner = if matches!(share.role, Role::Prepared | Role::PackageFiles) {
             None
         } else {
             Some(Ids { uid: metadata.uid(), gid: metadata.gid() })

@@ -42,7 +42,7 @@ pub(super) fn split(
     let spans_mounts =
         share.is_directory && view.baseline_root(&share).is_none() && mounts.has_mounts_below(&share.source);
     let is_bind = share.access == Access::ReadWrite
-        || share.role == Role::Configuration
+        || matches!(share.role, Role::Configuration | Role::PackageFiles)
         || (share.role == Role::System && spans_mounts)
         || (!share.is_directory && share.access == Access::ReadOnly);
     if share.target == Path::new("/") {

@@ -1,14 +1,22 @@
 //! Shares the system's programs, and builds an `/etc` that has what they need and says nothing about the host.
+//!
+//! `packages` asks the package manager what it installed, `selection` chooses what of that is shown, and `package_files` keeps a
+//! copy of it and puts that into the view.
+
+pub(crate) mod package_files;
+mod packages;
+mod selection;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use gabion_base::tree;
+use gabion_base::{digest, tree};
 use gabion_jail::Kernel;
 use gabion_jail::network::{OWN_ADDRESS, RESOLVER};
 use gabion_policy::paths::is_within;
 use rustix::fs::FileType;
 
+use crate::host_list::{HOST_LIST, matches_any};
 use crate::links::LinkResolver;
 use crate::{Request, Role, Share, View};
 
@@ -16,17 +24,16 @@ const FALLBACK_USER: &str = "user";
 const PROGRAM_DIRECTORIES: [&str; 8] =
     ["/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32", "/nix/store"];
 
-/// The entries of `/etc` that are shared. A star stands for a version.
-#[rustfmt::skip]
-const ETC_ENTRIES: &[&str] = &[
-    "R", "alternatives", "bash.bashrc", "ca-certificates", "crypto-policies", "debian_version", "fonts", "inputrc",
-    "java*", "ld.so.cache", "ld-musl-*", "localtime", "lsb-release", "magic", "manpath.config", "maven", "mime.types",
-    "os-release", "php", "protocols", "python3*", "redhat-release", "services", "timezone", "vim",
-];
-/// Directories of `/etc` of which only these entries are shared, because the machine's private keys lie beside them.
-const CERTIFICATE_ENTRIES: [(&str, &[&str]); 2] = [
-    ("ssl", &["ca-bundle.pem", "cert.pem", "certs", "openssl.cnf"]),
-    ("pki", &["ca-trust", "java", "tls/cert.pem", "tls/certs", "tls/openssl.cnf"]),
+/// The links that every sandbox with the host's system has. Nothing of the host's `/run` is shown, since it has the services'
+/// sockets.
+const USUAL_LINKS: [(&str, &str); 7] = [
+    ("/etc/mtab", "/proc/self/mounts"),
+    ("/run/lock", "/tmp"),
+    ("/run/shm", "/dev/shm"),
+    ("/var/lib/dbus/machine-id", "/etc/machine-id"),
+    ("/var/lock", "/tmp"),
+    ("/var/run", "/run"),
+    ("/var/tmp", "/tmp"),
 ];
 /// This directory tells programs how many cores there are, and how they are laid out.
 const CPU_DIRECTORY: &str = "/sys/devices/system/cpu";
@@ -43,7 +50,7 @@ pub(crate) fn add(view: &mut View, request: &Request<'_>) {
         Some(_) => {}
         None => {
             share_programs(view);
-            share_etc(view);
+            share_listed(view, &HOST_LIST.system_paths);
             generate_files(view, request);
         }
     }
@@ -53,8 +60,9 @@ pub(crate) fn add(view: &mut View, request: &Request<'_>) {
 pub fn system_settings() -> (Vec<(PathBuf, PathBuf)>, BTreeMap<PathBuf, PathBuf>) {
     let mut view = View::default();
     share_programs(&mut view);
-    share_etc(&mut view);
-    let shares = view.shares.into_iter().filter(|share| share.role == Role::Configuration);
+    share_listed(&mut view, &HOST_LIST.system_paths);
+    share_listed(&mut view, &HOST_LIST.copied_paths);
+    let shares = view.shares.into_iter().filter(|share| is_within(&share.target, Path::new("/etc")));
     (shares.map(|share| (share.source, share.target)).collect(), view.symlinks)
 }
 
@@ -68,26 +76,26 @@ fn share_programs(view: &mut View) {
     }
 }
 
-fn share_etc(view: &mut View) {
+/// Shares those of the `listed` paths that the host has. Only the entries of `/etc` itself can be given by a pattern.
+fn share_listed(view: &mut View, listed: &[&str]) {
     let etc = Path::new("/etc");
-    for (name, file_type) in tree::open_root(etc).and_then(tree::entries).unwrap_or_default() {
-        let Some(name) = name.to_str() else { continue };
-        if is_shared_etc_entry(name) {
-            share_configuration(view, etc.join(name), file_type);
+    let mut names_in_etc = Vec::new();
+    for path in listed {
+        match path.strip_prefix("/etc/") {
+            Some(name) if !name.contains('/') => names_in_etc.push(name),
+            _ => share_if_present(view, path.into()),
         }
-        if let Some((_, entries)) = CERTIFICATE_ENTRIES.iter().find(|(directory, _)| *directory == name) {
-            for entry in *entries {
-                share_if_present(view, etc.join(name).join(entry));
-            }
+    }
+    for (name, file_type) in tree::open_root(etc).and_then(tree::entries).unwrap_or_default() {
+        if matches_any(&names_in_etc, &name) {
+            share_configuration(view, etc.join(name), file_type);
         }
     }
 }
 
-fn is_shared_etc_entry(name: &str) -> bool {
-    ETC_ENTRIES.iter().any(|entry| match entry.strip_suffix('*') {
-        Some(prefix) => name.starts_with(prefix),
-        None => name == *entry,
-    })
+/// Whether every sandbox that has the host's programs sees this path, which must have no link in it.
+fn is_in_program_directory(path: &Path) -> bool {
+    PROGRAM_DIRECTORIES.iter().any(|directory| is_within(path, Path::new(directory)))
 }
 
 fn share_if_present(view: &mut View, path: PathBuf) {
@@ -96,7 +104,7 @@ fn share_if_present(view: &mut View, path: PathBuf) {
     }
 }
 
-/// Shares a file or directory. A link into `/usr` stays a link, and any other is replaced by what it leads to.
+/// Shares a file or directory. A link into the system's programs stays a link, and any other is replaced by what it leads to.
 fn share_configuration(view: &mut View, path: PathBuf, file_type: FileType) {
     match file_type {
         FileType::Directory | FileType::RegularFile => {
@@ -108,7 +116,7 @@ fn share_configuration(view: &mut View, path: PathBuf, file_type: FileType) {
         }
         FileType::Symlink => {
             let Ok(resolved) = LinkResolver::UNRESTRICTED.resolve(&path) else { return };
-            if is_within(&resolved.path, Path::new("/usr")) {
+            if is_in_program_directory(&resolved.path) {
                 view.symlinks.insert(path, resolved.path);
             } else {
                 let share = Share::at_same_path(path, resolved.path.is_dir(), Role::Configuration);
@@ -159,6 +167,8 @@ fn generate_files(view: &mut View, request: &Request<'_>) {
     let home = request.home.to_string_lossy().replace([':', '\n'], "_");
     let files = [
         ("group", format!("root:x:0:\n{user}:x:{}:\nnogroup:x:65534:\n", ids.gid)),
+        // The host's id would tell one user's machine from another's. See machine-id(5) for the format.
+        ("machine-id", format!("{}\n", &digest(request.name.as_bytes())[..32])),
         ("nsswitch.conf", "passwd: files\ngroup: files\nhosts: files dns\n".to_owned()),
         (
             "passwd",
@@ -172,6 +182,7 @@ fn generate_files(view: &mut View, request: &Request<'_>) {
     for (name, content) in files.into_iter().chain(network_files(request)) {
         view.files.insert(Path::new("/etc").join(name), content.into_bytes());
     }
-    view.symlinks.insert("/etc/mtab".into(), "/proc/self/mounts".into());
-    view.symlinks.insert("/var/tmp".into(), "/tmp".into());
+    for (link, target) in USUAL_LINKS {
+        view.symlinks.insert(link.into(), target.into());
+    }
 }
