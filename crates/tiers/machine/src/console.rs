@@ -48,9 +48,14 @@ impl Console {
     /// Returns the error for a kernel that has ended, with the line of its output that best says why.
     pub fn ended_error(&mut self, kernel: &str) -> Error {
         let reason = self.failure_suffix();
-        // These words are runsc's own, which gives no other sign of why a restore failed.
-        let kind =
-            if reason.contains("no such file") { ErrorKind::KernelLacksFile } else { ErrorKind::KernelEnded };
+        // runsc and QEMU give no other sign of why they failed than the system's words for the error.
+        let kind = if is_about_full_disk(&reason) {
+            ErrorKind::OutOfSpace
+        } else if reason.contains("no such file") {
+            ErrorKind::KernelLacksFile
+        } else {
+            ErrorKind::KernelEnded
+        };
         Error::new(format!("{kernel} has ended{reason}")).with_kind(kind)
     }
 
@@ -76,6 +81,11 @@ impl Console {
         let message = json_message(line).unwrap_or_else(|| line.to_owned());
         format!(": {}", text::escape(message.chars().take(MAX_REASON_LENGTH).collect::<String>()))
     }
+}
+
+/// Whether a line of runsc's or QEMU's reports ENOSPC. Go writes that in lower case, and the C library does not.
+pub(crate) fn is_about_full_disk(line: &str) -> bool {
+    line.to_ascii_lowercase().contains("no space left on device")
 }
 
 /// Returns the message of one of runsc's own lines, which are JSON.

@@ -17,7 +17,7 @@ use std::process::{Child, Command, Stdio};
 use std::time::Instant;
 
 use gabion_base::channel::{PollSource, wait};
-use gabion_base::{Context, Error, Result};
+use gabion_base::{Context, Error, ErrorKind, Result};
 use gabion_guest::protocol::FromGuest;
 use gabion_jail::seccomp::{self, Answer, Listener, Notification};
 use gabion_jail::{Confinement, network};
@@ -27,7 +27,7 @@ use rustix::mount::MountFlags;
 use rustix::pipe::{PipeFlags, pipe_with};
 
 use crate::config::RelayConfig;
-use crate::console::Console;
+use crate::console::{Console, is_about_full_disk};
 use crate::machine::{Machine, Peers, RELAY_ID_BIT, StartedMachine};
 use crate::wire::{FromTunnel, Wire};
 use calls::Handling;
@@ -211,7 +211,9 @@ impl Gvisor {
         } else if output.contains("deleted and invalidated") {
             Err(Error::new("gVisor cannot save a process that has a deleted file open"))
         } else {
-            Err(Error::new(format!("cannot {action}{}", output.failure_suffix())))
+            let reason = output.failure_suffix();
+            let kind = if is_about_full_disk(&reason) { ErrorKind::OutOfSpace } else { ErrorKind::Other };
+            Err(Error::new(format!("cannot {action}{reason}")).with_kind(kind))
         }
     }
 }
