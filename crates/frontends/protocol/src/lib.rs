@@ -2,6 +2,7 @@
 //! and certificates by which routers and nodes talk. Nothing here runs a sandbox or stores anything.
 
 pub mod ids;
+pub mod json_rpc;
 pub mod key;
 pub mod limits;
 pub mod route;

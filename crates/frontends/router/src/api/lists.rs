@@ -165,6 +165,11 @@ pub async fn sandboxes(router: &Router, request: &Request, key: &str, is_paged: 
     Ok(response)
 }
 
+#[derive(serde::Serialize)]
+struct MetricsBySandbox {
+    sandboxes: Map<String, Value>,
+}
+
 /// Answers a call for the metrics of several sandboxes, by asking the nodes that have them.
 pub async fn metrics(router: &Router, request: &Request, key: &str) -> Outcome<Response> {
     let query = request.query(&["sandbox_ids"])?;
@@ -181,7 +186,7 @@ pub async fn metrics(router: &Router, request: &Request, key: &str) -> Outcome<R
             all.extend(sandboxes.clone());
         }
     }
-    Ok(Reply::ok(json!({ "sandboxes": all })).into())
+    Ok(Reply::ok(MetricsBySandbox { sandboxes: all }).into())
 }
 
 /// Returns the id of the sandbox whose signed URL this is. In plain mode such a URL names no sandbox, so every node is asked.

@@ -11,14 +11,15 @@ use std::sync::atomic::Ordering;
 
 use gabion_base::lock;
 use gabion_http::observe::{self, Gauges, Metrics};
-use gabion_http::{Failure, Front, Outcome, Reply, Request, Response, respond, whole};
+use gabion_http::{Failure, Front, Health, Outcome, Reply, Request, Response, respond, whole};
+use gabion_protocol::json_rpc::RpcReply;
 use gabion_protocol::limits::{MAX_MCP_MESSAGE_SIZE, mcp_message_too_large};
 use gabion_protocol::route::{self, Entry};
 use gabion_protocol::template_names::template_id;
 use gabion_protocol::trust::Role;
 use gabion_protocol::wire::{self, SharedKey};
 use hyper::{Method, StatusCode};
-use serde_json::{Value, json};
+use serde_json::Value;
 use tokio_rustls::TlsAcceptor;
 
 use crate::node::SendError;
@@ -47,7 +48,7 @@ impl Front for Router {
             if self.is_stopping.load(Ordering::Relaxed) {
                 return Reply::from(Failure::unavailable("the router is stopping")).into();
             }
-            return Reply::ok(json!({ "status": "ok" })).into();
+            return Reply::ok(Health::OK).into();
         }
         let entry = Entry::of(&request, &target);
         let outcome = match route::check_head(&request, target) {
@@ -232,8 +233,7 @@ async fn forward_mcp(router: &Arc<Router>, request: &mut Request, key: &SharedKe
     };
     // A failure is sent as the tool's result, since it is the model that has to hear of it.
     answered.or_else(|failure| {
-        let result = json!({ "content": [{ "type": "text", "text": failure.message }], "isError": true });
-        Ok(Reply::ok(json!({ "jsonrpc": "2.0", "id": message["id"], "result": result })).into())
+        Ok(Reply::ok(RpcReply::tool_failure(message["id"].clone(), failure.message)).into())
     })
 }
 
