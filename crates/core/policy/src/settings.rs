@@ -191,7 +191,7 @@ impl Settings {
             Key::Show => {
                 let path = anchors.resolve(value);
                 // As in a `.gitignore`, a name that ends in a slash is a directory's.
-                if !(value.ends_with('/') && path.is_file()) {
+                if !value.ends_with('/') || path.is_dir() {
                     push_unique(&mut self.show, path);
                 }
                 // A value that is not a valid pattern, such as `.` or `a[`, still counts as a path.

@@ -48,6 +48,10 @@ impl Widenings {
         // A pattern may be wider than the user's own, although both stand for one path, as `.env` and `./.env` do.
         if settings.show.iter().all(|path| base.show.contains(path)) {
             self.take_list(Key::Show, &mut settings.show_patterns, &base.show_patterns);
+        } else {
+            // A pattern for directories has no path in `show` while no such directory exists.
+            settings.show_patterns.retain(|pattern| pattern.is_for_directories);
+            self.take_list(Key::Show, &mut settings.show_patterns, &base.show_patterns);
         }
         self.take_list_with(Key::Show, &mut settings.show, &base.show, |path| path.display().to_string());
         settings.show_patterns.clear();

@@ -81,6 +81,19 @@ impl ObjectReader {
     }
 }
 
+/// One run of git that tells the sizes of objects, without reading them.
+pub(crate) struct ObjectSizes(ObjectReader);
+
+impl ObjectSizes {
+    /// Returns `None` for an object that is missing or is no blob, and after an error.
+    pub fn of_blob(&mut self, id: &str) -> Option<u64> {
+        let mut answer = String::new();
+        self.0.requests.write_all(format!("{id}\n").as_bytes()).ok()?;
+        self.0.responses.read_line(&mut answer).ok()?;
+        answer.strip_prefix("blob ")?.trim_end().parse().ok()
+    }
+}
+
 impl Drop for ObjectReader {
     fn drop(&mut self) {
         let _ = self.child.kill();
@@ -91,7 +104,16 @@ impl Drop for ObjectReader {
 impl ScratchRepository {
     /// Starts a run of git that reads this repository's objects.
     pub fn objects(&self) -> Result<ObjectReader> {
-        let mut command = self.command(&["cat-file", "--batch=%(objecttype) %(objectsize)"]);
+        self.start_cat_file("--batch=%(objecttype) %(objectsize)")
+    }
+
+    /// Starts a run of git that tells the sizes of this repository's objects.
+    pub(crate) fn object_sizes(&self) -> Result<ObjectSizes> {
+        Ok(ObjectSizes(self.start_cat_file("--batch-check=%(objecttype) %(objectsize)")?))
+    }
+
+    fn start_cat_file(&self, mode: &str) -> Result<ObjectReader> {
+        let mut command = self.command(&["cat-file", mode]);
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
         let mut child = command.spawn().cannot("run git")?;
         let (Some(requests), Some(responses)) = (child.stdin.take(), child.stdout.take()) else {

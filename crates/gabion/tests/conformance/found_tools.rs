@@ -10,7 +10,10 @@ fn with_search_path(world: &mut World, directory: &str) {
 #[test]
 fn a_program_in_a_node_modules_elsewhere_has_its_packages() {
     let mut world = World::new();
-    world.write_script("~/tools/node_modules/kit/bin/kit", r#"cat "$(dirname "$(readlink -f "$0")")/../../other/main""#);
+    world.write_script(
+        "~/tools/node_modules/kit/bin/kit",
+        r#"cat "$(dirname "$(readlink -f "$0")")/../../other/main""#,
+    );
     world.write("~/tools/node_modules/other/main", "data");
     world.write("~/tools/notes", SECRET);
     world.host("cd ~/tools/node_modules; mkdir .bin ~/links; ln -s ../kit/bin/kit .bin; ln -s $PWD/kit/bin/kit ~/links").ok();
@@ -25,9 +28,12 @@ fn a_virtual_environment_has_its_interpreter_wherever_that_is() {
     let world = World::new();
     world.write("~/pythons/own/lib/python3.99/os.py", "library\n");
     world.write("~/pythons/own/notes", SECRET);
-    world.host("mkdir ~/pythons/own/bin; cp /usr/bin/python3 ~/pythons/own/bin; ln -s own ~/pythons/latest").ok();
+    world
+        .host("mkdir ~/pythons/own/bin; cp /usr/bin/python3 ~/pythons/own/bin; ln -s own ~/pythons/latest")
+        .ok();
     world.host("~/pythons/latest/bin/python3 -m venv --without-pip .venv").ok();
-    let script = ".venv/bin/python -c 'print(6 * 7)'; cat ~/pythons/own/lib/*/os.py; test ! -e ~/pythons/own/notes";
+    let script =
+        ".venv/bin/python -c 'print(6 * 7)'; cat ~/pythons/own/lib/*/os.py; test ! -e ~/pythons/own/notes";
     assert_eq!(world.run("-q", script).ok(), "42\nlibrary\n");
 }
 
@@ -59,7 +65,15 @@ fn a_project_cannot_have_a_path_shown_that_is_no_tools() {
 #[test]
 fn variables_bring_the_sdks_libraries_and_programs_that_they_name() {
     let mut world = World::new();
-    let needed = ["android/platform-tools/adb", "android/skins/a", "spark/bin/spark-submit", "spark/jars/a", "z/lib/libz.so", "z/include/z.h", "gcc/libexec/cc1"];
+    let needed = [
+        "android/platform-tools/adb",
+        "android/skins/a",
+        "spark/bin/spark-submit",
+        "spark/jars/a",
+        "z/lib/libz.so",
+        "z/include/z.h",
+        "gcc/libexec/cc1",
+    ];
     let private = ["z/notes", "work/bin/deploy", "work/notes", "gcc/notes"];
     for file in needed.iter().chain(&private) {
         world.write(&format!("~/{file}"), "");
@@ -76,15 +90,29 @@ fn variables_bring_the_sdks_libraries_and_programs_that_they_name() {
     ] {
         world.set(name, world.path(path));
     }
-    let script = format!("cd; $CC; test -d $SPARK_HOME; ls {}; for file in {}; do test ! -e $file; done", needed.join(" "), private.join(" "));
+    let script = format!(
+        "cd; $CC; test -d $SPARK_HOME; ls {}; for file in {}; do test ! -e $file; done",
+        needed.join(" "),
+        private.join(" ")
+    );
     world.run("-q", &script).ok();
 }
 
 #[test]
 fn downloads_are_warm_without_what_tools_keep_beside_them() {
     let world = World::new();
-    let warm = ["ms-playwright/chromium-1000/chrome", "pre-commit/repoab12/hook", "pre-commit/db.db", "huggingface/hub/models--a/config"];
-    let private = ["ms-playwright/mcp-chrome-1a/Cookies", "pre-commit/patch1-2", "huggingface/token", "huggingface/stored_tokens"];
+    let warm = [
+        "ms-playwright/chromium-1000/chrome",
+        "pre-commit/repoab12/hook",
+        "pre-commit/db.db",
+        "huggingface/hub/models--a/config",
+    ];
+    let private = [
+        "ms-playwright/mcp-chrome-1a/Cookies",
+        "pre-commit/patch1-2",
+        "huggingface/token",
+        "huggingface/stored_tokens",
+    ];
     for file in warm {
         world.write(&format!("~/.cache/{file}"), "warm");
     }
@@ -144,7 +172,10 @@ fn the_user_can_add_to_the_list_of_tools() {
     world.write("~/.oursrc", "size = 1\ntoken = hush\n");
     world.set("OURS_MODE", "fast");
     let list = "~/.config/gabion/host.txt";
-    world.write(list, "\u{feff}# Ours\r\ncache ~/.cache/ours  # warm\r\nonly a\r\n\r\nsettings .oursrc\r\nflags OURS_*\r\n");
+    world.write(
+        list,
+        "\u{feff}# Ours\r\ncache ~/.cache/ours  # warm\r\nonly a\r\n\r\nsettings .oursrc\r\nflags OURS_*\r\n",
+    );
     assert_eq!(world.run("-q", "cat ~/.cache/ours/* ~/.oursrc; echo $OURS_MODE").ok(), "asize = 1\nfast\n");
 
     world.write(list, "cache ~/\ncache .cache\n");

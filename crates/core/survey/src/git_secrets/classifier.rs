@@ -121,13 +121,14 @@ impl Classifier<'_> {
         let revisions = as_lines("", history.difference(earlier)) + &as_lines("^", earlier);
         let mut cleared = std::mem::take(&mut self.cleared);
         let mut committed = std::mem::take(&mut self.classification.committed);
-        let mut budget = ContentBudget::new(self.search.worktree);
+        let mut budget = ContentBudget::new(self.search.worktree, &self.git)?;
         let mut done = 0;
         self.for_each_object(&["--missing=allow-any", "--ignore-missing"], &revisions, |id, path| {
             cleared.add(id);
             if committed.len() < MAX_COMMITTED
                 && !committed.contains(path)
-                && (self.is_hidden_by_name(id, path) || self.has_key_or_token(id, path, &mut budget))
+                && (self.is_hidden_by_name(id, path)
+                    || (budget.allows(id, path) && self.has_key_or_token(id, path)))
             {
                 committed.insert(StoredPath(path.to_owned()));
             }
@@ -320,16 +321,15 @@ impl Classifier<'_> {
         !contents::new_secrets(path, &blob, committed).is_empty()
     }
 
-    fn has_key_or_token(&self, id: &str, path: &Path, budget: &mut ContentBudget<'_>) -> bool {
-        let Some(blob) = budget.read(path, || self.objects.borrow_mut().read_blob(id)) else {
+    fn has_key_or_token(&self, id: &str, path: &Path) -> bool {
+        let Some(blob) = self.objects.borrow_mut().read_blob(id) else {
             return false;
         };
         let is_key_or_token = |found: &secret_contents::SecretMatch| {
             matches!(found.kind, secret_contents::Kind::Key | secret_contents::Kind::Token)
         };
         let worktree = self.search.worktree;
-        blob.len() as u64 <= secret_contents::MAX_SIZE
-            && secret_contents::find(path, &blob).iter().any(is_key_or_token)
+        secret_contents::find(path, &blob).iter().any(is_key_or_token)
             && !self.is_shown(path)
             && !contents::is_in_dependency(&worktree.join(path), worktree)
     }

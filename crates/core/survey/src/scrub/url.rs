@@ -1,7 +1,7 @@
 //! Takes the logins and queries out of the URLs in a text.
 //!
-//! People paste passwords into URLs without encoding them, so a URL parser would miss some. The rule here fails closed: once a
-//! colon has come before the first slash, all that precedes an `@` is a login, unless the `@` has a known use in paths.
+//! People paste passwords into URLs without encoding them, so a URL parser would miss some. The rule here fails closed: a colon
+//! before the first slash starts a password, unless a usual port follows it, and a password runs up to the last `@`.
 
 use std::net::IpAddr;
 
@@ -32,39 +32,60 @@ fn end_of_url(text: &str) -> usize {
     };
     let end = end_from(0);
     // What would end a URL can also stand in its password.
-    let Some((_, password)) = text[..end].split_once(':') else { return end };
-    if text[..end].contains(['@', '/']) || text[end..].starts_with("</") || is_variable(password) {
+    let Some(password_start) = find_password(&text[..end]) else { return end };
+    if text[password_start..end].contains('@') || text[end..].starts_with("</") {
         return end;
     }
-    let may_have_spaces = password.parse::<u16>().is_err();
-    let ends_search = |c: char| "\"\r\n".contains(c) || (c.is_whitespace() && !may_have_spaces);
-    let rest = text[end..].split(ends_search).next().unwrap_or_default();
-    match rest.split("://").next().unwrap_or_default().find('@') {
+    let line = text[end..].lines().next().unwrap_or_default();
+    match line.split("://").next().unwrap_or_default().find('@') {
         Some(at) => end_from(end + at),
         None => end,
     }
 }
 
-/// Whether `text` starts with a variable of a shell or a template, as the port in `host:${PORT}` does.
-fn is_variable(text: &str) -> bool {
-    text.starts_with("${") || text.starts_with("{{")
+fn authority_of(url: &str) -> &str {
+    url.split('/').next().unwrap_or_default()
+}
+
+/// Returns where the password starts, if the URL has a colon before its first slash that starts no port.
+fn find_password(url: &str) -> Option<usize> {
+    let authority = authority_of(url);
+    let colon = authority.find(':')?;
+    let is_in_address = authority.starts_with('[') || authority[..colon].contains("@[");
+    if is_in_address || is_usual_port(&authority[colon + 1..]) { None } else { Some(colon + 1) }
+}
+
+/// Base64 with a slash can look like a port and a path, but it very seldom starts with four digits.
+fn is_usual_port(text: &str) -> bool {
+    let is_variable =
+        (text.starts_with("${") || text.starts_with("{{") || text.eq_ignore_ascii_case("$port"))
+            && !text.contains('@');
+    is_variable || text.parse::<u16>().is_ok_and(|port| port >= 1000 || [22, 80, 81, 443].contains(&port))
+}
+
+/// Whether `text` is a dotted name, an address or `localhost`, with no port or a usual one.
+fn is_surely_host(text: &str) -> bool {
+    let name = match text.rsplit_once(':') {
+        Some((name, port)) if is_usual_port(port) => name,
+        _ => text,
+    };
+    name.starts_with('[') || name == "localhost" || (name.contains('.') && !name.contains(':'))
 }
 
 /// `url` is the part of a URL that follows `://`.
 fn without_login(url: &str, is_ssh: bool) -> &str {
-    let authority = url.split('/').next().unwrap_or_default();
-    // The colons of an IPv6 address start neither a password nor a port.
-    let before_address =
-        if authority.starts_with('[') { "" } else { authority.split("@[").next().unwrap_or_default() };
-    let after_colon = before_address.split_once(':').map(|(_, rest)| rest);
-    let has_password =
-        after_colon.is_some_and(|rest| rest.parse::<u16>().is_err() && !is_port_variable(rest));
+    let authority = authority_of(url);
+    let has_password = find_password(url).is_some();
+    let last_at = authority.rfind('@');
+    let mut login_end = if is_ssh && !has_password { None } else { last_at };
 
-    let mut login_end = if is_ssh && !has_password { None } else { authority.rfind('@') };
-    if after_colon.is_some() {
+    // A password with a slash in it ends only after what looks like the authority.
+    let host = &authority[last_at.map_or(0, |at| at + 1)..];
+    if authority.contains(':') && !is_surely_host(host) {
         for (at, _) in url.match_indices('@').filter(|(at, _)| *at > authority.len()) {
-            let has_to_end_password = has_password && login_end.is_none();
-            if has_to_end_password || !is_part_of_path(&url[..at], &url[at + 1..]) {
+            let is_first_after_password =
+                has_password && login_end.is_none_or(|end| !url[..end].contains(':'));
+            if is_first_after_password || !is_part_of_path(&url[..at], &url[at + 1..]) {
                 login_end = Some(at);
             }
         }
@@ -73,10 +94,6 @@ fn without_login(url: &str, is_ssh: bool) -> &str {
         Some(at) => &url[at + 1..],
         None => url,
     }
-}
-
-fn is_port_variable(text: &str) -> bool {
-    is_variable(text) && !text.contains('@')
 }
 
 /// Whether the `@` between `before` and `after` is one that registries and forges put in their paths.
@@ -108,7 +125,7 @@ mod tests {
             "nexus",
             "nexus/a.git",
         ] {
-            for login in ["me:123/abc", "me:123/a@b/c", "me@corp.test:1/abc"] {
+            for login in ["me:123/abc", "me:123/a@b/c", "me@corp.test:1/abc", "me:123/abc/", "me:1234/abc"] {
                 assert_eq!(scrub_urls(&format!("https://{login}@{host}")), format!("https://{host}"));
             }
         }
@@ -116,9 +133,11 @@ mod tests {
 
     #[test]
     fn a_password_goes_whatever_characters_it_has() {
-        for password in ["pa'ss", "12'ss", "pa<ss", "pa ss", "pass/", "pa/ss/"] {
-            let text = format!("url = 'https://me:{password}@host.test/a.git' # b");
-            assert_eq!(scrub_urls(&text), "url = 'https://host.test/a.git' # b");
+        for password in ["pa'ss", "12'ss", "pa<ss", "pa ss", "pass/", "pa/ss/", "pa\"ss", "a/b'c"] {
+            for user in ["me", "me@corp.test"] {
+                let text = format!("url = 'https://{user}:{password}@host.test/a.git' # b");
+                assert_eq!(scrub_urls(&text), "url = 'https://host.test/a.git' # b");
+            }
         }
     }
 
@@ -132,6 +151,9 @@ mod tests {
             "https://host.test/people/me@corp.test/",
             "ssh://git@host:22/team/a@b.git",
             "ssh://git@[::1]:22/a",
+            "https://host.test:8443/team/repo@main",
+            "ssh://git@host.test:2222/team/repo@v2",
+            "https://host.test:7990/scm/~me@corp.test/repo.git",
             "https://host.test:8080/a@b.git",
             "git+https://host.test:8443/a.git@main",
             "https://host:${PORT}/@scope/",
