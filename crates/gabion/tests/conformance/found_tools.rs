@@ -35,6 +35,15 @@ fn a_virtual_environment_has_its_interpreter_wherever_that_is() {
     let script =
         ".venv/bin/python -c 'print(6 * 7)'; cat ~/pythons/own/lib/*/os.py; test ! -e ~/pythons/own/notes";
     assert_eq!(world.run("-q", script).ok(), "42\nlibrary\n");
+
+    let pipx = "~/.local/share/pipx/venvs/tool";
+    world.host(&format!("rm -r .venv; ~/pythons/own/bin/python3 -m venv --without-pip {pipx}")).ok();
+    world
+        .host(&format!(
+            "cd {pipx}/bin; printf '#!%s\\nprint(7)' $PWD/python > tool; chmod +x tool; ln -s $PWD/tool ~/bin"
+        ))
+        .ok();
+    assert_eq!(world.run("-q", "tool").ok(), "7\n");
 }
 
 #[test]
@@ -144,7 +153,7 @@ fn variables_that_steer_a_build_pass_without_credentials() {
     world.run("-q --mount ~/editor", "test -n \"$NODE_OPTIONS\"").ok();
 
     world.create("kept", "");
-    assert_eq!(world.stored_with("hush"), "");
+    assert_eq!(world.stored_with("=hush") + &world.stored_with("a hush"), "");
     world.gabion("stop kept").ok();
     let later = world.host("CARGO_PROFILE_DEV_LTO=on GOFLAGS=-x $GABION exec kept -- sh -c 'echo $GOFLAGS $CARGO_PROFILE_DEV_LTO'");
     assert_eq!(later.ok(), "-mod=mod\n");

@@ -196,6 +196,6 @@ fn the_banner_names_a_token_that_was_edited_out_thousands_of_commits_ago() {
     world.run("", "true").exits(0).says("client.py");
 
     // Nor does it get lost when its name has become a directory's.
-    world.host("git rm -q client.py; mkdir client.py; touch client.py/a; git add .; git commit -qm a; rm -r $GABION_HOME/cache").ok();
+    world.host("git rm -q client.py; mkdir client.py; touch client.py/a; git add .; git commit -qm a; rm -r $GABION_HOME/cache/*").ok();
     world.run("", "true").exits(0).says("client.py");
 }

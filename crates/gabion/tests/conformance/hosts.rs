@@ -14,12 +14,19 @@ fn on_new_host(world: &World, script: &str) -> Outcome {
         mount --bind "$top" ".$top"
         touch gabion; mount --bind "$GABION" gabion
         cp /etc/passwd /etc/group /etc/ld.so.cache etc
-        pivot_root . old; umount --lazy /old; cd "$HOME/project"
+        pivot_root . old; probe syscall $UMOUNT /old $DETACH; cd "$HOME/project"
         gabion() { setpriv --ambient-caps=-all /gabion "$@"; }
         inside() { gabion run -q --rm -- sh -ec "$1"; }
         put() { mkdir -p "$(dirname "$1")"; printf '%s\n' "$2" > "$1"; }
     "#;
-    output(world.command("unshare").args(["--mount", "sh", "-ec", &format!("{prelude}{script}")]))
+    // The program `umount` would refuse an ordinary user.
+    let numbers = [("UMOUNT", libc::SYS_umount2.to_string()), ("DETACH", libc::MNT_DETACH.to_string())];
+    output(world.command("unshare").envs(numbers).args([
+        "--mount",
+        "sh",
+        "-ec",
+        &format!("{prelude}{script}"),
+    ]))
 }
 
 fn can_make_hosts() -> bool {

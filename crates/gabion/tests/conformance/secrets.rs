@@ -200,7 +200,7 @@ fn a_pattern_that_ends_in_a_slash_shows_no_file() {
     world.run("--show .env/", "test ! -e .env").exits(0).says("--show .env/");
     assert_eq!(world.run("--show .env", "cat .env").ok(), "hush\n");
     world.host("git init -q; git commit -q --allow-empty -m a; git stash -q -u").ok();
-    world.run("--show .env/", "git show stash^3:.env").fails().never_says("hush");
+    world.run("--show .env/", "git show stash^3:.env").exits(128).never_says("hush");
 }
 
 #[test]

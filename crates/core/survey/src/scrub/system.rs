@@ -2,6 +2,7 @@
 //!
 //! Such a file can have any format, and may be a script or a table, so no line is dropped. Only values are replaced.
 
+use std::ops::Range;
 use std::path::Path;
 
 use gabion_policy::secret_contents::{self, PLACEHOLDER};
@@ -13,6 +14,7 @@ const SECRET_ENDINGS: [&str; 9] =
     ["_auth", "api_key", "apikey", "bindpw", "passphrase", "passwd", "password", "secret", "token"];
 /// Only these are taken for names in a line that has just a space before the value. In `/etc/services`, `kpasswd` is not one.
 const NAMES_BEFORE_SPACE: [&str; 2] = ["bindpw", "password"];
+const SECRET_QUERY_WORDS: [&str; 6] = ["auth", "key", "pass", "secret", "sig", "token"];
 const SWITCH_VALUES: [&str; 9] = ["", "0", "1", "false", "no", "off", "on", "true", "yes"];
 
 /// Returns the content of the file at `path` without its credentials.
@@ -24,23 +26,32 @@ pub fn scrub_system_file(path: &Path, content: &[u8]) -> Vec<u8> {
     let mut scrubbed = Vec::with_capacity(content.len());
     for line in content.split_inclusive(|byte| *byte == b'\n') {
         let text = String::from_utf8_lossy(line);
-        if let Some(value_start) = find_secret_value(&text) {
-            scrubbed.extend([text[..value_start].as_bytes(), PLACEHOLDER, b"\n"].concat());
-            continue;
-        }
-        let without_logins = scrub_urls(&text);
-        scrubbed.extend(if without_logins == text { line } else { without_logins.as_bytes() });
+        let clean = match find_secret_value(&text) {
+            Some(value) => {
+                [&text.as_bytes()[..value.start], PLACEHOLDER, &text.as_bytes()[value.end..]].concat()
+            }
+            None if may_have_secret_url(&text) => scrub_urls(&text).into_bytes(),
+            None => line.to_vec(),
+        };
+        // A line that is not UTF-8 keeps its bytes, unless something was taken out of it.
+        scrubbed.extend(if clean == text.as_bytes() { line } else { &clean });
     }
     scrubbed
 }
 
-/// Returns where the value starts, if the line sets a credential, or would if it were not a comment.
-fn find_secret_value(line: &str) -> Option<usize> {
+/// Other queries have to stay, since a package manager's mirror list is chosen by one.
+fn may_have_secret_url(line: &str) -> bool {
+    let query = line.split_once('?').map(|(_, query)| query.to_ascii_lowercase()).unwrap_or_default();
+    line.contains('@') || SECRET_QUERY_WORDS.iter().any(|word| query.contains(word))
+}
+
+/// Returns where the value is, without its quotes, if the line sets a credential, or would if it were not a comment.
+fn find_secret_value(line: &str) -> Option<Range<usize>> {
     let setting =
         line.trim_start_matches(|character: char| character.is_whitespace() || "#;".contains(character));
     let setting = setting.strip_prefix("export ").unwrap_or(setting);
     let (name, rest) = setting.split_at(setting.find([' ', '\t', '=', ':'])?);
-    let name = name.to_ascii_lowercase();
+    let name = name.trim_matches(['"', '\'']).to_ascii_lowercase();
     let value = match rest.trim_start().strip_prefix(['=', ':']) {
         Some(value) if SECRET_ENDINGS.iter().any(|ending| name.ends_with(ending)) => value.trim_start(),
         None if NAMES_BEFORE_SPACE.contains(&name.as_str()) && rest.split_whitespace().count() == 1 => {
@@ -48,11 +59,15 @@ fn find_secret_value(line: &str) -> Option<usize> {
         }
         _ => return None,
     };
-    let unquoted = value.trim_end().trim_matches(['"', '\'', ';']).to_ascii_lowercase();
-    if unquoted.starts_with(['$', '`']) || SWITCH_VALUES.contains(&unquoted.as_str()) {
+    let after_quote = value.strip_prefix(['"', '\'']).unwrap_or(value);
+    let unquoted = after_quote.trim_end().trim_end_matches([',', ';']).trim_end_matches(['"', '\'']);
+    if unquoted.starts_with(['$', '`', '{'])
+        || SWITCH_VALUES.contains(&unquoted.to_ascii_lowercase().as_str())
+    {
         return None;
     }
-    Some(line.len() - value.len())
+    let start = line.len() - after_quote.len();
+    Some(start..start + unquoted.len())
 }
 
 #[cfg(test)]
@@ -69,12 +84,14 @@ mod tests {
         {
             assert_eq!(scrubbed(&format!("a = 1\n{setting}hush\n")), format!("a = 1\n{setting}REDACTED\n"));
         }
+        assert_eq!(scrubbed("  \"password\": \"hush\",\n"), "  \"password\": \"REDACTED\",\n");
+        assert_eq!(scrubbed("url = https://a.test/?token=hush\n"), "url = https://a.test/\n");
         assert_eq!(scrubbed("proxy http://me:hush@proxy.test/\n"), "proxy http://proxy.test/\n");
     }
 
     #[test]
     fn tables_scripts_and_switches_stay() {
-        let text = "kpasswd\t464/tcp\npassword requisite pam_deny.so\nTOKEN=$(cat a)\nask_password = on\n";
+        let text = "kpasswd\t464/tcp\npassword requisite pam_deny.so\nTOKEN=$(cat a)\nask_password = on\nlist=https://a.test/?repo=b\n";
         assert_eq!(scrubbed(text), text);
     }
 }

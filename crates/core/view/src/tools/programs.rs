@@ -146,11 +146,14 @@ impl Finder<'_> {
         let Some(program) = self.view.resolve_and_mirror(self.resolver, program) else { return };
         let is_executable =
             program.metadata().is_ok_and(|metadata| metadata.is_file() && metadata.mode() & 0o111 != 0);
-        if !is_executable || self.view.share_showing(&program).is_some() {
+        if !is_executable {
             return;
         }
         let directory = program.parent().unwrap_or(&program);
-        if directory.ends_with("bin") || outermost_node_modules(directory).is_some() {
+        if self.view.share_showing(&program).is_some() {
+            // pipx's environments are shared already, but the Python that they were made from may not be.
+            python::add_for_environment(self.view, self.resolver, directory.parent().unwrap_or(directory));
+        } else if directory.ends_with("bin") || outermost_node_modules(directory).is_some() {
             self.share_program_directory(directory);
         } else {
             self.share(&program, Depth::TopLevel);
