@@ -12,8 +12,9 @@ use crate::{View, dotfiles, tools};
 /// Variables that name a package mirror. They are passed with any login taken out.
 #[rustfmt::skip]
 pub(crate) const MIRRORS: &[&str] = &[
-    "COREPACK_NPM_REGISTRY", "GOPROXY", "NPM_CONFIG_REGISTRY", "PIP_EXTRA_INDEX_URL", "PIP_INDEX_URL",
-    "UV_DEFAULT_INDEX", "UV_EXTRA_INDEX_URL", "UV_INDEX_URL", "npm_config_registry",
+    "CONDA_CHANNELS", "CONDA_CHANNEL_ALIAS", "COREPACK_NPM_REGISTRY", "GH_HOST", "GOPROXY", "HF_ENDPOINT",
+    "NPM_CONFIG_REGISTRY", "PIP_EXTRA_INDEX_URL", "PIP_INDEX_URL", "UV_DEFAULT_INDEX", "UV_EXTRA_INDEX_URL", "UV_INDEX",
+    "UV_INDEX_URL", "YARN_NPM_REGISTRY_SERVER", "YARN_REGISTRY", "npm_config_registry",
 ];
 /// A variable with one of these endings is passed if it names a toolchain.
 const TOOLCHAIN_ENDINGS: [&str; 5] = ["_HOME", "_PATH", "_PREFIX", "_ROOT", "_SDK"];

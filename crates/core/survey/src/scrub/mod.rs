@@ -31,10 +31,15 @@ const SECRET_WORDS: &[&str] = &[
     "token",
 ];
 
+const MAVEN_SECRET_ELEMENTS: [&str; 4] = ["server", "proxy", "password", "passphrase"];
+/// `config` has the proxy's login.
+const NUGET_SECRET_ELEMENTS: [&str; 4] =
+    ["apikeys", "clientCertificates", "config", "packageSourceCredentials"];
+
 /// Removes the credentials from a settings file, whose `name` tells its format. Returns `content` unchanged if it has none.
 pub fn scrub(name: &str, content: &[u8]) -> Vec<u8> {
     let text = String::from_utf8_lossy(content);
-    let scrubbed = if name.ends_with(".xml") {
+    let scrubbed = if name.ends_with(".xml") || name.eq_ignore_ascii_case("nuget.config") {
         scrub_xml(&text)
     } else if name.ends_with(".json") {
         scrub_urls(&text)
@@ -141,7 +146,7 @@ fn scrub_toml_value(value: &mut toml::Value) {
 
 fn scrub_xml(text: &str) -> String {
     let mut text = text.to_owned();
-    for element in ["server", "proxy", "password", "passphrase"] {
+    for element in MAVEN_SECRET_ELEMENTS.iter().chain(&NUGET_SECRET_ELEMENTS) {
         text = without_element(text, element);
     }
     scrub_urls(&text)
@@ -203,6 +208,11 @@ mod tests {
             (".yarnrc.yml", "npmRegistryServer: \"https://m.test/\"\nnpmAuthIdent: me:HUSH==\n"),
             (".yarnrc", "registry \"https://m.test/\"\n\"//m.test/:_authToken\" \"HUSH\"\n"),
             ("settings.xml", "<url>https://m.test/</url><server>\n<password>HUSH</password></server>"),
+            (
+                "NuGet.Config",
+                "<add value=\"https://m.test/\"/><packageSourceCredentials><a><add value=\"HUSH\"/></a></packageSourceCredentials>",
+            ),
+            ("env", "GOPROXY=https://m.test/,https://a:HUSH@b.test,direct\n"),
             ("env", "GOPROXIES=https://m.test/,https://a:HUSH@b.test,direct\n"),
         ];
         for (name, text) in files {

@@ -18,7 +18,7 @@ pub fn scrub_urls(text: &str) -> String {
         let end = after[..end].find("://").and_then(|next| after[..next].rfind([',', '|'])).unwrap_or(end);
         let url = without_login(&after[..end], before.ends_with("ssh"));
         let without_query = url.split('?').next().unwrap_or(url);
-        scrubbed.extend([before, "://", without_query]);
+        scrubbed.extend([before, "://", &without_conda_token(without_query)]);
         rest = &after[end..];
     }
     scrubbed + rest
@@ -41,6 +41,18 @@ fn end_of_url(text: &str) -> usize {
         Some(at) => end_from(end + at),
         None => end,
     }
+}
+
+/// conda puts the token of a private channel in its path, as `/t/TOKEN/CHANNEL`.
+fn without_conda_token(url: &str) -> String {
+    const MIN_TOKEN_LENGTH: usize = 20;
+    if let Some((before, after)) = url.split_once("/t/") {
+        let (token, rest) = after.split_at(after.find('/').unwrap_or(after.len()));
+        if token.len() >= MIN_TOKEN_LENGTH && token.contains(|character: char| character.is_ascii_digit()) {
+            return format!("{before}{rest}");
+        }
+    }
+    url.to_owned()
 }
 
 fn authority_of(url: &str) -> &str {
@@ -139,6 +151,12 @@ mod tests {
                 assert_eq!(scrub_urls(&text), "url = 'https://host.test/a.git' # b");
             }
         }
+    }
+
+    #[test]
+    fn a_conda_channel_loses_its_token() {
+        assert_eq!(scrub_urls("https://a.test/t/ab-0123456789-0123456789/own"), "https://a.test/own");
+        assert_eq!(scrub_urls("https://a.test/t/team/own"), "https://a.test/t/team/own");
     }
 
     #[test]
