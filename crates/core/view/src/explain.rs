@@ -8,6 +8,7 @@ use gabion_policy::paths::{self, is_within};
 use gabion_policy::secrets::{self, Secrecy};
 use serde::Serialize;
 
+use crate::system::package_files;
 use crate::{HideReason, Mask, Role, Share, View, links};
 
 /// The answer for one path.
@@ -75,8 +76,7 @@ impl View {
     }
 
     fn has_package_file(&self, path: &Path) -> bool {
-        let (Some(copy), Ok(relative)) = (&self.package_files, path.strip_prefix("/")) else { return false };
-        relative.iter().count() > 1 && copy.path.join(relative).symlink_metadata().is_ok()
+        self.package_files.as_ref().is_some_and(|copy| package_files::has(&copy.path, path))
     }
 
     fn explain_unshared(&self, path: &Path, real: &Path) -> Explanation {

@@ -9,6 +9,7 @@ use gabion_policy::paths::{self, below, is_within};
 use gabion_store::StoredPath;
 use serde::{Deserialize, Serialize};
 
+use crate::system::package_files;
 use crate::{HideReason, Mask, Role, View};
 
 /// An outline has to fit in one message, so it lists only this many bytes of hidden paths. The others count as shown.
@@ -111,11 +112,17 @@ impl Outline {
         if let Some(reason) = below_share.filter_map(|ancestor| self.hidden.get(ancestor)).last() {
             return Visibility::Hidden(*reason);
         }
-        if share.is_some() || self.generated.contains(path) {
+        if share.is_some() || self.generated.contains(path) || self.has_package_file(path) {
             Visibility::Shown
         } else {
             Visibility::Unshared
         }
+    }
+
+    /// Whether the sandbox's copy of what packages installed has `path`.
+    fn has_package_file(&self, path: &Path) -> bool {
+        let copy = self.shares.iter().find(|share| share.target == Path::new(package_files::MOUNT_POINT));
+        copy.is_some_and(|copy| package_files::has(&copy.source, path))
     }
 
     /// Whether `path` itself is hidden, and not only a directory above it.

@@ -155,7 +155,7 @@ fn variables_that_steer_a_build_pass_without_credentials() {
     world.create("kept", "");
     assert_eq!(world.stored_with("=hush") + &world.stored_with("a hush"), "");
     world.gabion("stop kept").ok();
-    let later = world.host("CARGO_PROFILE_DEV_LTO=on GOFLAGS=-x $GABION exec kept -- sh -c 'echo $GOFLAGS $CARGO_PROFILE_DEV_LTO'");
+    let later = world.host("export CARGO_PROFILE_DEV_LTO=on GOFLAGS=-x; $GABION start kept; $GABION exec kept -- sh -c 'echo $GOFLAGS $CARGO_PROFILE_DEV_LTO'");
     assert_eq!(later.ok(), "-mod=mod\n");
 }
 

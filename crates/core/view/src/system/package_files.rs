@@ -152,6 +152,12 @@ impl PackageFiles {
     }
 }
 
+/// Whether the copy in the directory `copy` has this path of the host. It never has all of `/etc` or `/var`.
+pub(crate) fn has(copy: &Path, path: &Path) -> bool {
+    let Ok(relative) = path.strip_prefix("/") else { return false };
+    relative.iter().count() > 1 && copy.join(relative).symlink_metadata().is_ok()
+}
+
 /// Hides in the copy what the view hides on the host, since the copy can also be reached by its own path.
 fn hide_in_copy(view: &mut View, copy: &CachedDirectory) {
     let mut hidden = Vec::new();
