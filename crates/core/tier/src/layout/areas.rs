@@ -6,7 +6,7 @@ use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
 use gabion_base::{Context, Result, Time, entry, tree};
-use gabion_jail::{Ids, Upper};
+use gabion_jail::{Ids, MaskEntry, Upper, write_mask};
 use gabion_policy::paths::{below, is_within};
 use gabion_store::{Area, AreaKind, Sandbox, Stack, StoredPath};
 use gabion_view::{ImageView, Request, Role};
@@ -157,6 +157,15 @@ impl<'a> Areas<'a> {
     pub fn make_upper(&self, changes: PathBuf, overlay_index: usize) -> Result<Upper> {
         let work = self.make_directory(&format!("work-{overlay_index}"), 0o700, None)?;
         Ok(Upper { source: SANDBOX_SOURCE, changes, work, is_volatile: !self.storage.is_lasting })
+    }
+
+    /// Writes an overlay's layer of masks, which lasts for this start only, and returns its directory.
+    pub fn store_masks(&self, entries: &[MaskEntry], overlay_index: usize) -> Result<PathBuf> {
+        let sandbox = self.storage.sandbox;
+        let name = self.make_directory(&format!("masks-{overlay_index}"), 0o700, None)?;
+        let directory = tree::open_dir(sandbox, &name).cannot_on("open", sandbox.path().join(&name))?;
+        write_mask(directory.as_fd(), entries, self.request.identity.remapped)?;
+        Ok(name.into())
     }
 
     /// Records that this start's writes to `target` go to `directory`.

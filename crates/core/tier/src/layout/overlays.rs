@@ -8,7 +8,7 @@
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use gabion_base::{Context, Result};
+use gabion_base::{Context, Result, tree};
 use gabion_baseline::Storage;
 use gabion_jail::{
     Content, HostChanges, Ids, Kernel, Layer, MaskEntry, MaskKind, MountOrigin, Overlay, Upper,
@@ -19,10 +19,13 @@ use gabion_store::ImageDirectory;
 use gabion_view::{ImageView, Mask, ProjectBaseline, Role, Share};
 
 use super::Builder;
+use super::areas::SANDBOX_SOURCE;
 use super::mask_layers::{CACHED_LAYER, MaskCache, MaskLayer};
 
 /// The secrets that `--show` reveals in a project are held in memory, so their total size is limited.
 const MAX_SHOWN_SIZE: u64 = 256 << 20;
+/// A layer with more entries would take too long to write to disk at each start.
+const MAX_STORED_MASKS: usize = 256;
 
 /// The shares that one overlay serves.
 struct OverlayShares<'s> {
@@ -84,7 +87,7 @@ impl Builder<'_> {
         }
         let is_writable_system = upper.is_some() && primary.role == Role::System;
         // The masks are below what the sandbox wrote earlier, as they were then.
-        layers.push(Layer::Mask(mask_layer.entries));
+        layers.extend(self.place_masks(mask_layer.entries, &group, upper.is_some(), index)?);
         layers.extend(lower_layers);
 
         // A sync adds to the copy of borrowed git objects.
@@ -104,6 +107,35 @@ impl Builder<'_> {
             self.add_entry(&share.target, Content::Bind { from, is_directory: share.is_directory, writable });
         }
         Ok(())
+    }
+
+    /// Returns the layer for an overlay's own masks, unless the overlay needs none.
+    ///
+    /// An overlay's files and directories have one `st_dev` only if all its layers are on one filesystem. So a layer in
+    /// memory is avoided where that is cheap: an empty one is left out, and a small one of the project's goes on disk.
+    fn place_masks(
+        &self,
+        entries: Vec<MaskEntry>,
+        group: &OverlayShares<'_>,
+        has_upper: bool,
+        index: usize,
+    ) -> Result<Option<Layer>> {
+        // The first entry is the layer's root. Without an upper layer, the kernel insists on two lower ones.
+        if entries.len() == 1 && has_upper {
+            return Ok(None);
+        }
+        let request = self.request;
+        // A secret that `--show` reveals must not be stored, and an overlay's layers may not contain each other.
+        let goes_on_disk = group.primary.role == Role::Workspace
+            && entries.len() <= MAX_STORED_MASKS
+            && request.identity.kernel != Kernel::None
+            && !self.view.shows_secrets
+            && !is_within(request.store.path(), group.base);
+        if !goes_on_disk {
+            return Ok(Some(Layer::Mask(entries)));
+        }
+        let directory = self.areas.store_masks(&entries, index)?;
+        Ok(Some(Layer::Stored(MountOrigin::Source(SANDBOX_SOURCE, directory))))
     }
 
     /// Starts an overlay's mask layer, with the mount points that the host lacks.
@@ -175,7 +207,7 @@ impl Builder<'_> {
         for (path, mask) in self.masks_in(share) {
             let relative = below(path, &share.source).unwrap_or(path);
             let is_needed = match mask {
-                Mask::Pinned(_) => true,
+                Mask::Pinned(content) => !self.baseline_has(project, share, relative, content),
                 // Only a baseline that is older than the settings can have what is now hidden.
                 Mask::Hidden(_) => listing.file(relative).is_some() || listing.directory(relative).is_some(),
                 Mask::Scrubbed(_) | Mask::GitIndex(_) => false,
@@ -195,6 +227,18 @@ impl Builder<'_> {
             layers.push(Layer::Stored(MountOrigin::Source(source, PathBuf::new())));
         }
         Ok(layers)
+    }
+
+    /// Returns whether the baseline of `share` has a file at `path` with just this content.
+    fn baseline_has(&self, project: &ProjectBaseline, share: &Share, path: &Path, content: &[u8]) -> bool {
+        let read = || {
+            let stack = self.request.store.baseline_stack(&project.baseline, &share.source).ok()?;
+            let parent = stack.descend(path.parent()?).ok()?;
+            let name = path.file_name()?;
+            let (_, level) = parent.find(name)?;
+            tree::read(parent.at(level).ok()?, name, content.len() as u64).ok()
+        };
+        read().is_some_and(|stored| stored == content)
     }
 
     /// Copies from the host the secrets that `--show` reveals, which a baseline lists but never stores.
