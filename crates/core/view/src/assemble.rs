@@ -14,7 +14,7 @@ use crate::links::LinkResolver;
 use crate::system::package_files::PackageFiles;
 use crate::{
     Request, Role, Share, View, additions, certificates, dotfiles, environment, image,
-    is_in_kernel_directory, masking, system, tools,
+    is_in_kernel_directory, masking, pnpm, system, tools,
 };
 
 impl View {
@@ -48,6 +48,7 @@ impl View {
             package_files = Some(PackageFiles::find_or_make(request.store)?);
             tools::add(&mut self, request, &resolver);
             dotfiles::add(&mut self, request, &resolver);
+            pnpm::name_store(&mut self, request);
         }
         for mount in &request.settings.mounts {
             self.add_mount(request, &resolver, mount)?;

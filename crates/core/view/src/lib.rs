@@ -28,6 +28,7 @@ mod links;
 mod mask;
 mod masking;
 mod outline;
+mod pnpm;
 mod request;
 mod scanner;
 mod share;
