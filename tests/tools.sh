@@ -61,7 +61,7 @@ install_packages() {
   for need in cc:gcc make:make patch:patch wget:wget git:git curl:curl openssl:openssl ip:iproute2 newuidmap:uidmap \
     javac:default-jdk-headless go:golang-go shellcheck:shellcheck \
     strace:strace mmdebstrap:mmdebstrap mke2fs:e2fsprogs docker-registry:docker-registry umoci:umoci skopeo:skopeo \
-    runc:runc setfattr:attr setcap:libcap2-bin clang:clang wasm-ld:lld \
+    runc:runc setfattr:attr setcap:libcap2-bin clang:clang wasm-ld:lld fakeroot:fakeroot \
     tree:tree rg:ripgrep xxd:xxd column:bsdextrautils bzip2:bzip2 gawk:gawk envsubst:gettext-base uuidgen:uuid-runtime \
     jq:jq rpmbuild:rpm sqlite3:sqlite3 bwrap:bubblewrap readelf:binutils xz:xz-utils tini:tini nft:nftables htpasswd:apache2-utils; do
     PATH=$PATH:/usr/sbin command -v "${need%:*}" > /dev/null || missing+=("${need#*:}")

@@ -57,6 +57,38 @@ fn npm_installs_a_package() {
 }
 
 #[test]
+fn pnpm_adds_a_package_to_what_it_installed_on_the_host() {
+    let world = world_with_tools();
+    world.write("package.json", r#"{"name": "demo"}"#);
+    world
+        .host(
+            "npm install --prefix tools --no-audit pnpm@12.31.0; mkdir package
+            for name in a b; do
+              echo '{\"name\": \"'$name'\", \"version\": \"1.0.0\"}' > package/package.json; tar czf $name.tgz package
+            done
+            tools/node_modules/.bin/pnpm add --offline ./a.tgz",
+        )
+        .ok();
+    world
+        .run("", "tools/node_modules/.bin/pnpm add --offline ./b.tgz; test -f node_modules/b/package.json")
+        .ok();
+}
+
+#[test]
+fn java_sizes_itself_by_the_limits() {
+    if !has_cgroups() {
+        return;
+    }
+    let world = world_with_tools();
+    world.write(
+        "Size.java",
+        "class Size { public static void main(String[] arguments) { Runtime runtime = Runtime.getRuntime();
+            System.out.println((runtime.maxMemory() <= 256 << 20) + \" \" + runtime.availableProcessors()); } }",
+    );
+    assert_eq!(world.run("--memory 512m --cpus 1", "java Size.java").ok(), "true 1\n");
+}
+
+#[test]
 fn vite_reloads_after_a_save_and_finds_a_package_that_the_user_installs() {
     let world = world_with_tools();
     world.write(".gitignore", "node_modules\n");

@@ -40,6 +40,9 @@ pub enum Event {
         cwd: String,
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         truncated: bool,
+        /// Set for a 32-bit program, which is killed at its first system call.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        is_32_bit: bool,
     },
     /// A command has ended.
     Exit {

@@ -23,6 +23,16 @@ use crate::protocol::HostPort;
 /// The size of a `struct sockaddr_in6` up to the end of its address.
 pub(crate) const MAX_ADDRESS_LENGTH: u32 = 24;
 
+/// The port of the discard service (RFC 863), on which nothing listens as a rule.
+const DISCARD_PORT: u16 = 9;
+
+/// A `connect` of the workload's to an address outside the sandbox.
+pub enum Outward {
+    Stream(ConnectAttempt),
+    /// The guest's copy of a UDP socket, and its destination.
+    Datagrams(OwnedFd, SocketAddr),
+}
+
 /// A `connect` of the workload's that the gateway has to decide about.
 pub struct ConnectAttempt {
     pub pid: u32,
@@ -35,8 +45,8 @@ pub struct ConnectAttempt {
 }
 
 /// Reads the arguments of an audited `connect`. Returns `None` for a call that is left to the kernel, because
-/// it stays inside the sandbox or is not TCP. `may_be_contained` says that the caller may be in a container,
-/// with a network of its own.
+/// it stays inside the sandbox or is neither TCP nor UDP. `may_be_contained` says that the caller may be in a
+/// container, with a network of its own.
 pub fn inspect(
     mut caller: Caller,
     fd: i32,
@@ -44,13 +54,22 @@ pub fn inspect(
     length: u32,
     host_ports: &[HostPort],
     may_be_contained: bool,
-) -> Option<ConnectAttempt> {
+) -> Option<Outward> {
     let address = parse_address(&caller.bytes(address, length.min(MAX_ADDRESS_LENGTH) as usize).ok()?)?;
     if !leads_to_gateway(address, host_ports, may_be_contained) {
         return None;
     }
     let (pid, _) = caller.process_and_parent();
     let socket = duplicate_descriptor(pid, fd).ok()?;
+    if sockopt::socket_protocol(&socket) == Ok(Some(net::ipproto::UDP)) {
+        // Only TCP leads out through loopback, and the sandbox has no IPv6 address for a program to learn.
+        let ip = address.ip().to_canonical();
+        return if ip.is_ipv4() && !ip.is_loopback() {
+            Some(Outward::Datagrams(socket, address))
+        } else {
+            None
+        };
+    }
     let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
     let is_unconnected_stream = sockopt::socket_type(&socket) == Ok(SocketType::STREAM)
         && sockopt::socket_domain(&socket) == Ok(family)
@@ -60,7 +79,20 @@ pub fn inspect(
     }
     let blocking = !rustix::fs::fcntl_getfl(&socket).ok()?.contains(OFlags::NONBLOCK);
     let network = if may_be_contained { File::open(caller.proc_path("ns/net")).ok() } else { None };
-    Some(ConnectAttempt { pid, address, blocking, socket, network })
+    Some(Outward::Stream(ConnectAttempt { pid, address, blocking, socket, network }))
+}
+
+/// Connects a UDP socket. Programs do that, with any outside address, to learn their own from the socket's name.
+///
+/// There is no route to such an address, so the socket is connected to a closed port of the sandbox's own address
+/// instead. It then has the right name, and what is sent on it is refused at once.
+pub fn connect_udp(socket: &OwnedFd, address: SocketAddr) -> Result<(), Errno> {
+    let own: IpAddr =
+        if address.is_ipv4() { OWN_ADDRESS.into() } else { OWN_ADDRESS.to_ipv6_mapped().into() };
+    match net::connect(socket, &address) {
+        Err(Errno::NETUNREACH) => net::connect(socket, &SocketAddr::new(own, DISCARD_PORT)),
+        result => result,
+    }
 }
 
 /// Returns whether a connection to `address` leaves the sandbox.
@@ -86,7 +118,7 @@ fn is_on_a_bridge(ip: IpAddr) -> bool {
     }
     // Connecting a UDP socket looks up the route, and sends nothing.
     let any: IpAddr = if ip.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
-    UdpSocket::bind((any, 0)).and_then(|probe| probe.connect((ip, 9))).is_ok()
+    UdpSocket::bind((any, 0)).and_then(|probe| probe.connect((ip, DISCARD_PORT))).is_ok()
 }
 
 /// Does `work` in the namespace `network`, if there is one, and then returns to the guest's own.

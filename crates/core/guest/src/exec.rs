@@ -14,6 +14,12 @@ use rustix::io::{Errno, Result};
 use crate::caller::Caller;
 use crate::protocol::{Exec, MAX_ARGUMENT_BYTES};
 
+/// The 32-bit machines whose programs the kernel runs by itself. Those of any other go to an emulator, or fail.
+#[cfg(target_arch = "x86_64")]
+const NATIVE_32_BIT_MACHINES: &[u16] = &[libc::EM_386];
+#[cfg(target_arch = "aarch64")]
+const NATIVE_32_BIT_MACHINES: &[u16] = &[libc::EM_ARM];
+
 /// Returns the record of an `exec` that may go ahead, or the error to fail it with. `may_be_contained` says
 /// that the caller may be in a container, with a root of its own.
 pub fn inspect(mut caller: Caller, program: (i32, u64), argv: u64, may_be_contained: bool) -> Result<Exec> {
@@ -24,6 +30,23 @@ pub fn inspect(mut caller: Caller, program: (i32, u64), argv: u64, may_be_contai
     let (pid, parent) = caller.process_and_parent();
     let directory = std::fs::read_link(caller.proc_path("cwd")).unwrap_or_default();
     Ok(Exec { pid, parent, program, argv, truncated, directory })
+}
+
+/// Returns whether the program in the `record` of the caller's `exec` is a 32-bit one, by its header (see elf(5)).
+///
+/// This only explains why the program will be killed, so in doubt the answer is no.
+pub fn is_32_bit(caller: &Caller, record: &Exec) -> bool {
+    const MACHINE_OFFSET: usize = 18;
+    let path = record.directory.join(as_caller_sees(caller, &record.program));
+    // The file may have been replaced by a pipe or a terminal since it was checked.
+    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+    let Ok(file) = fs::open(path, flags, Mode::empty()) else { return false };
+    let mut header = [0; MACHINE_OFFSET + 2];
+    if rustix::io::pread(file, &mut header, 0).is_err() {
+        return false;
+    }
+    let machine = u16::from_le_bytes([header[MACHINE_OFFSET], header[MACHINE_OFFSET + 1]]);
+    header.starts_with(b"\x7fELF") && NATIVE_32_BIT_MACHINES.contains(&machine)
 }
 
 /// Checks that the program at `path`, relative to the caller's `fd`, is there. Returns the path to record for

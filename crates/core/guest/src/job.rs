@@ -230,6 +230,11 @@ impl RunningJob {
         }
     }
 
+    /// Returns whether one of the job's audited calls still waits for its answer.
+    pub fn is_waiting(&self, call: u64) -> bool {
+        self.listener.as_ref().is_some_and(|listener| listener.is_waiting(call))
+    }
+
     /// Carries out a message from whoever is attached to the job.
     pub fn control(&mut self, control: &Control) {
         match control {

@@ -1,5 +1,5 @@
 //! The guest, which is PID 1 of a sandbox. It runs commands, owns their terminals, and sees their `exec`,
-//! `connect`, `rename` and `fallocate` calls before the kernel does. The host treats all that it says as
+//! `connect`, `rename`, `link` and `fallocate` calls before the kernel does. The host treats all that it says as
 //! untrusted.
 //!
 //! Start with [`main`], which is the event loop, and with [`protocol`], which is what the guest and the host
@@ -9,10 +9,12 @@ pub mod caller;
 pub mod calls;
 pub mod connect;
 mod copy;
+mod cores;
 mod docker;
 mod exec;
 mod interruptions;
 mod job;
+mod link;
 mod lookups;
 mod pause;
 pub mod ports;

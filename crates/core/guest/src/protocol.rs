@@ -303,4 +303,6 @@ pub enum FromGuest {
     TriedPort(u16),
     /// A traced process has looked for this path, and found nothing.
     MissingPath(#[serde(with = "raw")] PathBuf),
+    /// Says the same as `Exec`, of a 32-bit program. The filter kills such a program at its first system call.
+    Exec32Bit(Exec),
 }

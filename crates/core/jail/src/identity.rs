@@ -14,7 +14,7 @@ use crate::id_maps::{
     write_uid_and_gid_maps,
 };
 use crate::privileges::{self, Kernel, Users};
-use crate::{sys, user_namespace};
+use crate::{network, sys, user_namespace};
 
 /// The ids of a sandbox's workload, and the kernel that it runs on.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -89,6 +89,22 @@ impl Identity {
         }
     }
 
+    /// Lets the sandbox's users use `ping`.
+    pub(crate) fn allow_ping(&self) {
+        let own = self.inside.gid;
+        match self.map {
+            Some(IdMap::Ranged { range, own: None }) => network::allow_ping(0, range.count - 1),
+            // The kernel compares the host's ids, among which the caller's own group lies before or after all the others.
+            Some(IdMap::Ranged { range, own: Some(_) }) => {
+                network::allow_ping(own, range.count - 1);
+                if !network::can_ping() {
+                    network::allow_ping(0, own);
+                }
+            }
+            Some(IdMap::Single) | None => network::allow_ping(own, own),
+        }
+    }
+
     /// Writes the maps of the user namespace that `guest` was forked into. The host calls this.
     pub(crate) fn write_maps(&self, guest: Pid) -> io::Result<()> {
         let process = guest.as_raw_nonzero().to_string();
@@ -158,7 +174,7 @@ pub fn become_root(users: Users) -> io::Result<()> {
         process::set_dumpable_behavior(DumpableBehavior::Dumpable)?;
         sys::unshare(UnshareFlags::NEWUSER | UnshareFlags::NEWNS | UnshareFlags::NEWNET)?;
         map_single_id("self", Ids::ROOT, outside)?;
-        crate::network::set_up()?;
+        network::set_up()?;
     }
     // These two come last, because a change of identity resets them. runsc opens its network namespace
     // through `/proc`, so it has to be dumpable.

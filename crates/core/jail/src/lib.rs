@@ -15,6 +15,7 @@ mod landlock;
 mod launch;
 mod mask;
 pub mod mount_table;
+mod netlink;
 pub mod network;
 pub mod obstacles;
 mod plan;

@@ -1,54 +1,75 @@
-//! The sandbox's network: a loopback interface and nothing else, so no packet has a way out.
+//! The sandbox's network: loopback, and an interface that only holds the sandbox's address. Both stay inside the
+//! sandbox's namespace, which has no route to anywhere else, so no packet has a way out.
 
 use std::io;
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::os::fd::OwnedFd;
 
-use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 
-/// The gateway answers names with addresses from this range, which is reserved for tests of devices.
-pub const NAME_RANGE: (Ipv4Addr, u8) = (Ipv4Addr::new(198, 18, 0, 0), 15);
+use crate::netlink::{Link, Netlink, Range};
+
+/// The gateway answers names with addresses from this range.
+///
+/// Programs that fetch URLs for an agent refuse every range that is reserved for a special purpose, so this has to be
+/// an ordinary one. It lies in a block of the US Department of Defense that has no public services.
+pub const NAME_RANGE: Range = (Ipv4Addr::new(28, 18, 0, 0), 15);
+/// Names get their addresses here when the user's rules are about [`NAME_RANGE`] itself. This range is reserved for
+/// tests of devices.
+pub const SPARE_NAME_RANGE: Range = (Ipv4Addr::new(198, 18, 0, 0), 15);
 /// The sandbox's own address. With only 127.0.0.1, `getaddrinfo` would think that there is no IPv4.
 pub const OWN_ADDRESS: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
 /// The address of the DNS server that the sandbox is told to use.
 pub const RESOLVER: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(127, 0, 0, 53), 53);
 
-const LOOPBACK_INDEX: u32 = 1;
+const LOOPBACK: Link = Link { index: 1, name: "lo" };
+// These indexes leave room for the tunnels that some kernels put into every new namespace.
+const INTERFACE: Link = Link { index: 100, name: "eth0" };
+const INTERFACE_PEER: Link = Link { index: 101, name: "eth0-peer" };
 
 /// Brings loopback up, and returns the socket on which the sandbox's DNS queries arrive.
 pub fn set_up() -> io::Result<OwnedFd> {
     std::fs::write("/proc/sys/net/ipv4/ip_unprivileged_port_start", "0")?;
-    // There is only loopback in here, where an algorithm that paces, as a host's BBR does, spends its time on
+    // All traffic in here is on loopback, where an algorithm that paces, as a host's BBR does, spends its time on
     // timers.
     let _ = std::fs::write("/proc/sys/net/ipv4/tcp_congestion_control", "reno");
-    let netlink = open_netlink()?;
-
-    // This is a `struct ifinfomsg` of rtnetlink(7): family and type, index, flags, and which flags to change.
-    let up = libc::IFF_UP as u32;
-    send_request(&netlink, libc::RTM_NEWLINK, &[0, LOOPBACK_INDEX, up, up].map(u32::to_ne_bytes).concat())?;
-
-    add_address(&netlink, OWN_ADDRESS, NAME_RANGE.1)?;
+    Netlink::open()?.bring_up(LOOPBACK)?;
     bind_resolver_socket(RESOLVER)
 }
 
-/// Gives loopback an address with an empty prefix. runsc copies loopback's addresses at each start and
-/// restore, and in its network stack this one makes every address local.
+/// Gives a sandbox that runs on Linux its own address, and makes the addresses of names local.
+pub fn add_addresses() -> io::Result<()> {
+    let netlink = Netlink::open()?;
+    // `hostname -I` and its like pass over loopback. Only a kernel without veth has the address there.
+    let has_interface = netlink.add_veth_pair(INTERFACE, INTERFACE_PEER).is_ok();
+    netlink.add_address(if has_interface { INTERFACE } else { LOOPBACK }, (OWN_ADDRESS, 32))?;
+    // The guest listens at a name's address, so that a program finds the peer that it asked for.
+    netlink.add_local_route(LOOPBACK, NAME_RANGE, OWN_ADDRESS)?;
+    // The sandbox itself would now answer a `ping` of any name, as it still does on a kernel without routing rules.
+    let _ = netlink.prohibit_icmp(NAME_RANGE);
+    Ok(())
+}
+
+/// Lets the groups from `first` to `last` open the sockets that `ping` uses. See `ping_group_range` in icmp(7).
+///
+/// This is no wall, so a kernel that refuses it only goes without `ping`.
+pub fn allow_ping(first: u32, last: u32) {
+    let _ = std::fs::write("/proc/sys/net/ipv4/ping_group_range", format!("{first} {last}"));
+}
+
+/// Returns whether this process can open the socket that `ping` uses.
+pub(crate) fn can_ping() -> bool {
+    net::socket_with(AddressFamily::INET, SocketType::DGRAM, SocketFlags::CLOEXEC, Some(net::ipproto::ICMP))
+        .is_ok()
+}
+
+/// Gives loopback the sandbox's address, and another with an empty prefix. runsc copies loopback's addresses at each
+/// start and restore, and in its network stack the second one makes every address local.
 pub fn claim_every_address() -> io::Result<()> {
-    add_address(&open_netlink()?, NAME_RANGE.0, 0)
-}
-
-fn open_netlink() -> io::Result<OwnedFd> {
-    Ok(net::socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, None)?)
-}
-
-/// Adds an address to loopback, where the whole range of its prefix becomes local.
-fn add_address(netlink: &OwnedFd, address: Ipv4Addr, prefix_length: u8) -> io::Result<()> {
-    // This is a `struct ifaddrmsg`, followed by one attribute of 8 bytes.
-    let mut body = vec![libc::AF_INET as u8, prefix_length, 0, libc::RT_SCOPE_UNIVERSE];
-    body.extend(LOOPBACK_INDEX.to_ne_bytes());
-    body.extend([8, libc::IFA_LOCAL].map(u16::to_ne_bytes).concat());
-    body.extend(address.octets());
-    send_request(netlink, libc::RTM_NEWADDR, &body)
+    let netlink = Netlink::open()?;
+    let (network, prefix_length) = SPARE_NAME_RANGE;
+    netlink.add_address(LOOPBACK, (OWN_ADDRESS, prefix_length))?;
+    netlink.add_address(LOOPBACK, (network, 0))
 }
 
 /// Returns a UDP socket on which the DNS queries for `address` arrive.
@@ -59,22 +80,4 @@ pub fn bind_resolver_socket(address: SocketAddrV4) -> io::Result<OwnedFd> {
     net::sockopt::set_socket_reuseaddr(&resolver, true)?;
     net::bind(&resolver, &address)?;
     Ok(resolver)
-}
-
-/// Sends one request, and waits for the kernel's acknowledgement (see netlink(7)).
-fn send_request(netlink: &OwnedFd, kind: u16, body: &[u8]) -> io::Result<()> {
-    const HEADER_SIZE: usize = 16;
-    let flags = (libc::NLM_F_REQUEST | libc::NLM_F_ACK | libc::NLM_F_CREATE) as u16;
-    let length = (HEADER_SIZE + body.len()) as u32;
-    let message =
-        [&length.to_ne_bytes()[..], &kind.to_ne_bytes(), &flags.to_ne_bytes(), &[0; 8], body].concat();
-    net::send(netlink, &message, SendFlags::empty())?;
-    let mut reply = [0; HEADER_SIZE + 4];
-    net::recv(netlink, &mut reply, RecvFlags::empty())?;
-    // The acknowledgement is a header, followed by 0 or a negated error number.
-    let [.., a, b, c, d] = reply;
-    match i32::from_ne_bytes([a, b, c, d]) {
-        0 => Ok(()),
-        code => Err(io::Error::from_raw_os_error(-code)),
-    }
 }

@@ -41,6 +41,8 @@ pub struct Plan {
     /// Whether set-id bits are refused. This is set when some file reaches the host directly, where such a
     /// bit would outlive the sandbox.
     pub forbid_set_id: bool,
+    /// The number of cores that programs are told of, if that is not all.
+    pub visible_cores: Option<usize>,
 }
 
 /// A file or directory of the host that may be private to the caller.

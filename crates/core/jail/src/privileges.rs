@@ -55,6 +55,10 @@ pub struct Confinement {
     /// Whether some file reaches the host directly, where a set-id bit or a capability would outlive the
     /// sandbox.
     pub forbid_set_id: bool,
+    /// The number of cores that programs are told of, if that is not all. Only the host's kernel needs this, so it is
+    /// never sent to another.
+    #[serde(skip)]
+    pub visible_cores: Option<usize>,
 }
 
 impl Users {

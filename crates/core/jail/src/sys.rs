@@ -290,6 +290,11 @@ pub(crate) fn receive_notification(listener: BorrowedFd<'_>) -> io::Result<libc:
     }
 }
 
+pub(crate) fn is_notification_valid(listener: BorrowedFd<'_>, id: u64) -> bool {
+    // SAFETY: the request only reads the number, which outlives the call.
+    unsafe { libc::ioctl(listener.as_raw_fd(), libc::SECCOMP_IOCTL_NOTIF_ID_VALID, &raw const id) == 0 }
+}
+
 pub(crate) fn answer_notification(
     listener: BorrowedFd<'_>,
     mut answer: libc::seccomp_notif_resp,

@@ -2,7 +2,7 @@
 //!
 //! RFC 1035, section 4.1, has the format of the messages.
 
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, Ipv6Addr};
 
 use gabion_base::text;
 use gabion_policy::HostName;
@@ -12,6 +12,7 @@ const MAX_NAME_LENGTH: usize = 255;
 /// The type and the class, which follow the name in a question.
 const QUESTION_TAIL_LENGTH: usize = 4;
 const TYPE_A: u16 = 1;
+const TYPE_AAAA: u16 = 28;
 const TIME_TO_LIVE_SECONDS: u32 = 600;
 
 // These flags are in the third byte of the header.
@@ -34,6 +35,7 @@ pub struct Question<'a> {
 /// What the gateway answers to a [`Question`].
 pub enum Reply {
     Address(Ipv4Addr),
+    Ipv6Address(Ipv6Addr),
     /// The name exists, but has no record of the type that was asked for.
     NoData,
     NoSuchName,
@@ -86,6 +88,10 @@ impl<'a> Question<'a> {
         self.record_type == TYPE_A
     }
 
+    pub fn wants_ipv6_address(&self) -> bool {
+        self.record_type == TYPE_AAAA
+    }
+
     /// Returns the type of record that is asked for, as the log shows it.
     pub fn type_name(&self) -> String {
         let name = match self.record_type {
@@ -94,7 +100,7 @@ impl<'a> Question<'a> {
             12 => "PTR",
             15 => "MX",
             16 => "TXT",
-            28 => "AAAA",
+            TYPE_AAAA => "AAAA",
             33 => "SRV",
             65 => "HTTPS",
             other => return format!("TYPE{other}"),
@@ -105,19 +111,26 @@ impl<'a> Question<'a> {
     /// Returns the packet that answers the question.
     pub fn reply(&self, reply: &Reply) -> Vec<u8> {
         let code = if matches!(reply, Reply::NoSuchName) { NAME_ERROR } else { NO_ERROR };
-        let answer_count = u8::from(matches!(reply, Reply::Address(_)));
+        let answer = match reply {
+            Reply::Address(address) => Some((TYPE_A, address.octets().to_vec())),
+            Reply::Ipv6Address(address) => Some((TYPE_AAAA, address.octets().to_vec())),
+            Reply::NoData | Reply::NoSuchName => None,
+        };
+        let answer_count = u8::from(answer.is_some());
         let mut packet = self.packet.to_vec();
         packet[2] = RESPONSE | AUTHORITATIVE | (packet[2] & RECURSION_DESIRED);
         packet[3] = RECURSION_AVAILABLE | code;
         // These count the questions, the answers, the authority records and the additional records.
         packet[4..HEADER_LENGTH].copy_from_slice(&[0, 1, 0, answer_count, 0, 0, 0, 0]);
-        if let Reply::Address(address) = reply {
-            // The answer starts with a pointer to the question's name, the type A and the class IN.
-            packet.extend([0xc0, HEADER_LENGTH as u8, 0, 1, 0, 1]);
+        if let Some((record_type, data)) = answer {
+            // The answer starts with a pointer to the question's name, the type and the class IN.
+            packet.extend([0xc0, HEADER_LENGTH as u8]);
+            packet.extend(record_type.to_be_bytes());
+            packet.extend([0, 1]);
             packet.extend(TIME_TO_LIVE_SECONDS.to_be_bytes());
             // Its data follows the data's length.
-            packet.extend([0, 4]);
-            packet.extend(address.octets());
+            packet.extend([0, data.len() as u8]);
+            packet.extend(data);
         }
         packet
     }

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use gabion_base::{Context, Result};
-use gabion_policy::{Host, HostName, NetworkPolicy};
+use gabion_policy::{Host, NetworkPolicy};
 use rustix::io::Errno;
 use tokio::sync::{Semaphore, oneshot};
 
@@ -85,19 +85,14 @@ impl Gateway {
         distinct
     }
 
-    /// Returns the names that the sandbox has looked up, in the order of their addresses.
-    pub fn names(&self) -> Vec<String> {
-        lock(&self.state.names).all().iter().map(ToString::to_string).collect()
+    /// Returns the names that the sandbox has looked up, and the address of each.
+    pub fn names(&self) -> (Vec<String>, Vec<Ipv4Addr>) {
+        lock(&self.state.names).save()
     }
 
     /// Takes over the [`Self::names`] of another gateway, for restored processes that remember its addresses.
-    pub fn adopt_names(&self, names: &[String]) {
-        let mut table = lock(&self.state.names);
-        for name in names {
-            if let Ok(name) = HostName::parse(name) {
-                table.assign_address(&name, true);
-            }
-        }
+    pub fn adopt_names(&self, names: &[String], addresses: &[Ipv4Addr]) {
+        lock(&self.state.names).restore(names, addresses);
     }
 
     /// Logs a DNS question and returns the reply. Returns `None` for a packet that is not a question.
@@ -109,7 +104,7 @@ impl Gateway {
     pub fn connect(&mut self, id: u64, pid: u32, address: SocketAddr, blocking: bool) -> Result<()> {
         let ip = address.ip().to_canonical();
         let port = address.port();
-        let host = match lock(&self.state.names).name_of(ip) {
+        let host = match lock(&self.state.names).name_of(ip, &self.policy()) {
             Some(name) => Host::Name(name.clone()),
             None if ip.is_unspecified() => IpAddr::from(Ipv4Addr::LOCALHOST).into(),
             None => ip.into(),

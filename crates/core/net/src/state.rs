@@ -1,7 +1,7 @@
 //! The state that the supervisor's thread shares with the tasks that serve connections, and the limits on those.
 
 use std::collections::HashMap;
-use std::net::{Ipv4Addr, SocketAddr};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex};
 
@@ -33,8 +33,10 @@ pub const DOOR_HOST: &str = "gabion.internal";
 pub struct GatewayAddresses {
     /// Where the workload sends its DNS questions.
     pub resolver: SocketAddr,
-    /// The start of the range of addresses that stand for names.
-    pub first_name: Ipv4Addr,
+    /// The range of addresses that stand for names, as its first address and the length of its prefix.
+    pub name_range: (Ipv4Addr, u8),
+    /// The first of the addresses that stand for names when the user's rules are about that range.
+    pub first_spare_name: Ipv4Addr,
     /// The ports of [`DOOR_HOST`] that are open.
     pub doors: Vec<u16>,
 }
@@ -99,7 +101,7 @@ impl GatewayState {
             connection_permits: Arc::new(Semaphore::new(MAX_CONNECTIONS as usize)),
             upload_permits: Arc::new(Semaphore::new(MAX_CONNECTIONS as usize)),
             waiting: Mutex::default(),
-            names: Mutex::new(NameTable::starting_at(addresses.first_name)),
+            names: Mutex::new(NameTable::new(addresses.name_range, addresses.first_spare_name)),
             pending_sockets: Mutex::default(),
             doors: addresses.doors,
             on_notice,
@@ -123,20 +125,31 @@ impl GatewayState {
     pub fn answer_dns(&self, packet: &[u8]) -> Option<Vec<u8>> {
         let question = Question::parse(packet)?;
         let name = question.name();
-        let allowed = name.as_ref().is_some_and(|name| self.is_name_allowed(name));
+        let is_loopback = name.as_ref().is_some_and(|name| self.means_own_loopback(name));
+        let allowed = is_loopback || name.as_ref().is_some_and(|name| self.is_name_allowed(name));
         let host = name.as_ref().map_or_else(|| question.written(), ToString::to_string);
         self.notify(Notice::Record(Event::Dns { host, query: question.type_name(), allowed }));
 
         let address = match name {
-            Some(name) => lock(&self.names).assign_address(&name, allowed),
+            Some(_) if is_loopback => Some(Ipv4Addr::LOCALHOST),
+            Some(name) => lock(&self.names).assign_address(&name, allowed, &self.policy()),
             None => None,
         };
         let reply = match address {
             Some(address) if question.wants_address() => Reply::Address(address),
+            Some(_) if is_loopback && question.wants_ipv6_address() => {
+                Reply::Ipv6Address(Ipv6Addr::LOCALHOST)
+            }
             Some(_) => Reply::NoData,
             None => Reply::NoSuchName,
         };
         Some(question.reply(&reply))
+    }
+
+    /// A rule with a name such as `app.localhost` means a server on the host, so that name gets an address like any other.
+    fn means_own_loopback(&self, name: &HostName) -> bool {
+        name.is_localhost()
+            && (name.as_str() == "localhost" || !self.policy().allows_by_name(&Host::Name(name.clone())))
     }
 
     fn is_name_allowed(&self, name: &HostName) -> bool {

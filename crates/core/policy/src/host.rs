@@ -44,6 +44,11 @@ impl HostName {
         &self.0
     }
 
+    /// Whether this is `localhost` or a name below it, all of which mean loopback (RFC 6761, section 6.3).
+    pub fn is_localhost(&self) -> bool {
+        self.0.rsplit('.').next() == Some("localhost")
+    }
+
     /// Whether this is a proper subdomain of `parent`.
     pub fn is_below(&self, parent: &Self) -> bool {
         self.0.strip_suffix(&parent.0).is_some_and(|front| front.ends_with('.'))

@@ -14,7 +14,7 @@ use crate::rule::{Rule, Target};
 #[derive(Clone, Debug, Default)]
 pub struct Narrowing {
     pub(crate) allow: Vec<Rule>,
-    deny: Vec<Rule>,
+    pub(crate) deny: Vec<Rule>,
     /// Whether everything that no allow rule covers is denied.
     denies_the_rest: bool,
 }

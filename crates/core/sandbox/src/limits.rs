@@ -12,6 +12,8 @@ use serde::{Deserialize, Serialize};
 
 /// The default timeout of a command that nobody attends.
 pub(crate) const UNATTENDED_TIMEOUT: Duration = Duration::from_secs(3600);
+/// In thousandths.
+const DEFAULT_SHARE_OF_CORE: u64 = 950;
 const MAX_DEFAULT_PIDS: u64 = 8192;
 const WANTED_DESCRIPTORS: u64 = 8192;
 
@@ -129,13 +131,13 @@ impl Limits {
     /// the free disk.
     fn of_host(state: &Path) -> Self {
         let machine = rustix::system::sysinfo();
-        let cores = rustix::thread::sched_getaffinity(None).map_or(1, |cores| u64::from(cores.count()));
+        let cores = count_cores();
         let processes =
             rustix::process::getrlimit(rustix::process::Resource::Nproc).current.unwrap_or(u64::MAX);
         let free = rustix::fs::statvfs(state).map_or(0, |disk| disk.f_bavail.saturating_mul(disk.f_frsize));
         Self {
             memory: machine.totalram * u64::from(machine.mem_unit) / 2 / MIB * MIB,
-            cpus: cores * 950,
+            cpus: cores * DEFAULT_SHARE_OF_CORE,
             pids: (processes / 4).clamp(16, MAX_DEFAULT_PIDS),
             disk: (free / 2 / MIB).max(1) * MIB,
             timeout: Some(UNATTENDED_TIMEOUT),
@@ -152,6 +154,13 @@ impl Limits {
             disk: settings.disk.unwrap_or(default.disk),
             timeout,
         }
+    }
+
+    /// Returns how many cores programs should count on, if that is not all. With the default limit, it is all.
+    pub fn visible_cores(&self) -> Option<usize> {
+        let cores = count_cores();
+        let worth = self.cpus.div_ceil(1000).max(1);
+        if worth < cores && self.cpus != cores * DEFAULT_SHARE_OF_CORE { Some(worth as usize) } else { None }
     }
 
     pub(crate) fn show(&self, resource: Resource) -> String {
@@ -217,6 +226,10 @@ impl Limits {
             cgroup_fix(cgroup.backend)
         ))
     }
+}
+
+fn count_cores() -> u64 {
+    rustix::thread::sched_getaffinity(None).map_or(1, |cores| u64::from(cores.count()))
 }
 
 fn enforcement_without_cgroup(resource: Resource, capabilities: Capabilities) -> Enforcement {

@@ -9,7 +9,7 @@ mod process;
 mod support;
 mod tier;
 
-pub use layout::{AreaStorage, Layout, SizeLimits};
+pub use layout::{AreaStorage, Layout, MEMINFO_FILE, SizeLimits};
 pub use machine::{Machine, MachineRequest, RestoreConditions};
 pub use process::{ProcessTier, spawn_in_namespaces};
 pub use support::{check_support, lacks};

@@ -3,6 +3,7 @@
 //! emulated stock system.
 #![allow(clippy::unwrap_used, clippy::panic)]
 
+mod addresses;
 mod agents;
 mod audit;
 mod baseline;
@@ -36,6 +37,7 @@ mod merges;
 mod network;
 mod presets;
 mod processes;
+mod programs;
 mod properties;
 mod registries;
 mod registry_faults;

@@ -102,19 +102,15 @@ fn udp_and_icmp_have_no_way_out() {
         };
     }
     world.run(&flags, "probe udp site.test:9999").ok();
-    for kind in [libc::SOCK_DGRAM, libc::SOCK_RAW] {
-        world
-            .run(
-                &flags,
-                &format!(
-                    "probe syscall {} {} {kind} {}",
-                    libc::SYS_socket,
-                    libc::AF_INET,
-                    libc::IPPROTO_ICMP
-                ),
-            )
-            .fails();
-    }
+    // The test of `ping` shows that the other kind of ICMP socket has no way out.
+    let raw = format!(
+        "probe syscall {} {} {} {}",
+        libc::SYS_socket,
+        libc::AF_INET,
+        libc::SOCK_RAW,
+        libc::IPPROTO_ICMP
+    );
+    world.run(&flags, &raw).fails();
     assert!(!upstream.saw("datagram"));
     world.host(&format!("probe udp {PUBLIC}:9999")).ok();
     wait_until("the host's own datagram arrives", || upstream.saw("datagram"));

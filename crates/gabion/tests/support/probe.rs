@@ -3,7 +3,7 @@
 
 use std::ffi::{CString, c_long};
 use std::io::{self, Read, Write};
-use std::net::{Shutdown, TcpListener, TcpStream, UdpSocket};
+use std::net::{Shutdown, TcpListener, TcpStream, ToSocketAddrs, UdpSocket};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
@@ -13,6 +13,7 @@ unsafe extern "C" {
     fn syscall(number: c_long, ...) -> c_long;
     fn prctl(option: i32, ...) -> i32;
     fn unshare(flags: i32) -> i32;
+    fn socket(family: i32, kind: i32, protocol: i32) -> i32;
     fn clock() -> c_long;
     fn alarm(seconds: u32) -> u32;
     fn inotify_init() -> i32;
@@ -59,6 +60,21 @@ fn attempt(arguments: &[&str]) -> io::Result<()> {
             TcpStream::connect(address)?.write_all(&vec![0; number(mebibytes) << 20])
         }
         ["udp", address] => UdpSocket::bind("0.0.0.0:0")?.send_to(b"datagram", address).map(drop),
+        ["source", address] => {
+            let socket = UdpSocket::bind("0.0.0.0:0")?;
+            socket.connect(address)?;
+            println!("{}", socket.local_addr()?.ip());
+            socket.send(b"datagram").map(drop)
+        }
+        ["resolve", name] => {
+            println!("{}", (name, 0).to_socket_addrs()?.next().unwrap().ip());
+            Ok(())
+        }
+        ["peer", address] => {
+            println!("{}", TcpStream::connect(address)?.peer_addr()?.ip());
+            Ok(())
+        }
+        ["ping", host] => ping(host),
         ["bind", address] => TcpListener::bind(address).map(drop),
         ["listen", address] => TcpListener::bind(address)?.accept()?.0.read(&mut [0; 64]).map(drop),
         ["serve", address] => {
@@ -73,6 +89,10 @@ fn attempt(arguments: &[&str]) -> io::Result<()> {
         ["memory", mebibytes] => {
             std::hint::black_box(vec![1_u8; number(mebibytes) << 20]);
             Ok(())
+        }
+        ["hold", mebibytes] => {
+            let _held = std::hint::black_box(vec![1_u8; number(mebibytes) << 20]);
+            attempt(&["wait"])
         }
         ["forks", count] => {
             let started =
@@ -106,6 +126,24 @@ fn attempt(arguments: &[&str]) -> io::Result<()> {
         ["watch", directory, name] => watch(directory, name),
         _ => panic!("unknown probe {arguments:?}"),
     }
+}
+
+/// Sends an echo request as `ping` does without privilege, and waits for the reply.
+fn ping(host: &str) -> io::Result<()> {
+    const DATAGRAMS: i32 = 2;
+    let address = format!("{host}:0").to_socket_addrs()?.next().unwrap();
+    let (family, protocol, echo_request) = if address.is_ipv4() { (2, 1, 8) } else { (10, 58, 128) };
+    // SAFETY: takes only numbers, and nothing else owns the new descriptor.
+    let socket = unsafe {
+        let fd = socket(family, DATAGRAMS, protocol);
+        if fd < 0 {
+            return Err(io::Error::last_os_error());
+        }
+        <UdpSocket as std::os::fd::FromRawFd>::from_raw_fd(fd)
+    };
+    socket.set_read_timeout(PATIENCE)?;
+    socket.send_to(&[echo_request, 0, 0, 0, 0, 0, 0, 1], address)?;
+    socket.recv(&mut [0; 64]).map(drop)
 }
 
 /// Adds to a file from a second thread for two minutes, with a timer that would undo a SIGSTOP.

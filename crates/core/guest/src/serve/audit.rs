@@ -8,10 +8,11 @@ use rustix::io::Errno;
 
 use super::Guest;
 use crate::caller::{Caller, WaitingCall};
-use crate::connect::{self, ConnectAttempt};
+use crate::connect::{self, ConnectAttempt, Outward};
+use crate::cores::{self, AffinityRequest};
 use crate::protocol::{FromGuest, SMALL_ALLOCATION};
 use crate::rename::RenameRequest;
-use crate::{docker, exec, ports};
+use crate::{docker, exec, link, ports};
 
 /// A call that waits for the host's verdict.
 pub(super) struct PendingVerdict {
@@ -45,8 +46,24 @@ impl Guest<'_> {
                     docker::prepare_for(&record, self.host);
                 }
                 self.interruptions.before_exec(waiting.thread);
+                let is_32_bit = exec::is_32_bit(&Caller::new(waiting.thread), &record);
+                let message = if is_32_bit { FromGuest::Exec32Bit(record) } else { FromGuest::Exec(record) };
                 // The record is sent before the call goes on, so that no program runs unrecorded.
-                self.host.send(&FromGuest::Exec(record))?;
+                self.host.send(&message)?;
+            }
+            Call::Link { from } => {
+                if link::should_be_copied(caller, from) {
+                    return Ok(Some(Answer::Return(Err(Errno::XDEV))));
+                }
+            }
+            Call::ReadAffinity { thread, size, buffer } => {
+                let request = AffinityRequest { thread, size, buffer };
+                let is_waiting = || self.jobs.get(&waiting.job).is_some_and(|job| job.is_waiting(waiting.id));
+                if let Some(count) = confinement.visible_cores
+                    && let Some(written) = cores::answer(&caller, &request, count, is_waiting)
+                {
+                    return Ok(Some(Answer::Value(written)));
+                }
             }
             Call::Rename { from, to, flags } => {
                 if let Some(request) = RenameRequest::read(caller, from, to, flags, confinement) {
@@ -56,13 +73,17 @@ impl Guest<'_> {
                 }
             }
             Call::Connect { fd, address, length } => {
-                if let Some(attempt) =
-                    connect::inspect(caller, fd, address, length, &self.host_ports, may_be_contained)
-                {
-                    let ConnectAttempt { pid, address, blocking, .. } = attempt;
-                    let id = self.hold_for_verdict(waiting, Some(attempt));
-                    self.host.send(&FromGuest::Connect { id, pid, address, blocking })?;
-                    return Ok(None);
+                match connect::inspect(caller, fd, address, length, &self.host_ports, may_be_contained) {
+                    Some(Outward::Stream(attempt)) => {
+                        let ConnectAttempt { pid, address, blocking, .. } = attempt;
+                        let id = self.hold_for_verdict(waiting, Some(attempt));
+                        self.host.send(&FromGuest::Connect { id, pid, address, blocking })?;
+                        return Ok(None);
+                    }
+                    Some(Outward::Datagrams(socket, address)) => {
+                        return Ok(Some(Answer::Return(connect::connect_udp(&socket, address))));
+                    }
+                    None => {}
                 }
                 self.interruptions.before_connecting(waiting.thread, fd);
                 if let Some(port) = ports::loopback_port(Caller::new(waiting.thread), address, length) {

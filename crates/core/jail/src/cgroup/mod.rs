@@ -4,6 +4,7 @@
 //! Throughout, `membership` is the text of `/proc/PID/cgroup`, whose format is in cgroups(7).
 
 mod dbus;
+mod inside;
 mod systemd;
 mod v1;
 mod v2;
@@ -17,6 +18,7 @@ use rustix::process::Pid;
 use serde::{Deserialize, Serialize};
 
 use crate::mount_table::{Mount, MountTable};
+pub use inside::{CgroupMounts, MOUNT_POINT};
 
 const NAME_PREFIX: &str = "gabion-";
 const CPU_PERIOD_MICROS: u64 = 100_000;
@@ -126,6 +128,16 @@ impl Cgroup {
         let Some(directory) = &self.directories[controller as usize] else { return 0 };
         let Ok(counters) = std::fs::read_to_string(directory.join(file)) else { return 0 };
         counters.lines().find_map(|line| line.strip_prefix(key)?.parse().ok()).unwrap_or(0)
+    }
+
+    /// Returns the bytes of memory in use that the kernel cannot just drop, if the limit on memory is in force.
+    pub fn memory_in_use(&self) -> Option<u64> {
+        let directory = self.directories[Controller::Memory as usize].as_ref()?;
+        let counters = std::fs::read_to_string(directory.join("memory.stat")).ok()?;
+        let keys =
+            if self.backend == Backend::V1 { ["total_rss ", "total_shmem "] } else { ["anon ", "shmem "] };
+        let value = |key: &str| counters.lines().find_map(|line| line.strip_prefix(key)?.parse::<u64>().ok());
+        keys.into_iter().map(value).sum()
     }
 
     /// Removes the directories that were made. The kernel refuses that for any that still has a process.

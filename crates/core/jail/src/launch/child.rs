@@ -47,6 +47,10 @@ fn build_walls(channel: &mut Channel) -> Result<Walls> {
     if !runs_gvisor {
         privileges::limit_bounding_set(identity.users().root_capabilities()).cannot("drop capabilities")?;
     }
+    // Another kernel has a network of its own.
+    if identity.kernel == Kernel::Host {
+        network::add_addresses().cannot("set up the sandbox's network")?;
+    }
 
     // 3. Become the workload's user. This comes after the host has written the maps, which make those ids
     //    valid, and before any file is made, so that the files belong to the workload.
@@ -54,6 +58,10 @@ fn build_walls(channel: &mut Channel) -> Result<Walls> {
     identity.assume().cannot("take the workload's identity")?;
     // The change of identity would have cleared this, so it comes straight afterwards.
     die_with_supervisor()?;
+    // This names the workload's group, so it too has to wait for the maps.
+    if identity.kernel == Kernel::Host {
+        identity.allow_ping();
+    }
 
     // 4. Build the root and move into it. The entries that need no source are placed while the host still
     //    plans the rest. After `finish`, no path leads to the host's root.
@@ -63,7 +71,10 @@ fn build_walls(channel: &mut Channel) -> Result<Walls> {
     rustix::system::sethostname(plan.hostname.as_bytes()).cannot("set the host name")?;
     let overlays = root.finish(&plan, || receive_source_mount(channel, identity))?;
 
-    // 5. Turn Landlock on. This comes after the last mount, because Landlock forbids mounting, and because
+    // 5. Come under the limits, and mount the cgroups. The host has been making them during the steps above.
+    apply_limits(channel, identity, &plan)?;
+
+    // 6. Turn Landlock on. This comes after the last mount, because Landlock forbids mounting, and because
     //    its rules name paths in the new root.
     let landlock_level = if runs_gvisor {
         0
@@ -71,12 +82,13 @@ fn build_walls(channel: &mut Channel) -> Result<Walls> {
         landlock::restrict_to_entries(early_entries.iter().chain(&plan.entries), plan.root.is_some())?
     };
 
-    // 6. Come under the limits. The host has been making the cgroups during the steps above.
-    apply_limits(channel, identity, &plan)?;
-
     // 7. Drop the capabilities. This is last, because the steps above need them.
-    let confinement =
-        Confinement { kernel: Kernel::Host, users: identity.users(), forbid_set_id: plan.forbid_set_id };
+    let confinement = Confinement {
+        kernel: Kernel::Host,
+        users: identity.users(),
+        forbid_set_id: plan.forbid_set_id,
+        visible_cores: plan.visible_cores,
+    };
     if !runs_gvisor {
         confinement.become_guest().cannot("drop capabilities")?;
     }
@@ -111,15 +123,16 @@ fn receive_source_mount(channel: &mut Channel, identity: Identity) -> Result<Opt
     Ok(Some(channel.descriptor().cannot("receive a mount")?))
 }
 
-/// Waits for [`Step::Seal`], joins the cgroups and lowers the resource limits.
+/// Waits for [`Step::Seal`], joins and mounts the cgroups, and lowers the resource limits.
 fn apply_limits(channel: &mut Channel, identity: Identity, plan: &Plan) -> Result<()> {
-    let Step::Seal { cgroups, process_limit } = receive_step(channel)? else {
+    let Step::Seal { cgroups, cgroup_mounts, process_limit } = receive_step(channel)? else {
         return Err(out_of_order_error());
     };
     join_cgroups(channel, cgroups)?;
     // A cgroup namespace is rooted at the cgroups that its maker is in (see cgroup_namespaces(7)), so it is
     // made only after joining them.
     sys::unshare(UnshareFlags::NEWCGROUP).cannot("make a cgroup namespace")?;
+    cgroup_mounts.mount().cannot("mount the sandbox's cgroups")?;
     // Another kernel applies the limit on file size inside, and keeps its own memory in large files.
     let max_file_size = if identity.kernel == Kernel::Host { plan.largest_file } else { u64::MAX };
     set_limits(max_file_size, process_limit)

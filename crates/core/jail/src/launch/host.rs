@@ -18,6 +18,7 @@ use rustix::process::{self, Pid, PidfdFlags, Signal, WaitId, WaitIdOptions, Wait
 use rustix::thread::{self, UnshareFlags};
 
 use super::{Step, Walls, child};
+use crate::cgroup::CgroupMounts;
 use crate::identity::Identity;
 use crate::obstacles::user_namespace_error;
 use crate::plan::{Entry, HostSource, Plan};
@@ -177,9 +178,9 @@ impl Jail {
 
     /// Has the child join its cgroups and give up its privileges. `cgroups` are the `tasks` files to write
     /// to.
-    pub fn seal(&mut self, cgroups: Vec<OwnedFd>, process_limit: Option<u64>) {
-        let _ =
-            self.channel.send_with(&Step::<&Plan>::Seal { cgroups: cgroups.len(), process_limit }, cgroups);
+    pub fn seal(&mut self, cgroups: Vec<OwnedFd>, cgroup_mounts: CgroupMounts, process_limit: Option<u64>) {
+        let step = Step::<&Plan>::Seal { cgroups: cgroups.len(), cgroup_mounts, process_limit };
+        let _ = self.channel.send_with(&step, cgroups);
     }
 
     /// Kills PID 1, upon which the kernel kills everything else in its namespace (see pid_namespaces(7)).

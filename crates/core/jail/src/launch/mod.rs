@@ -15,6 +15,7 @@ use gabion_base::{Context, Error, Result};
 use rustix::process::{self, Resource, Rlimit, Signal};
 use serde::{Deserialize, Serialize};
 
+use crate::cgroup::CgroupMounts;
 use crate::filesystem::OverlayHandle;
 use crate::identity::Identity;
 use crate::plan::{Entry, Plan};
@@ -37,7 +38,7 @@ pub(crate) enum Step<P> {
     Tree,
     /// Tells the child to give up its privileges. It comes with the `tasks` files of `cgroups` cgroups to
     /// join.
-    Seal { cgroups: usize, process_limit: Option<u64> },
+    Seal { cgroups: usize, cgroup_mounts: CgroupMounts, process_limit: Option<u64> },
 }
 
 /// What the kernel really enforces, where that varies. Every other wall is there, or the launch fails.

@@ -31,6 +31,8 @@ pub(super) enum Action {
 pub(super) enum Test {
     /// The argument at this position equals this value.
     Is(u32, u32),
+    /// The argument at this position differs from this value.
+    IsNot(u32, u32),
     /// The argument at this position has at least one of these bits.
     HasAny(u32, u32),
 }
@@ -123,16 +125,14 @@ fn compile_rule(rule: &Rule) -> Vec<sock_filter> {
     let mut program = Vec::new();
     for Case { tests, action } in &rule.cases {
         for (position, test) in tests.iter().enumerate() {
-            let (comparison, argument, value) = match *test {
-                Test::Is(argument, value) => (libc::BPF_JEQ, argument, value),
-                Test::HasAny(argument, bits) => (libc::BPF_JSET, argument, bits),
-            };
             // A test that fails skips the remaining tests, of two instructions each, and the return.
-            let rest_of_case = 2 * (tests.len() - position - 1) + 1;
-            program.extend([
-                load(ARGUMENTS_OFFSET + 8 * argument),
-                jump(comparison, value, 0, rest_of_case as u8),
-            ]);
+            let rest_of_case = (2 * (tests.len() - position - 1) + 1) as u8;
+            let (argument, comparison) = match *test {
+                Test::Is(argument, value) => (argument, jump(libc::BPF_JEQ, value, 0, rest_of_case)),
+                Test::IsNot(argument, value) => (argument, jump(libc::BPF_JEQ, value, rest_of_case, 0)),
+                Test::HasAny(argument, bits) => (argument, jump(libc::BPF_JSET, bits, 0, rest_of_case)),
+            };
+            program.extend([load(ARGUMENTS_OFFSET + 8 * argument), comparison]);
         }
         program.push(return_action(*action));
     }
@@ -198,6 +198,7 @@ mod tests {
     fn meaning(table: &Table, number: u32, arguments: [u64; 6]) -> u32 {
         let passes = |test: &Test| match *test {
             Test::Is(argument, value) => arguments[argument as usize] as u32 == value,
+            Test::IsNot(argument, value) => arguments[argument as usize] as u32 != value,
             Test::HasAny(argument, bits) => arguments[argument as usize] as u32 & bits != 0,
         };
         let rule = table.rules.iter().rfind(|(known, _)| *known == i64::from(number));
@@ -226,6 +227,7 @@ mod tests {
         let action = || prop_oneof![Just(Action::Allow), Just(Action::Notify), (1..5).prop_map(Action::Fail)];
         let test = prop_oneof![
             (0..6_u32, 0..20_u32).prop_map(|(argument, value)| Test::Is(argument, value)),
+            (0..6_u32, 0..20_u32).prop_map(|(argument, value)| Test::IsNot(argument, value)),
             (0..6_u32, 0..20_u32).prop_map(|(argument, bits)| Test::HasAny(argument, bits)),
         ];
         let case = (prop::collection::vec(test, 1..3), action())
@@ -241,7 +243,7 @@ mod tests {
 
         #[test]
         fn a_program_means_what_its_table_says(random in table(), arguments in arguments()) {
-            for table in [random, rules::allow_list(), rules::audited(Confinement { kernel: crate::Kernel::Host, users: Users::Pretended, forbid_set_id: true })] {
+            for table in [random, rules::allow_list(), rules::audited(Confinement { kernel: crate::Kernel::Host, users: Users::Pretended, forbid_set_id: true, visible_cores: Some(1) })] {
                 let program = compile(&table);
                 for number in (0..520).chain([0x4000_0000, 0x4000_003b, u32::MAX]) {
                     prop_assert_eq!(run(&program, ARCHITECTURE, number, arguments), meaning(&table, number, arguments));
@@ -251,7 +253,7 @@ mod tests {
 
         #[test]
         fn no_argument_opens_what_is_closed(mut arguments in arguments(), number in 0..520_u32) {
-            let program = compile(&rules::audited(Confinement { kernel: crate::Kernel::Host, users: Users::One, forbid_set_id: false }));
+            let program = compile(&rules::audited(Confinement { kernel: crate::Kernel::Host, users: Users::One, forbid_set_id: false, visible_cores: None }));
             let allowed = |number: i64, arguments| run(&program, ARCHITECTURE, number as u32, arguments) == libc::SECCOMP_RET_ALLOW;
             prop_assert!(allowed(libc::SYS_read, arguments));
             for closed in [libc::SYS_mount, libc::SYS_bpf, libc::SYS_keyctl, libc::SYS_io_uring_setup, libc::SYS_setns, libc::SYS_clone3] {

@@ -23,6 +23,10 @@ pub enum Call {
     Rename { from: PathAt, to: PathAt, flags: u32 },
     /// `connect`.
     Connect { fd: i32, address: u64, length: u32 },
+    /// `link`, or `linkat` on an architecture that has no other.
+    Link { from: PathAt },
+    /// `sched_getaffinity`, which is audited only where the limit on CPU is worth fewer cores than there are.
+    ReadAffinity { thread: i32, size: u32, buffer: u64 },
     /// `unlinkat`, which is audited only around gVisor.
     Unlink { entry: PathAt, flags: u32 },
     /// `fgetxattr`, which is audited only around gVisor.
@@ -75,6 +79,8 @@ pub enum Answer {
     Continue,
     /// The call is not run, and returns this result.
     Return(Result<(), Errno>),
+    /// The call is not run, and returns this number.
+    Value(u32),
     /// The caller makes the call again. That works only if it has a signal or a tracer's interruption
     /// pending.
     Restart,
@@ -107,6 +113,12 @@ impl Listener {
             libc::SYS_execveat => Call::Exec { program: (first as i32, second), argv: third },
             libc::SYS_connect => Call::Connect { fd: first as i32, address: second, length: third as u32 },
             libc::SYS_fallocate => Call::Allocate { fd: first as i32, mode: second as i32, length: fourth },
+            #[cfg(target_arch = "x86_64")]
+            libc::SYS_link => Call::Link { from: (libc::AT_FDCWD, first) },
+            libc::SYS_linkat => Call::Link { from: (first as i32, second) },
+            libc::SYS_sched_getaffinity => {
+                Call::ReadAffinity { thread: first as i32, size: second as u32, buffer: third }
+            }
             libc::SYS_unlinkat => Call::Unlink { entry: (first as i32, second), flags: third as u32 },
             libc::SYS_fgetxattr => Call::ReadAttribute { fd: first as i32 },
             libc::SYS_rt_sigaction => Call::SetSignalAction { action: second },
@@ -131,16 +143,21 @@ impl Listener {
         Some(Notification { id: notification.id, thread: notification.pid, call })
     }
 
+    /// Returns whether the call of the notification `id` still waits, and so whether its caller is still alive.
+    pub fn is_waiting(&self, id: u64) -> bool {
+        sys::is_notification_valid(self.0.as_fd(), id)
+    }
+
     /// Answers the notification `id`. This does nothing if its caller has died.
     pub fn answer(&self, id: u64, answer: Answer) {
         let (error, flags) = match answer {
             Answer::Continue => (0, libc::SECCOMP_USER_NOTIF_FLAG_CONTINUE as u32),
-            Answer::Return(Ok(())) => (0, 0),
+            Answer::Return(Ok(())) | Answer::Value(_) => (0, 0),
             Answer::Return(Err(errno)) => (-errno.raw_os_error(), 0),
             Answer::Restart => (crate::tracee::ALWAYS_RESTART, 0),
         };
-        let _ =
-            sys::answer_notification(self.0.as_fd(), libc::seccomp_notif_resp { id, val: 0, error, flags });
+        let val = if let Answer::Value(value) = answer { value.into() } else { 0 };
+        let _ = sys::answer_notification(self.0.as_fd(), libc::seccomp_notif_resp { id, val, error, flags });
     }
 }
 

@@ -7,9 +7,9 @@
 use libc::*;
 
 use super::bpf::Action::{Allow, Fail, Notify};
-use super::bpf::Test::{HasAny, Is};
+use super::bpf::Test::{HasAny, Is, IsNot};
 use super::bpf::{Action, Case, Rule, Table, Test};
-use crate::{Confinement, Kernel, Users};
+use crate::{Confinement, Ids, Kernel, Users};
 
 // These calls are newer than some of libc's tables. From 424 on, every architecture has the same numbers.
 const SYS_CACHESTAT: c_long = 451;
@@ -137,7 +137,7 @@ fn if_else(tests: Vec<Test>, action: Action, otherwise: Action) -> Rule {
     Rule { cases: vec![Case::new(tests, action)], otherwise }
 }
 
-/// Allows Unix sockets, TCP, UDP and two kinds of netlink. Other families ignore the network namespace, as
+/// Allows Unix sockets, TCP, UDP, `ping` and two kinds of netlink. Other families ignore the network namespace, as
 /// vsock does, or load rarely tested kernel code.
 fn socket_rule() -> Rule {
     let family_is = |family: c_int| Is(0, family as u32);
@@ -148,8 +148,9 @@ fn socket_rule() -> Rule {
     }
     // With protocol 0, the types from 4 up would choose SCTP or DCCP.
     cases.push(Case::new(vec![HasAny(1, 0b1100)], Fail(ESOCKTNOSUPPORT)));
-    for family in [AF_INET, AF_INET6] {
-        for protocol in [0, IPPROTO_TCP, IPPROTO_UDP] {
+    // Nothing inside has the capability for a raw socket, so with ICMP only echo requests can be sent. See icmp(7).
+    for (family, icmp) in [(AF_INET, IPPROTO_ICMP), (AF_INET6, IPPROTO_ICMPV6)] {
+        for protocol in [0, IPPROTO_TCP, IPPROTO_UDP, icmp] {
             cases.push(Case::new(vec![family_is(family), protocol_is(protocol)], Allow));
         }
         cases.push(Case::new(vec![family_is(family)], Fail(EPROTONOSUPPORT)));
@@ -195,6 +196,28 @@ const PRETENDED_CALLS: &[c_long] = &[
     #[cfg(target_arch = "x86_64")] SYS_chown,
     #[cfg(target_arch = "x86_64")] SYS_lchown,
 ];
+
+/// Returns the rules by which giving a file to anyone but `own` fails with `EPERM`, as it does outside. The kernel would
+/// say `EINVAL` for an id that the sandbox lacks, which `fakeroot` and `cp -p` do not expect.
+fn foreign_owner_rules(own: Ids) -> Vec<(c_long, Rule)> {
+    let is_foreign = |position: u32, own: u32| vec![IsNot(position, u32::MAX), IsNot(position, own)];
+    let owner_at =
+        |position: u32| refuse_if([is_foreign(position, own.uid), is_foreign(position + 1, own.gid)]);
+    vec![
+        (SYS_fchown, owner_at(1)),
+        (SYS_fchownat, owner_at(2)),
+        #[cfg(target_arch = "x86_64")]
+        (SYS_chown, owner_at(1)),
+        #[cfg(target_arch = "x86_64")]
+        (SYS_lchown, owner_at(1)),
+    ]
+}
+
+/// The call with which git makes a hard link. It is audited wherever [`AUDITED_PROCESS_CALLS`] are.
+#[cfg(target_arch = "x86_64")]
+const LINK_CALL: c_long = SYS_link;
+#[cfg(not(target_arch = "x86_64"))]
+const LINK_CALL: c_long = SYS_linkat;
 
 /// The calls that the workload's filter audits, both on the host's kernel and in a virtual machine.
 const AUDITED_PROCESS_CALLS: [c_long; 3] = [SYS_execve, SYS_execveat, SYS_connect];
@@ -249,6 +272,7 @@ pub fn is_audited(number: c_long) -> bool {
         || AUDITED_FILE_CALLS.contains(&number)
         || SIGNAL_CALLS.iter().any(|(call, _)| *call == number)
         || [SYS_rt_sigaction, SYS_setitimer, SYS_timer_settime, SYS_ptrace].contains(&number)
+        || [LINK_CALL, SYS_sched_getaffinity].contains(&number)
 }
 
 /// Returns the workload's table: the allow-list, the calls that PID 1 sees first, and any ban on set-id
@@ -257,6 +281,13 @@ pub(super) fn audited(confinement: Confinement) -> Table {
     let mut table =
         if confinement.owns_kernel() { Table { rules: Vec::new(), default: Allow } } else { allow_list() };
     table.rules.extend(AUDITED_PROCESS_CALLS.iter().map(|call| (*call, Notify.into())));
+    table.rules.push((LINK_CALL, Notify.into()));
+    if confinement.visible_cores.is_some() {
+        table.rules.push((SYS_sched_getaffinity, Notify.into()));
+    }
+    if confinement.users == Users::One {
+        table.rules.extend(foreign_owner_rules(Ids::of_caller()));
+    }
     // In a virtual machine, the file server deals with these.
     if confinement.kernel == Kernel::Host {
         table.rules.extend(AUDITED_FILE_CALLS.iter().map(|call| (*call, Notify.into())));
@@ -270,6 +301,9 @@ pub(super) fn audited(confinement: Confinement) -> Table {
 /// Returns the workload's table for where there is no listener, as on gVisor.
 pub(super) fn unaudited(confinement: Confinement) -> Table {
     let mut table = allow_list();
+    if confinement.kernel == Kernel::Gvisor && confinement.users == Users::One {
+        table.rules.extend(foreign_owner_rules(Ids::of_caller()));
+    }
     // Linux keeps signals from within away from PID 1, and gVisor does not. So they only seem to be sent.
     for call in [SYS_kill, SYS_tkill, SYS_tgkill, SYS_rt_sigqueueinfo, SYS_rt_tgsigqueueinfo] {
         table.rules.push((call, if_else(vec![Is(0, 1)], Fail(0), Allow)));

@@ -244,6 +244,31 @@ impl NetworkPolicy {
         self.connection_rules().flat_map(Rule::ports).any(|port| self.decide(host, port).is_ok())
     }
 
+    /// Whether a rule allows this very name, and not just a wildcard that covers it.
+    pub fn allows_by_name(&self, host: &Host) -> bool {
+        self.connection_rules().any(|rule| rule.host().as_ref() == Some(host))
+    }
+
+    /// If an allow or deny rule is about `address`, returns the last address of that rule's range.
+    ///
+    /// A range that is wider than a /8, such as `0.0.0.0/0`, is about no address in particular.
+    pub fn end_of_range_about(&self, address: Ipv4Addr) -> Option<Ipv4Addr> {
+        const MIN_PREFIX_LENGTH: u8 = 8;
+        for policy in self.chain() {
+            let denied_requests = policy.deny_requests.iter().map(|rule| &rule.destination);
+            let rules = policy.connection_rules().chain(&policy.deny).chain(denied_requests);
+            for rule in rules.chain(&policy.narrowing.allow).chain(&policy.narrowing.deny) {
+                if let Target::Network(IpNet::V4(range)) = rule.target
+                    && range.prefix_len() >= MIN_PREFIX_LENGTH
+                    && range.contains(&address)
+                {
+                    return Some(range.broadcast());
+                }
+            }
+        }
+        None
+    }
+
     /// Whether this policy allows at least one of the destinations that a client's rule covers.
     pub fn allows_some_of(&self, rule: &Rule) -> bool {
         match (rule.host(), rule.port) {

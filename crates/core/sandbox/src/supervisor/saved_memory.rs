@@ -1,5 +1,6 @@
 //! Saving the memory of a sandbox that has a kernel of its own, and resuming from it.
 
+use std::net::Ipv4Addr;
 use std::path::Path;
 
 use gabion_base::{Context, Error, Result};
@@ -20,8 +21,11 @@ const STATE_FILE: &str = "supervisor.json";
 pub(super) struct SavedSupervisor {
     /// What a machine must be like to take the processes over.
     pub conditions: RestoreConditions,
-    /// The host names that have been looked up, in the order of the addresses that stand for them.
+    /// The host names that have been looked up.
     names: Vec<String>,
+    /// The address that stands for each of those names. Memory that release 0.1.0 saved has none.
+    #[serde(default)]
+    addresses: Vec<Ipv4Addr>,
     sessions: Vec<(JobId, SavedSession)>,
     /// The highest number that a job has been given.
     jobs_seen: JobId,
@@ -46,9 +50,11 @@ impl Supervisor<'_> {
             _ => return Err(Error::new("it is not being held still")),
         };
         let (directory, files) = machine.begin_saving()?;
+        let (names, addresses) = self.network.gateway.names();
         let state = SavedSupervisor {
             conditions: machine.conditions(),
-            names: self.network.gateway.names(),
+            names,
+            addresses,
             sessions: self.sessions.to_saved(),
             jobs_seen: self.sessions.last_job,
         };
@@ -71,7 +77,7 @@ impl Supervisor<'_> {
 
     /// Takes over from the supervisor that saved the memory. Its commands go on with nobody attached.
     pub fn restore(&mut self, state: SavedSupervisor) {
-        self.network.gateway.adopt_names(&state.names);
+        self.network.gateway.adopt_names(&state.names, &state.addresses);
         self.sessions.last_job = state.jobs_seen;
         for (job, saved) in state.sessions {
             self.sessions.insert(job, Session::from_saved(saved));

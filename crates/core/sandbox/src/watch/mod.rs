@@ -4,6 +4,7 @@
 //! checks them, and reports to the supervisor's inbox. A command that ends within moments never starts that thread.
 
 mod disk;
+mod meminfo;
 mod processes;
 
 use std::io;
@@ -23,6 +24,7 @@ use crate::messages::{LimitShare, Usage};
 pub(crate) use disk::DiskMeter;
 use disk::Precision;
 pub use disk::{charge, measure};
+pub(crate) use meminfo::Meminfo;
 use processes::Processes;
 
 /// This is also how long after the sandbox's start the thread starts.
@@ -45,6 +47,8 @@ struct Meters {
     /// Whether the host runs another kernel or an interpreter, which does not survive the loss of one of its processes.
     is_machine: bool,
     disk: DiskMeter,
+    /// The sandbox's `/proc/meminfo`, which each check brings up to date.
+    meminfo: Option<Meminfo>,
     processes: Processes,
 }
 
@@ -82,6 +86,7 @@ impl LimitWatcher {
             precision_at_end: if settings.disk.is_some() { Precision::Exact } else { Precision::Estimate },
             is_machine: false,
             disk,
+            meminfo: None,
             processes: Processes::Unknown,
         };
         Self {
@@ -119,6 +124,10 @@ impl LimitWatcher {
     /// Makes the directories that `find` returns count against the disk limit too.
     pub fn charge_other_directories(&self, find: impl Fn() -> Vec<PathBuf> + Send + 'static) {
         lock(&self.meters).disk.find_other_directories = Some(Box::new(find));
+    }
+
+    pub fn set_meminfo(&self, meminfo: Option<Meminfo>) {
+        lock(&self.meters).meminfo = meminfo;
     }
 
     /// Takes the sandbox's own `/proc`. It is not used if [`Self::watch_machine`] has named the processes.
@@ -279,8 +288,10 @@ impl Meters {
         let mut headrooms = vec![(Resource::Disk, self.disk.headroom(&self.processes, Precision::Estimate))];
         let polls_memory = !self.cgroup.enforces(Controller::Memory);
         let polls_tasks = !self.cgroup.enforces(Controller::Pids);
+        let mut polled_memory = 0;
         if polls_memory || polls_tasks {
             let usage = self.processes.usage(self.limits.memory);
+            polled_memory = usage.memory;
             if polls_memory {
                 headrooms.push((Resource::Memory, self.limits.memory.checked_sub(usage.memory)));
             }
@@ -293,6 +304,10 @@ impl Meters {
             if headroom.is_none() {
                 report(resource, true);
             }
+        }
+
+        if let Some(meminfo) = &mut self.meminfo {
+            let _ = meminfo.update(self.limits.memory, self.cgroup.memory_in_use().unwrap_or(polled_memory));
         }
 
         // The next check comes before the sandbox could have used up the smallest headroom.

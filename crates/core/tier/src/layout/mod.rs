@@ -7,6 +7,7 @@ mod areas;
 mod binds;
 mod early;
 mod image;
+mod limits;
 mod mask_layers;
 mod overlays;
 mod sandbox_files;
@@ -18,7 +19,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use gabion_base::{Context, Result};
-use gabion_jail::{Content, Entry, HostSource, Ids, Layer, MountOrigin, Plan};
+use gabion_jail::{Content, Entry, HostSource, Ids, Kernel, Layer, MountOrigin, Plan};
 use gabion_policy::Access;
 use gabion_policy::paths::{below, is_within};
 use gabion_store::{Area, CachedDirectory};
@@ -26,14 +27,18 @@ use gabion_view::{Mask, Request, Role, Share, View};
 
 pub use areas::AreaStorage;
 use areas::Areas;
+pub use limits::MEMINFO_FILE;
 use split::{MountMethod, PlannedShare, split};
 
-/// Limits on what a sandbox may write, in bytes.
+/// The limits that shape a sandbox's files.
 #[derive(Clone, Copy)]
 pub struct SizeLimits {
+    /// In bytes.
     pub max_file_size: u64,
-    /// The size of `/dev/shm`.
+    /// The size of `/dev/shm`, in bytes.
     pub shared_memory: u64,
+    /// The number of cores that programs are told of, if that is not all.
+    pub visible_cores: Option<usize>,
 }
 
 /// The plan of a sandbox's jail, and what the supervisor has to keep with it.
@@ -71,6 +76,9 @@ impl Layout {
         builder.add_shares(planned)?;
         if let Some(image) = &view.image {
             builder.add_image(image)?;
+        }
+        if request.identity.kernel == Kernel::Host {
+            builder.add_limit_files(limits.visible_cores);
         }
         // Parents go before their children. The sort is stable, so a mask stays after the mount that it masks.
         builder.layout.plan.entries.sort_by_cached_key(|entry| entry.path.iter().count());

@@ -116,6 +116,7 @@ impl JailedKernel {
                 kernel: identity.kernel,
                 users: identity.users(),
                 forbid_set_id: false,
+                visible_cores: None,
             },
             owner: identity.inside,
             memory: limits.memory,

@@ -248,7 +248,7 @@ impl Machine for Gvisor {
                 *pid = self.trace.caller_of(*address)
             }
             // The trace points are the record of what is run, so the guest's own reports are dropped.
-            FromTunnel::Guest(FromGuest::Exec(_)) => return Ok(None),
+            FromTunnel::Guest(FromGuest::Exec(_) | FromGuest::Exec32Bit(_)) => return Ok(None),
             _ => {}
         }
         Ok(Some(message))

@@ -133,7 +133,7 @@ impl Host {
         self.write_initramfs(draft)?;
 
         let mut jailed_vmm = self.build_jail(Origin::BootToSave, draft)?;
-        jailed_vmm.jail.seal(Vec::new(), None);
+        jailed_vmm.jail.seal(Vec::new(), gabion_jail::cgroup::CgroupMounts::None, None);
         let [wire, control, console] = jailed_vmm.begin()?;
         let mut wire = Wire::duplex(wire).cannot("reach the guest")?;
         let mut console = Console::new(console);

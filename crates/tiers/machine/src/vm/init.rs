@@ -45,6 +45,8 @@ pub fn main() -> Result<()> {
     // As much as possible is done before `Booted`, since that is where the boot is saved.
     set_up_kernel()?;
     let resolver = network::set_up().cannot("set up the sandbox's network")?;
+    network::add_addresses().cannot("set up the sandbox's network")?;
+    network::allow_ping(0, i32::MAX as u32);
     // A container cannot reach the first resolver, so it gets one at the sandbox's own address.
     let container_resolver = network::bind_resolver_socket(SocketAddrV4::new(network::OWN_ADDRESS, 53))
         .cannot("listen for DNS")?;

@@ -207,7 +207,8 @@ fn resources(run: &Run, sandbox: &Sandbox, now: Time) -> Resources {
 fn closed_network(inbox: &Inbox) -> Network {
     let addresses = GatewayAddresses {
         resolver: network::RESOLVER.into(),
-        first_name: network::OWN_ADDRESS,
+        name_range: network::NAME_RANGE,
+        first_spare_name: network::OWN_ADDRESS,
         doors: Vec::new(),
     };
     let sender = inbox.sender();

@@ -85,13 +85,14 @@ impl Supervisor<'_> {
             FromGuest::Saved(outcome) => self.handle_memory_saved(outcome),
             FromGuest::Census(census) => self.handle_census(census),
             FromGuest::Allocate { id, bytes } => self.handle_allocate(id, bytes),
-            FromGuest::Exec(exec) => self.handle_exec(&exec)?,
             FromGuest::MissingPath(path) => self.handle_missing_path(&path),
             FromGuest::TriedPort(port) => {
                 for session in self.sessions.unconcluded_mut() {
                     session.clues.note_port(port);
                 }
             }
+            FromGuest::Exec(exec) => self.handle_exec(&exec, false)?,
+            FromGuest::Exec32Bit(exec) => self.handle_exec(&exec, true)?,
 
             // One job.
             FromGuest::Refused { job, error } => self.handle_job_refused(job, error),
@@ -215,12 +216,22 @@ impl Supervisor<'_> {
         self.guest.send(&ToGuest::Verdict { id, refusal });
     }
 
-    fn handle_exec(&mut self, exec: &Exec) -> Result<()> {
+    fn handle_exec(&mut self, exec: &Exec, is_32_bit: bool) -> Result<()> {
         self.activity.note_exec(exec);
         for session in self.sessions.unconcluded_mut() {
             session.clues.note_exec(exec);
         }
-        self.log.record(exec_event(exec));
+        self.log.record(exec_event(exec, is_32_bit));
+        if is_32_bit {
+            let program = text::path(&exec.program);
+            let trouble = Error::new(format!(
+                "{program} is a 32-bit program, and a sandbox allows no 32-bit system calls"
+            ))
+            .fix("use a 64-bit build of it");
+            for session in self.sessions.unconcluded_mut() {
+                session.refusals.note_trouble(&trouble);
+            }
+        }
         self.help_to_sign_in(exec)
     }
 
@@ -304,7 +315,7 @@ fn stream_name(stream: Stream) -> &'static str {
     }
 }
 
-fn exec_event(exec: &Exec) -> Event {
+fn exec_event(exec: &Exec, is_32_bit: bool) -> Event {
     let lossy = |text: &OsStr| text::lossy(text.as_encoded_bytes());
     Event::Exec {
         pid: exec.pid,
@@ -313,5 +324,6 @@ fn exec_event(exec: &Exec) -> Event {
         argv: exec.argv.iter().map(|word| lossy(word)).collect(),
         cwd: lossy(exec.directory.as_os_str()),
         truncated: exec.truncated,
+        is_32_bit,
     }
 }

@@ -4,8 +4,8 @@ use std::io;
 use std::os::fd::OwnedFd;
 
 use gabion_base::{Context, Result};
-use gabion_jail::cgroup::{self, Cgroup, Controller};
-use gabion_jail::{Jail, Plan};
+use gabion_jail::cgroup::{self, Backend, Cgroup, CgroupMounts, Controller};
+use gabion_jail::{Jail, Kernel, Plan};
 use gabion_policy::Settings;
 use gabion_store::{Record, Sandbox};
 use gabion_tier::{AreaStorage, Layout, Machine, SizeLimits};
@@ -13,6 +13,7 @@ use gabion_view::{Request, View};
 
 use super::Launcher;
 use crate::limits::{Limit, Limits};
+use crate::watch::Meminfo;
 
 /// The nice value of the guest when no cgroup limits its CPU.
 const LOW_PRIORITY: i32 = 10;
@@ -42,6 +43,28 @@ impl Launcher<'_> {
             machine.prepare(self.store, plan)?;
         }
         jail.build(plan).map_err(|error| self.run.config.tier().explain_failure(error, self.store))
+    }
+
+    /// Makes the file that the plan mounts over `/proc/meminfo`. Another kernel has its own.
+    pub(super) fn create_meminfo(&self, sandbox: &Sandbox, limits: &Limits) -> Result<Option<Meminfo>> {
+        if self.identity.kernel != Kernel::Host {
+            return Ok(None);
+        }
+        Meminfo::create(sandbox, limits.memory).map(Some).cannot_on("write in", sandbox.path())
+    }
+
+    /// Returns the cgroups that the sandbox gets to see.
+    ///
+    /// Under v1 that takes seven mounts. The default limits leave runtimes enough room, so a start with those is spared them.
+    pub(super) fn cgroup_mounts(&self, cgroup: &Cgroup) -> CgroupMounts {
+        let config = &self.run.config;
+        let has_defaults = config.settings.memory.is_none()
+            && config.settings.cpus.is_none()
+            && config.launch.ancestors.is_empty();
+        if self.identity.kernel != Kernel::Host || (cgroup.backend == Backend::V1 && has_defaults) {
+            return CgroupMounts::None;
+        }
+        CgroupMounts::showing(cgroup)
     }
 
     /// Returns what enforces each limit, and fails if nothing can enforce one that was asked for.
@@ -74,6 +97,7 @@ pub(super) fn seal(
     jails: &mut [&mut Jail],
     cgroup: &Cgroup,
     cgroup_handles: &[OwnedFd],
+    cgroup_mounts: &CgroupMounts,
     limits: cgroup::Limits,
 ) -> Result<()> {
     for jail in jails {
@@ -82,7 +106,7 @@ pub(super) fn seal(
         }
         let handles: io::Result<Vec<OwnedFd>> = cgroup_handles.iter().map(OwnedFd::try_clone).collect();
         let process_limit = if cgroup.enforces(Controller::Pids) { None } else { Some(limits.tasks) };
-        jail.seal(handles.cannot("join a cgroup")?, process_limit);
+        jail.seal(handles.cannot("join a cgroup")?, cgroup_mounts.clone(), process_limit);
     }
     Ok(())
 }

@@ -121,7 +121,8 @@ impl Launcher<'_> {
     ) -> Gateway {
         let addresses = GatewayAddresses {
             resolver: network::RESOLVER.into(),
-            first_name: (u32::from(network::OWN_ADDRESS) + 1).into(),
+            name_range: network::NAME_RANGE,
+            first_spare_name: (u32::from(network::OWN_ADDRESS) + 1).into(),
             doors: doors.ports(),
         };
         let keys = InterceptKeys {

@@ -120,7 +120,11 @@ impl<'a> Launcher<'a> {
         // Have the guest mount what does not depend on the project: `/etc`, `/dev` and `/proc`.
         let inputs = self.gather_view_inputs(&sandbox.name, &policy)?;
         let request = self.view_request(&sandbox.name, &inputs);
-        let sizes = SizeLimits { max_file_size: limits.disk, shared_memory: limits.memory };
+        let sizes = SizeLimits {
+            max_file_size: limits.disk,
+            shared_memory: limits.memory,
+            visible_cores: limits.visible_cores(),
+        };
         let system_view = View::of_system(&request);
         jail.begin(Layout::early_entries(&system_view, sizes, identity.kernel));
 
@@ -138,6 +142,7 @@ impl<'a> Launcher<'a> {
         // Have the guest mount the rest. It does so during the next two phases.
         let Layout { mut plan, areas, cached_directories, baseline_overlays } =
             self.lay_out(&sandbox, &record, &view, &request, sizes)?;
+        let meminfo = self.create_meminfo(&sandbox, &limits)?;
         self.build_filesystem(&mut jail, machine.as_mut(), &mut plan)?;
 
         // Make the cgroups, and have the guest join them and give up its privileges. Another kernel boots only then.
@@ -147,7 +152,7 @@ impl<'a> Launcher<'a> {
         let cgroup_handles;
         (*cgroup, cgroup_handles) = Cgroup::create(&cgroup_name, outer_limits, &members, &inputs.mounts);
         let enforcement = self.check_enforcement(&limits, cgroup)?;
-        confine::seal(&mut jails, cgroup, &cgroup_handles, outer_limits)?;
+        confine::seal(&mut jails, cgroup, &cgroup_handles, &self.cgroup_mounts(cgroup), outer_limits)?;
         if let Some(machine) = &mut machine {
             machine.begin(&mut jail, &sandbox.name, &plan)?;
         }
@@ -189,6 +194,7 @@ impl<'a> Launcher<'a> {
             outer_limits,
             DiskMeter::new(limits.disk, sandbox.path(), &writable_paths, created)?,
         );
+        watcher.set_meminfo(meminfo);
         self.configure_watcher(&mut watcher, &record, outer_limits, &members)?;
         if let Past::Own { record: last, .. } = &run.past {
             let may_be_over = last.is_over_disk || last.ending.is_some_and(|ending| ending.code != 0);
