@@ -105,12 +105,24 @@ fn add_inherited_files(view: &mut View, request: &Request<'_>, resolver: &LinkRe
             let Ok(metadata) = file.symlink_metadata() else { continue };
             if (metadata.is_file() || directory == view.home)
                 && owners.contains(&metadata.uid())
-                && let Some(scrubbed) = read_scrubbed(&file)
+                && let Some(scrubbed) = read_users_settings(&file)
             {
                 install_copy(view, resolver, file, scrubbed);
             }
         }
     }
+}
+
+/// Like [`read_scrubbed`], but it also leaves out what mise would run or export. `file` is the path at which the tool looks.
+fn read_users_settings(file: &Path) -> Option<ScrubbedFile> {
+    let scrubbed = read_scrubbed(file)?;
+    if !is_mise_config(file) {
+        return Some(scrubbed);
+    }
+    Some(ScrubbedFile {
+        content: scrub::without_toml_tables(&scrubbed.content, &MISE_SCRIPT_TABLES),
+        ..scrubbed
+    })
 }
 
 fn is_mise_config(file: &Path) -> bool {
@@ -147,7 +159,7 @@ fn add_settings_file(
     if request.settings.show.iter().any(|shown| is_within(file, shown)) {
         return;
     }
-    let Some(scrubbed) = read_scrubbed(file) else { return };
+    let Some(scrubbed) = read_users_settings(file) else { return };
     let Some(parent) = file.parent() else { return };
     let Some(directory) = view.resolve_and_mirror(resolver, parent) else { return };
     let file = directory.join(file.file_name().unwrap_or_default());
@@ -168,11 +180,8 @@ fn add_settings_file(
 }
 
 /// Makes the sandbox read the scrubbed content at `file`, as a generated file or as a mask within a share.
-fn install_copy(view: &mut View, resolver: &LinkResolver<'_>, file: PathBuf, mut scrubbed: ScrubbedFile) {
+fn install_copy(view: &mut View, resolver: &LinkResolver<'_>, file: PathBuf, scrubbed: ScrubbedFile) {
     if view.share_showing(&file).is_none() {
-        if is_mise_config(&file) {
-            scrubbed.content = scrub::without_toml_tables(&scrubbed.content, &MISE_SCRIPT_TABLES);
-        }
         view.files.insert(file, scrubbed.content);
         return;
     }

@@ -55,7 +55,7 @@ pub(crate) struct Location {
     pub default: &'static str,
     /// The variables that move it, each with the path that leads from its value to the directory.
     pub moved_by: Vec<(&'static str, &'static str)>,
-    /// If there are any, the patterns for the only entries that are shown.
+    /// If there are any, the patterns for the only entries that are shared.
     pub only: Vec<&'static str>,
 }
 

@@ -4,7 +4,7 @@ use std::ffi::{OsStr, OsString};
 use std::path::Path;
 
 use gabion_policy::secret_contents;
-use gabion_survey::scrub::{is_secret_key, scrub_urls};
+use gabion_survey::scrub::{is_secret_key, scrub_flags, scrub_urls};
 
 use crate::host_list::{HOST_LIST, matches_any};
 use crate::{View, dotfiles, tools};
@@ -86,13 +86,12 @@ fn without_credentials(name: &str, value: OsString) -> Option<OsString> {
     if !holds_flags(name) {
         return Some(value);
     }
-    let value = scrub_urls(value.to_str()?);
-    let sets_credential = |word: &&str| word.rsplit_once('=').is_some_and(|(key, _)| is_secret_key(key));
-    // What is left of a quoted value would be part of the credential.
-    if value.split(' ').any(|word| sets_credential(&word) && word.contains(['"', '\'', '\\'])) {
-        return None;
+    let mut flags = value.to_str()?;
+    // What follows is the variables of the command line of some `make` that runs Gabion.
+    if name == "MAKEFLAGS" {
+        flags = flags.split(" -- ").next().unwrap_or_default();
     }
-    let value = value.split(' ').filter(|word| !sets_credential(word)).collect::<Vec<_>>().join(" ");
+    let value = scrub_flags(flags)?;
     let may_have_token = value
         .split(|character: char| !character.is_ascii_alphanumeric())
         .any(|run| run.len() >= MIN_TOKEN_LENGTH);
@@ -108,9 +107,11 @@ pub(crate) fn names_unseen_file(view: &View, name: &str, value: &OsStr) -> bool 
     if !holds_flags(name) {
         return false;
     }
-    for word in value.to_string_lossy().split([' ', '=', ':', ',', '"', '\'']) {
+    let value = value.to_string_lossy();
+    // A path with spaces is quoted, or is in a `file:` URL.
+    for word in value.split(['"', '\'']).chain(value.split([' ', '=', ':', ',', '"', '\''])) {
         if word.starts_with('/')
-            && let Ok(file) = Path::new(word).canonicalize()
+            && let Ok(file) = Path::new(&word.replace("%20", " ")).canonicalize()
             && file.is_file()
             && (view.share_showing(&file).is_none() || view.hides(&file))
         {

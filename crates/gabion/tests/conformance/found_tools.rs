@@ -16,10 +16,14 @@ fn a_program_in_a_node_modules_elsewhere_has_its_packages() {
     );
     world.write("~/tools/node_modules/other/main", "data");
     world.write("~/tools/notes", SECRET);
+    world.write("~/tools/node_modules/.cache/bundle.js", SECRET);
     world.host("cd ~/tools/node_modules; mkdir .bin ~/links; ln -s ../kit/bin/kit .bin; ln -s $PWD/kit/bin/kit ~/links").ok();
     for directory in ["~/tools/node_modules/.bin", "~/links"] {
         with_search_path(&mut world, directory);
-        assert_eq!(world.run("-q", "kit; test ! -e ~/tools/notes").ok(), "data");
+        assert_eq!(
+            world.run("-q", "kit; test ! -e ~/tools/notes -a ! -e ~/tools/node_modules/.cache").ok(),
+            "data"
+        );
     }
 }
 
@@ -63,10 +67,20 @@ fn a_project_cannot_have_a_path_shown_that_is_no_tools() {
         "echo home = $HOME/shortcut/../../../../../../usr/bin > venv/pyvenv.cfg",
         "ln -s ~/shortcut/../../../../../../usr/bin/python3 venv/bin/python",
         "ln -s ~/private env",
+        "echo home = /proc/self/root/usr/bin > .venv/pyvenv.cfg",
     ] {
         world.host(plant).ok();
         assert_eq!(world.run("-q", look).ok(), seen_before, "{plant}");
     }
+    world.write("~/repository/python/bin/python3", "\x7fELF");
+    world.write("~/repository/python/lib/python3/os.py", "");
+    world.write(
+        "~/repository/inner/.venv/pyvenv.cfg",
+        format!("home = {}", world.path("~/repository/python/bin").display()),
+    );
+    world.host("ln -s ../../private ~/repository/python/include").ok();
+    world.run("-q --workspace ~/repository/inner", "test ! -e ~/private").ok();
+
     world.host("ln -s ~/private/notes ~/repository/.nvmrc").ok();
     world.run("-q --workspace ~/repository/inner", "test ! -L ../.nvmrc -a ! -e ../.nvmrc").ok();
 }
@@ -83,7 +97,7 @@ fn variables_bring_the_sdks_libraries_and_programs_that_they_name() {
         "z/include/z.h",
         "gcc/libexec/cc1",
     ];
-    let private = ["z/notes", "work/bin/deploy", "work/notes", "gcc/notes"];
+    let private = ["z/notes", "work/bin/deploy", "work/notes", "work/lib/modules/a", "gcc/notes"];
     for file in needed.iter().chain(&private) {
         world.write(&format!("~/{file}"), "");
     }
@@ -129,13 +143,20 @@ fn downloads_are_warm_without_what_tools_keep_beside_them() {
         world.write(&format!("~/.cache/{file}"), SECRET);
     }
     assert_eq!(world.run("-q", "find ~/.cache -type f -exec cat {} +").ok(), "warm".repeat(warm.len()));
+
+    let mut running = world.start(
+        "-q",
+        "echo ready; until test -e go; do sleep 0.05; done; cd ~/.cache/pre-commit; echo a >> db.db; ls",
+    );
+    world.host("touch ~/.cache/pre-commit/patch3-4 go").ok();
+    assert_eq!(running.finish().ok(), "db.db\nrepoab12\n");
 }
 
 #[test]
 fn variables_that_steer_a_build_pass_without_credentials() {
     let mut world = World::new();
-    world.write("~/editor/debugger.js", "");
-    let hook = format!("--require {}", world.path("~/editor/debugger.js").display());
+    world.write("~/editor/a debugger.js", "");
+    let hook = format!("--require \"{}\"", world.path("~/editor/a debugger.js").display());
     for (name, value) in [
         ("RUSTFLAGS", "-C debuginfo=1"),
         ("GOFLAGS", "-mod=mod"),
@@ -163,6 +184,7 @@ fn variables_that_steer_a_build_pass_without_credentials() {
 fn version_managers_have_the_settings_that_choose_a_version() {
     let world = World::new();
     world.write("~/.local/share/mise/installs/node/22/bin/node", "");
+    world.host("mkdir -p ~/.config ~/dotfiles; ln -s ~/dotfiles ~/.config/mise").ok();
     world.write("~/.config/mise/config.toml", "[tools]\nnode = '22'\n[env]\nDEPLOY = 'hush'\n");
     world.write("~/.config/mise/conf.d/go.toml", "[tools]\ngo = '1.25'\n");
     world.write("~/work/.nvmrc", "20\n");

@@ -1,8 +1,11 @@
 //! Takes the credentials out of a tool's settings, and leaves its mirrors, CAs and preferences.
 
+mod flags;
+mod names;
 mod system;
 mod url;
 
+pub use flags::scrub_flags;
 pub use system::scrub_system_file;
 pub use url::scrub_urls;
 
@@ -31,6 +34,8 @@ const SECRET_WORDS: &[&str] = &[
     "token",
 ];
 
+/// In these tables the keys are the names of repositories.
+const POETRY_SECRET_TABLES: [&str; 2] = ["http-basic", "pypi-token"];
 const MAVEN_SECRET_ELEMENTS: [&str; 4] = ["server", "proxy", "password", "passphrase"];
 /// `config` has the proxy's login.
 const NUGET_SECRET_ELEMENTS: [&str; 4] =
@@ -129,7 +134,9 @@ pub fn without_toml_tables(content: &[u8], names: &[&str]) -> Vec<u8> {
 fn scrub_toml_value(value: &mut toml::Value) {
     match value {
         toml::Value::Table(table) => {
-            table.retain(|key, value| value.is_table() || !is_secret_key(key));
+            table.retain(|key, value| {
+                if value.is_table() { !POETRY_SECRET_TABLES.contains(&key) } else { !is_secret_key(key) }
+            });
             for (_, value) in table.iter_mut() {
                 scrub_toml_value(value);
             }
@@ -205,6 +212,7 @@ mod tests {
                 "config.toml",
                 "registries.a = { index = \"sparse+https://m.test/\", token = \"HUSH\" } # token HUSH\n",
             ),
+            ("config.toml", "[a]\nurl = \"https://m.test/\"\n[pypi-token]\npypi = \"HUSH\"\n"),
             (".yarnrc.yml", "npmRegistryServer: \"https://m.test/\"\nnpmAuthIdent: me:HUSH==\n"),
             (".yarnrc", "registry \"https://m.test/\"\n\"//m.test/:_authToken\" \"HUSH\"\n"),
             ("settings.xml", "<url>https://m.test/</url><server>\n<password>HUSH</password></server>"),

@@ -7,15 +7,12 @@ use std::path::Path;
 
 use gabion_policy::secret_contents::{self, PLACEHOLDER};
 
+use super::names::{is_credentials_name, may_be_credential};
 use super::scrub_urls;
 
-/// A setting whose name has one of these endings holds a credential.
-const SECRET_ENDINGS: [&str; 9] =
-    ["_auth", "api_key", "apikey", "bindpw", "passphrase", "passwd", "password", "secret", "token"];
 /// Only these are taken for names in a line that has just a space before the value. In `/etc/services`, `kpasswd` is not one.
 const NAMES_BEFORE_SPACE: [&str; 2] = ["bindpw", "password"];
 const SECRET_QUERY_WORDS: [&str; 6] = ["auth", "key", "pass", "secret", "sig", "token"];
-const SWITCH_VALUES: [&str; 9] = ["", "0", "1", "false", "no", "off", "on", "true", "yes"];
 
 /// Returns the content of the file at `path` without its credentials.
 pub fn scrub_system_file(path: &Path, content: &[u8]) -> Vec<u8> {
@@ -26,15 +23,12 @@ pub fn scrub_system_file(path: &Path, content: &[u8]) -> Vec<u8> {
     let mut scrubbed = Vec::with_capacity(content.len());
     for line in content.split_inclusive(|byte| *byte == b'\n') {
         let text = String::from_utf8_lossy(line);
-        let clean = match find_secret_value(&text) {
-            Some(value) => {
-                [&text.as_bytes()[..value.start], PLACEHOLDER, &text.as_bytes()[value.end..]].concat()
-            }
-            None if may_have_secret_url(&text) => scrub_urls(&text).into_bytes(),
-            None => line.to_vec(),
-        };
+        let mut clean = if may_have_secret_url(&text) { scrub_urls(&text) } else { text.to_string() };
+        for value in find_secret_values(&clean).into_iter().rev() {
+            clean.replace_range(value, &String::from_utf8_lossy(PLACEHOLDER));
+        }
         // A line that is not UTF-8 keeps its bytes, unless something was taken out of it.
-        scrubbed.extend(if clean == text.as_bytes() { line } else { &clean });
+        scrubbed.extend(if clean == text { line } else { clean.as_bytes() });
     }
     scrubbed
 }
@@ -45,29 +39,51 @@ fn may_have_secret_url(line: &str) -> bool {
     line.contains('@') || SECRET_QUERY_WORDS.iter().any(|word| query.contains(word))
 }
 
-/// Returns where the value is, without its quotes, if the line sets a credential, or would if it were not a comment.
-fn find_secret_value(line: &str) -> Option<Range<usize>> {
-    let setting =
-        line.trim_start_matches(|character: char| character.is_whitespace() || "#;".contains(character));
-    let setting = setting.strip_prefix("export ").unwrap_or(setting);
-    let (name, rest) = setting.split_at(setting.find([' ', '\t', '=', ':'])?);
-    let name = name.trim_matches(['"', '\'']).to_ascii_lowercase();
-    let value = match rest.trim_start().strip_prefix(['=', ':']) {
-        Some(value) if SECRET_ENDINGS.iter().any(|ending| name.ends_with(ending)) => value.trim_start(),
-        None if NAMES_BEFORE_SPACE.contains(&name.as_str()) && rest.split_whitespace().count() == 1 => {
-            rest.trim_start()
-        }
-        _ => return None,
-    };
-    let after_quote = value.strip_prefix(['"', '\'']).unwrap_or(value);
-    let unquoted = after_quote.trim_end().trim_end_matches([',', ';']).trim_end_matches(['"', '\'']);
-    if unquoted.starts_with(['$', '`', '{'])
-        || SWITCH_VALUES.contains(&unquoted.to_ascii_lowercase().as_str())
+/// Returns where the line has credentials, in order and without their quotes. A comment counts too.
+fn find_secret_values(line: &str) -> Vec<Range<usize>> {
+    if let [name, value] = line.trim_start_matches(['#', ';']).split_whitespace().collect::<Vec<_>>()[..]
+        && NAMES_BEFORE_SPACE.iter().any(|known| name.eq_ignore_ascii_case(known))
+        && !value.starts_with('=')
     {
+        let end = line.trim_end().len();
+        return Vec::from_iter(may_be_credential(value).then_some(end - value.len()..end));
+    }
+    let mut values: Vec<Range<usize>> = Vec::new();
+    for (at, separator) in line.match_indices(['=', ':', '>']) {
+        if values.last().is_none_or(|last| last.end <= at)
+            && let Some(value) = find_value_after(line, at, separator)
+            && may_be_credential(&line[value.clone()])
+        {
+            values.push(value);
+        }
+    }
+    values
+}
+
+/// Returns the value that follows the `separator` at the position `at`, if a credential's name comes before that.
+fn find_value_after(line: &str, at: usize, separator: &str) -> Option<Range<usize>> {
+    let is_in_name = |character: char| character.is_ascii_alphanumeric() || "._-".contains(character);
+    let up_to_name = line[..at].trim_end_matches([' ', '\t', '"', '\'', ']']);
+    let before_name = up_to_name.trim_end_matches(is_in_name);
+    let starts_line = before_name.trim_matches([' ', '\t', '#', ';', '"', '\'']).is_empty();
+    let fits_separator = match separator {
+        ":" => starts_line,
+        ">" => before_name.ends_with('<'),
+        _ => true,
+    };
+    if !fits_separator || !is_credentials_name(&up_to_name[before_name.len()..]) {
         return None;
     }
-    let start = line.len() - after_quote.len();
-    Some(start..start + unquoted.len())
+    // PHP and Perl write `=>`.
+    let rest = line[at + 1..].trim_start_matches([' ', '\t', '>', '=']);
+    let (value, length) = match rest.chars().next()? {
+        quote @ ('"' | '\'') => (&rest[1..], rest[1..].find(quote)),
+        _ if separator == ">" => (rest, rest.find('<')),
+        _ if starts_line => (rest, None),
+        _ => (rest, rest.find([' ', '\t', '"', '\''])),
+    };
+    let start = line.len() - value.len();
+    Some(start..start + length.unwrap_or(value.trim_end().len()))
 }
 
 #[cfg(test)]
@@ -85,6 +101,16 @@ mod tests {
             assert_eq!(scrubbed(&format!("a = 1\n{setting}hush\n")), format!("a = 1\n{setting}REDACTED\n"));
         }
         assert_eq!(scrubbed("  \"password\": \"hush\",\n"), "  \"password\": \"REDACTED\",\n");
+        for line in [
+            "SECRET_KEY=hush",
+            "DB_PASS=hush\r",
+            "<user name='a' password='hush'/><password>hush</password>",
+            "$cfg['password'] = 'hush';",
+            "'token' => 'hush',",
+            "OPTS=\"-Ddb.password=hush -Xmx1g\"",
+        ] {
+            assert_eq!(scrubbed(line), line.replace("hush", "REDACTED"));
+        }
         assert_eq!(scrubbed("url = https://a.test/?token=hush\n"), "url = https://a.test/\n");
         assert_eq!(scrubbed("proxy http://me:hush@proxy.test/\n"), "proxy http://proxy.test/\n");
     }
@@ -93,5 +119,7 @@ mod tests {
     fn tables_scripts_and_switches_stay() {
         let text = "kpasswd\t464/tcp\npassword requisite pam_deny.so\nTOKEN=$(cat a)\nask_password = on\nlist=https://a.test/?repo=b\n";
         assert_eq!(scrubbed(text), text);
+        let markup = "<entry key='a'/><key>a</key></password>\ngpgkey=file:///a\n";
+        assert_eq!(scrubbed(markup), markup);
     }
 }

@@ -13,11 +13,12 @@ use gabion_base::{path_from_env, tree};
 use gabion_policy::Access;
 use gabion_policy::paths::is_within;
 use gabion_survey::Depth;
+use rustix::fs::FileType;
 
 pub(crate) use self::programs::outermost_node_modules;
 use crate::host_list::{HOST_LIST, matches_any};
 use crate::links::LinkResolver;
-use crate::{HideReason, Mask, Request, Role, Share, View, is_in_kernel_directory};
+use crate::{Request, Role, Share, View, is_in_kernel_directory};
 
 /// The whole machine uses these directories, so none is ever taken for a tool's own.
 const MACHINE_WIDE_DIRECTORIES: [&str; 10] =
@@ -34,10 +35,10 @@ pub(crate) fn add(view: &mut View, request: &Request<'_>, resolver: &LinkResolve
     {
         for location in locations {
             let path = location.moved_path().unwrap_or_else(|| path_in_home(&view.home, location.default));
-            if let Some(shared) = share_tool(view, resolver, &path, depth)
-                && !location.only.is_empty()
-            {
-                hide_other_entries(view, &shared, &location.only);
+            if location.only.is_empty() {
+                share_tool(view, resolver, &path, depth);
+            } else {
+                share_entries(view, resolver, &path, &location.only);
             }
         }
     }
@@ -45,10 +46,22 @@ pub(crate) fn add(view: &mut View, request: &Request<'_>, resolver: &LinkResolve
     python::add_for_project(view, request, resolver);
 }
 
-fn hide_other_entries(view: &mut View, directory: &Path, shown: &[&str]) {
-    for (name, _) in tree::open_root(directory).and_then(tree::entries).unwrap_or_default() {
-        if !matches_any(shown, &name) {
-            view.masks.insert(directory.join(name), Mask::Hidden(HideReason::Secret));
+/// Shares some entries of a directory. Masks on the others would not do, since a tool may add one while the sandbox runs.
+fn share_entries(view: &mut View, resolver: &LinkResolver<'_>, directory: &Path, patterns: &[&str]) {
+    let Some(directory) = view.resolve_and_mirror(resolver, directory) else { return };
+    if view.share_showing(&directory).is_some() {
+        return;
+    }
+    let is_own =
+        directory.metadata().is_ok_and(|metadata| metadata.uid() == rustix::process::geteuid().as_raw());
+    let group = if is_within(&directory, &view.home) { &view.home } else { &directory }.clone();
+    for (name, file_type) in tree::open_root(&directory).and_then(tree::entries).unwrap_or_default() {
+        if matches!(file_type, FileType::Directory | FileType::RegularFile) && matches_any(patterns, &name) {
+            view.shares.push(Share {
+                access: if is_own { Access::CopyOnWrite } else { Access::ReadOnly },
+                group: Some(group.clone()),
+                ..Share::at_same_path(directory.join(name), file_type == FileType::Directory, Role::Tool)
+            });
         }
     }
 }

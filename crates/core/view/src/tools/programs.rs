@@ -11,14 +11,16 @@ use gabion_survey::Depth;
 use rustix::fs::FileType;
 
 use super::{is_too_broad, python, share_tool};
-use crate::host_list::HOST_LIST;
+use crate::host_list::{HOST_LIST, matches_any};
 use crate::links::LinkResolver;
-use crate::{Request, View, variables};
+use crate::{HideReason, Mask, Request, View, variables};
 
 /// A directory that has a `bin` and is no toolchain may be a project of the user's, so only these of its entries are shared.
 const BESIDE_BIN: [&str; 5] = ["include", "lib", "lib64", "libexec", "share"];
 /// A directory of a search path is shared only if it is one of these, or lies shortly below one.
 const LIBRARY_DIRECTORIES: [&str; 4] = ["include", "lib", "lib64", "node_modules"];
+/// The directories with a dot in `node_modules` that hold packages and their programs.
+const PACKAGE_MANAGERS_DIRECTORIES: [&str; 5] = [".bin", ".bun", ".deno", ".pnpm", ".store"];
 /// This reaches from `lib/python3.13/site-packages` to `lib`.
 const MAX_DEPTH_IN_LIBRARIES: usize = 2;
 
@@ -31,7 +33,9 @@ pub(super) fn add(view: &mut View, request: &Request<'_>, resolver: &LinkResolve
     }
     let mut installations = finder.paths_in(&HOST_LIST.sdk_variables);
     for (name, value) in std::env::vars_os() {
-        if name.to_str().is_some_and(|name| variables::names_toolchain(name, &value)) {
+        if name.to_str().is_some_and(|name| variables::names_toolchain(name, &value))
+            && !is_within(request.workspace, Path::new(&value))
+        {
             installations.push(value.into());
         }
     }
@@ -77,7 +81,7 @@ impl Finder<'_> {
             return None;
         }
         if let Some(packages) = outermost_node_modules(&directory) {
-            self.share(packages, Depth::TopLevel);
+            self.share_node_modules(packages);
             return None;
         }
         let is_manager =
@@ -120,12 +124,28 @@ impl Finder<'_> {
         }
     }
 
+    /// Build tools keep their caches here, under names with a dot, and those have the code and settings of the project.
+    fn share_node_modules(&mut self, directory: &Path) {
+        let Some(directory) = self.share(directory, Depth::TopLevel) else { return };
+        for (name, file_type) in tree::open_root(&directory).and_then(tree::entries).unwrap_or_default() {
+            let is_cache = name.as_encoded_bytes().starts_with(b".")
+                && !matches_any(&PACKAGE_MANAGERS_DIRECTORIES, &name);
+            if is_cache && file_type == FileType::Directory {
+                self.view.masks.insert(directory.join(name), Mask::Hidden(HideReason::Secret));
+            }
+        }
+    }
+
     fn share_libraries(&mut self, directory: &Path) {
         let is_for_libraries = |path: &&Path| LIBRARY_DIRECTORIES.iter().any(|name| path.ends_with(name));
         let Some(libraries) = directory.ancestors().take(MAX_DEPTH_IN_LIBRARIES + 1).find(is_for_libraries)
         else {
             return;
         };
+        if libraries.ends_with("node_modules") {
+            self.share_node_modules(libraries);
+            return;
+        }
         self.share(libraries, Depth::OutsidePackages);
         // The files of pkg-config name the headers too.
         if directory.ends_with("pkgconfig") {

@@ -12,7 +12,7 @@ use gabion_survey::Depth;
 use super::{is_too_broad, share_tool};
 use crate::additions::is_in_secret;
 use crate::links::LinkResolver;
-use crate::{Request, View};
+use crate::{Request, View, is_in_kernel_directory};
 
 /// Where a project usually has its environment.
 const ENVIRONMENT_NAMES: [&str; 3] = [".venv", "env", "venv"];
@@ -55,12 +55,18 @@ fn share_interpreter(view: &mut View, resolver: &LinkResolver<'_>, named: &Path)
     if untrusted_links.iter().any(|(_, target)| goes_up(target)) || !is_python(&interpreter) {
         return;
     }
+    if links.iter().any(|(link, _)| is_in_kernel_directory(link)) {
+        return;
+    }
     view.symlinks.extend(links);
     if view.share_showing(&interpreter).is_some() || is_in_secret(&interpreter) {
         return;
     }
     for path in parts_of_installation(&interpreter, &view.home) {
-        share_tool(view, resolver, &path, Depth::OutsidePackages);
+        // The installation may have come with the project's repository, and a link in it could lead anywhere.
+        if tree::open_absolute(&path).is_ok() {
+            share_tool(view, resolver, &path, Depth::OutsidePackages);
+        }
     }
     share_tool(view, resolver, &interpreter, Depth::TopLevel);
 }

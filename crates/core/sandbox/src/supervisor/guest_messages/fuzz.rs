@@ -15,7 +15,7 @@ use crate::config::Config;
 use crate::messages::SupervisorReply;
 use crate::supervisor::{Past, Run};
 
-const KINDS_OF_MESSAGE: u8 = 20;
+const KINDS_OF_MESSAGE: u8 = 21;
 const GUESTS_PER_SEED: u64 = 200;
 const MESSAGES_PER_GUEST: usize = 60;
 
