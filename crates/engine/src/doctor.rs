@@ -254,7 +254,7 @@ fn check_confinement(started: &Started) -> Vec<Check> {
         Check::ok("processes", "user, mount, PID, network, IPC, UTS and cgroup namespaces; seccomp"),
         Check::ok("files", "copy-on-write overlays"),
         check_landlock(started.landlock),
-        Check::ok("network", "loopback alone, with the gateway"),
+        Check::ok("network", "no way out but the gateway"),
         Check::ok("audit", "every exec, through seccomp notifications"),
     ];
     for limit in started.limits.iter().filter(|limit| limit.resource != Resource::Timeout) {
