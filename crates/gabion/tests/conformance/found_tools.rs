@@ -78,7 +78,7 @@ fn a_project_cannot_have_a_path_shown_that_is_no_tools() {
         "~/repository/inner/.venv/pyvenv.cfg",
         format!("home = {}", world.path("~/repository/python/bin").display()),
     );
-    world.host("ln -s ../../private ~/repository/python/include").ok();
+    world.host("rm env; ln -s ../../private ~/repository/python/include").ok();
     world.run("-q --workspace ~/repository/inner", "test ! -e ~/private").ok();
 
     world.host("ln -s ~/private/notes ~/repository/.nvmrc").ok();

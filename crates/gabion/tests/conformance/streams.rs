@@ -50,13 +50,19 @@ fn a_gigabyte_to_a_slow_reader_keeps_memory_flat() {
     let world = World::new();
     let mut running = world.start("-q", &format!("echo up; yes | head -c {SIZE}; cat"));
     std::thread::sleep(std::time::Duration::from_millis(500));
-    let (mut buffer, mut total) = (vec![0; 1 << 16], 0);
+    let processes: Vec<u32> =
+        std::iter::once(running.pid()).chain(descendants(running.pid()).into_iter().take(2)).collect();
+    let (mut buffer, mut total, mut next_check) = (vec![0; 1 << 16], 0, 0);
     while total < SIZE {
+        // The peak that the kernel keeps would count the program's code, of which the page cache decides how much is mapped.
+        if total >= next_check {
+            for pid in &processes {
+                let used: u64 = status_of(*pid, "RssAnon").trim_end_matches(" kB").parse().unwrap();
+                assert!(used < 8 * 1024, "{used} KiB after {total} bytes");
+            }
+            next_check += 4 << 20;
+        }
         total += Some(running.lines.read(&mut buffer).unwrap()).filter(|length| *length > 0).unwrap();
-    }
-    for pid in std::iter::once(running.pid()).chain(descendants(running.pid()).into_iter().take(2)) {
-        let peak: u64 = status_of(pid, "VmHWM").trim_end_matches(" kB").parse().unwrap();
-        assert!(peak < 24 * 1024, "{peak} KiB");
     }
     assert_eq!(running.finish().ok(), "");
     let output = world.log("output");
