@@ -1,16 +1,16 @@
 //! Puts a request's [`Additions`] into the view: agents' programs, settings, histories and logins, and prepared mounts.
 
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use gabion_base::tree;
+use gabion_policy::Access;
 use gabion_policy::paths::{self, below};
-use gabion_policy::{Access, secrets};
 use gabion_survey::Depth;
 use rustix::fs::FileType;
 
 use crate::dotfiles::read_scrubbed;
 use crate::links::{LinkResolver, canonicalize_parent};
+use crate::secret_paths::is_in_secret;
 use crate::tools::{outermost_node_modules, share_tool};
 use crate::{Additions, Request, Role, Share, View, has_program};
 
@@ -125,16 +125,6 @@ fn add_program(view: &mut View, request: &Request<'_>, resolver: &LinkResolver<'
         depth: is_directory.then_some(Depth::TopLevel),
         ..Share::at_same_path(target, is_directory, Role::Tool)
     });
-}
-
-/// Whether `path`, or a directory above it, has the name of a secret or of a file with credentials.
-pub(crate) fn is_in_secret(path: &Path) -> bool {
-    path.ancestors().any(|ancestor| {
-        let parent_name = ancestor.parent().and_then(Path::file_name).unwrap_or_default();
-        let name = ancestor.file_name().unwrap_or_default();
-        let is_directory = ancestor != path || path.is_dir();
-        secrets::classify(parent_name.as_bytes(), name.as_bytes(), is_directory).is_some()
-    })
 }
 
 /// Searches a directory of settings for the links of a dotfile manager, and shares what they lead to.

@@ -2,6 +2,7 @@
 //!
 //! Every start reads the list, so its format is one that takes microseconds to parse.
 
+use std::ffi::OsStr;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
@@ -26,6 +27,9 @@ const KEYWORDS: [&str; 14] = [
     "system",
     "variable",
 ];
+
+/// A variable with one of these endings is passed if it names a toolchain.
+const TOOLCHAIN_ENDINGS: [&str; 5] = ["_HOME", "_PATH", "_PREFIX", "_ROOT", "_SDK"];
 
 pub(crate) static HOST_LIST: LazyLock<HostList> = LazyLock::new(HostList::load);
 
@@ -162,10 +166,25 @@ fn users_file() -> Option<PathBuf> {
 }
 
 /// Whether `name` matches one of the patterns. A star at the end of a pattern stands for any ending.
-pub(crate) fn matches_any(patterns: &[&str], name: impl AsRef<std::ffi::OsStr>) -> bool {
+pub(crate) fn matches_any(patterns: &[&str], name: impl AsRef<OsStr>) -> bool {
     let name = name.as_ref().as_encoded_bytes();
     patterns.iter().any(|pattern| match pattern.as_bytes() {
         [prefix @ .., b'*'] => name.starts_with(prefix),
         whole => name == whole,
     })
+}
+
+/// Whether a variable that no list has names a toolchain, as `SPARK_HOME` does.
+pub(crate) fn names_toolchain(name: &str, value: &OsStr) -> bool {
+    let path = Path::new(value);
+    TOOLCHAIN_ENDINGS.iter().any(|ending| name.ends_with(ending))
+        && !name.starts_with("GABION_")
+        && !name.starts_with("XDG_")
+        && path.is_absolute()
+        && !HOST_LIST
+            .managers
+            .iter()
+            .any(|manager| manager.moved_by.iter().any(|(variable, _)| *variable == name))
+        && path.is_dir()
+        && HOST_LIST.is_toolchain(path)
 }

@@ -31,6 +31,7 @@ mod outline;
 mod pnpm;
 mod request;
 mod scanner;
+mod secret_paths;
 mod share;
 mod system;
 mod tools;

@@ -6,7 +6,7 @@ use std::path::Path;
 use gabion_policy::secret_contents;
 use gabion_survey::scrub::{is_secret_key, scrub_flags, scrub_urls};
 
-use crate::host_list::{HOST_LIST, matches_any};
+use crate::host_list::{HOST_LIST, matches_any, names_toolchain};
 use crate::{View, dotfiles, tools};
 
 /// Variables that name a package mirror. They are passed with any login taken out.
@@ -16,8 +16,6 @@ pub(crate) const MIRRORS: &[&str] = &[
     "NPM_CONFIG_REGISTRY", "PIP_EXTRA_INDEX_URL", "PIP_INDEX_URL", "UV_DEFAULT_INDEX", "UV_EXTRA_INDEX_URL", "UV_INDEX",
     "UV_INDEX_URL", "YARN_NPM_REGISTRY_SERVER", "YARN_REGISTRY", "npm_config_registry",
 ];
-/// A variable with one of these endings is passed if it names a toolchain.
-const TOOLCHAIN_ENDINGS: [&str; 5] = ["_HOME", "_PATH", "_PREFIX", "_ROOT", "_SDK"];
 /// No token is shorter than this, so a value with no such run of letters and digits is not searched for one.
 const MIN_TOKEN_LENGTH: usize = 16;
 
@@ -61,21 +59,6 @@ pub fn kept_variables() -> Vec<(String, OsString)> {
 fn holds_flags(name: &str) -> bool {
     let patterns = &HOST_LIST.flag_variables;
     patterns.contains(&name) || (matches_any(patterns, name) && !is_secret_key(name) && !name.contains("KEY"))
-}
-
-/// Whether a variable that no list has names a toolchain, as `SPARK_HOME` does.
-pub(crate) fn names_toolchain(name: &str, value: &OsStr) -> bool {
-    let path = Path::new(value);
-    TOOLCHAIN_ENDINGS.iter().any(|ending| name.ends_with(ending))
-        && !name.starts_with("GABION_")
-        && !name.starts_with("XDG_")
-        && path.is_absolute()
-        && !HOST_LIST
-            .managers
-            .iter()
-            .any(|manager| manager.moved_by.iter().any(|(variable, _)| *variable == name))
-        && path.is_dir()
-        && HOST_LIST.is_toolchain(path)
 }
 
 /// Returns `None` if the variable cannot be passed safely.

@@ -11,9 +11,9 @@ use gabion_survey::Depth;
 use rustix::fs::FileType;
 
 use super::{is_too_broad, python, share_tool};
-use crate::host_list::{HOST_LIST, matches_any};
+use crate::host_list::{HOST_LIST, matches_any, names_toolchain};
 use crate::links::LinkResolver;
-use crate::{HideReason, Mask, Request, View, variables};
+use crate::{HideReason, Mask, Request, View};
 
 /// A directory that has a `bin` and is no toolchain may be a project of the user's, so only these of its entries are shared.
 const BESIDE_BIN: [&str; 5] = ["include", "lib", "lib64", "libexec", "share"];
@@ -33,7 +33,7 @@ pub(super) fn add(view: &mut View, request: &Request<'_>, resolver: &LinkResolve
     }
     let mut installations = finder.paths_in(&HOST_LIST.sdk_variables);
     for (name, value) in std::env::vars_os() {
-        if name.to_str().is_some_and(|name| variables::names_toolchain(name, &value))
+        if name.to_str().is_some_and(|name| names_toolchain(name, &value))
             && !is_within(request.workspace, Path::new(&value))
         {
             installations.push(value.into());

@@ -10,8 +10,8 @@ use gabion_base::tree;
 use gabion_survey::Depth;
 
 use super::{is_too_broad, share_tool};
-use crate::additions::is_in_secret;
 use crate::links::LinkResolver;
+use crate::secret_paths::is_in_secret;
 use crate::{Request, View, is_in_kernel_directory};
 
 /// Where a project usually has its environment.
