@@ -153,6 +153,14 @@ fn downloads_are_warm_without_what_tools_keep_beside_them() {
 }
 
 #[test]
+fn a_cache_that_is_moved_to_the_home_directory_brings_nothing_from_there() {
+    let mut world = World::new();
+    world.write("~/repositories/notes", SECRET);
+    world.set("PRE_COMMIT_HOME", world.path("~/"));
+    world.run("-q", "test ! -e ~/repositories").ok();
+}
+
+#[test]
 fn variables_that_steer_a_build_pass_without_credentials() {
     let mut world = World::new();
     world.write("~/editor/a debugger.js", "");

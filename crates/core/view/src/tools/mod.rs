@@ -49,7 +49,7 @@ pub(crate) fn add(view: &mut View, request: &Request<'_>, resolver: &LinkResolve
 /// Shares some entries of a directory. Masks on the others would not do, since a tool may add one while the sandbox runs.
 fn share_entries(view: &mut View, resolver: &LinkResolver<'_>, directory: &Path, patterns: &[&str]) {
     let Some(directory) = view.resolve_and_mirror(resolver, directory) else { return };
-    if view.share_showing(&directory).is_some() {
+    if is_too_broad(&directory, &view.home) || view.share_showing(&directory).is_some() {
         return;
     }
     let is_own =
