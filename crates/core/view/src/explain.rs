@@ -5,9 +5,10 @@ use std::path::Path;
 use gabion_base::text;
 use gabion_policy::Access;
 use gabion_policy::paths::{self, is_within};
-use gabion_policy::secrets::{self, Secrecy};
+use gabion_policy::secrets::Secrecy;
 use serde::Serialize;
 
+use crate::secret_paths::secrecy_of;
 use crate::system::package_files;
 use crate::{HideReason, Mask, Role, Share, View, links};
 
@@ -149,8 +150,5 @@ fn flag_with_path(flag: &str, path: &Path) -> String {
 }
 
 fn is_named_as_secret(path: &Path) -> bool {
-    let parent_name = path.parent().and_then(Path::file_name).unwrap_or_default();
-    let name = path.file_name().unwrap_or_default();
-    secrets::classify(parent_name.as_encoded_bytes(), name.as_encoded_bytes(), path.is_dir())
-        == Some(Secrecy::Secret)
+    secrecy_of(path, path.is_dir()) == Some(Secrecy::Secret)
 }

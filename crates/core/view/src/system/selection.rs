@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use gabion_base::{Time, raw, tree};
 use gabion_policy::paths::normalize;
 use gabion_policy::secret_contents;
-use gabion_policy::secrets::{self, Secrecy};
+use gabion_policy::secrets::Secrecy;
 use gabion_store::{Store, StoredPath};
 use gabion_survey::{is_only_certificates, is_settled, scrub};
 use serde::{Deserialize, Serialize};
@@ -18,6 +18,7 @@ use serde::{Deserialize, Serialize};
 use super::{is_in_program_directory, packages};
 use crate::host_list::{HOST_LIST, matches_any};
 use crate::links;
+use crate::secret_paths::secrecy_of;
 
 /// Past either of these limits, no more is copied.
 const MAX_ENTRIES: usize = 20_000;
@@ -268,9 +269,4 @@ fn read_public_file(path: &Path) -> Option<(Metadata, Vec<u8>)> {
     let metadata = path.symlink_metadata().ok().filter(is_public)?;
     let directory = tree::open_absolute(path.parent()?).ok()?;
     Some((metadata, tree::read(directory, path.file_name()?, secret_contents::MAX_SIZE).ok()?))
-}
-
-fn secrecy_of(path: &Path, is_directory: bool) -> Option<Secrecy> {
-    let parent = path.parent().and_then(Path::file_name).unwrap_or_default();
-    secrets::classify(parent.as_encoded_bytes(), path.file_name()?.as_encoded_bytes(), is_directory)
 }
